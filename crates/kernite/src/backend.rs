@@ -1,0 +1,182 @@
+//! The contract between the public API and a back end.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::op::Problem;
+use crate::{Algorithm, DeviceKind, Result};
+
+/// The most operands that any operation has.
+pub(crate) const MAX_SLOTS: usize = 12;
+
+/// Operands that start on a multiple of this may take the engines that move whole vectors.
+pub(crate) const OPERAND_ALIGNMENT: usize = 16;
+
+/// Engines get scratch memory that starts on a multiple of this.
+pub(crate) const SCRATCH_ALIGNMENT: usize = 256;
+
+/// A place in device memory. Where memory is flat (CPU, CUDA), `buffer` is 0 and `offset` is the pointer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub buffer: usize,
+    pub offset: usize,
+}
+
+impl Address {
+    pub fn of<T>(pointer: *const T) -> Self {
+        Self { buffer: 0, offset: pointer.expose_provenance() }
+    }
+
+    pub fn pointer<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.offset)
+    }
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+
+    pub fn aligned_up(self, alignment: usize) -> Self {
+        Self { offset: self.offset.next_multiple_of(alignment), ..self }
+    }
+}
+
+/// One operand of a run. An output becomes `alpha * result + beta * output`; an input is read times `alpha`.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Arg {
+    pub address: Address,
+    pub alpha: f64,
+    pub beta: f64,
+}
+
+/// Everything about a run that its problem does not fix.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Call {
+    /// Indexed by the slot constants of the problem. Absent operands are zeroed.
+    pub args: [Arg; MAX_SLOTS],
+    /// [`Proposal::packed`] bytes that depend on the filter alone.
+    pub packed: Address,
+    /// [`Proposal::workspace`] bytes with any contents.
+    pub workspace: Address,
+}
+
+/// A driver's in-order queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Queue(pub usize);
+
+/// One problem, solved by one engine.
+pub(crate) trait Kernel: Send + Sync {
+    /// Compiles and loads whatever `pack` and `run` need. Cheap after the first call.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fills `call.packed` from the filter, using no other operand and no workspace.
+    ///
+    /// # Safety
+    /// The filter and `call.packed` are valid as for [`run`](Self::run).
+    unsafe fn pack(&self, _queue: Queue, _call: &Call) -> Result<()> {
+        Ok(())
+    }
+
+    /// # Safety
+    /// Every address in `call` is valid for what the problem and the proposal describe until the queue has done the
+    /// work, `call.packed` was filled by `pack`, and no output overlaps another operand unless the problem allows it.
+    unsafe fn run(&self, queue: Queue, call: &Call) -> Result<()>;
+}
+
+/// What an engine would do with a problem.
+pub(crate) struct Proposal {
+    /// The cost model's estimate for `run`.
+    pub seconds: f64,
+    /// The cost model's estimate for `pack`.
+    pub pack_seconds: f64,
+    pub workspace: usize,
+    pub packed: usize,
+    pub kernel: Arc<dyn Kernel>,
+}
+
+/// An engine's answer to a problem: a proposal, or why it declines.
+pub(crate) struct Offer {
+    /// Unique among the offers for one problem.
+    pub engine: String,
+    /// The family, for convolutions.
+    pub algorithm: Option<Algorithm>,
+    pub outcome: Result<Proposal, String>,
+}
+
+/// What an engine may know beyond the problem and the device.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conditions {
+    /// Every operand starts on a multiple of [`OPERAND_ALIGNMENT`]; otherwise only on an element.
+    pub aligned: bool,
+    /// The most scratch memory that the caller allows, for engines that can trade it for speed.
+    pub workspace_limit: Option<usize>,
+}
+
+/// What `kernite devices` shows.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceInfo {
+    pub kind: DeviceKind,
+    /// The name that opens it again.
+    pub name: String,
+    pub model: String,
+    pub memory: Option<usize>,
+    pub capabilities: Vec<String>,
+    /// Whether it is worth preferring to the host's own kernels.
+    pub is_gpu: bool,
+}
+
+/// A sequence of launches that the driver replays by itself.
+pub(crate) trait Graph: Send + Sync {
+    /// # Safety
+    /// All memory that the launches use is still valid.
+    unsafe fn launch(&self, queue: Queue) -> Result<()>;
+}
+
+/// Memory, queues and transfers. Every queue passed in is a live one of this device.
+pub(crate) trait Driver: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// At least one byte, zeroed and aligned to [`SCRATCH_ALIGNMENT`].
+    fn allocate(&self, bytes: usize) -> Result<Address>;
+
+    /// Frees once the work already queued is done.
+    ///
+    /// # Safety
+    /// `allocate(bytes)` returned `address`, and nothing new will use it.
+    unsafe fn free(&self, address: Address, bytes: usize);
+
+    fn create_queue(&self) -> Result<Queue>;
+
+    /// # Safety
+    /// `create_queue` returned `queue`, and nothing will use it again.
+    unsafe fn destroy_queue(&self, queue: Queue);
+
+    /// Copies in queue order, and returns once `source` may be reused.
+    ///
+    /// # Safety
+    /// `target` is valid for writing `source.len()` bytes.
+    unsafe fn write(&self, queue: Queue, target: Address, source: &[u8]) -> Result<()>;
+
+    /// Copies in queue order, and returns once `target` is filled.
+    ///
+    /// # Safety
+    /// `source` is valid for reading `target.len()` bytes.
+    unsafe fn read(&self, queue: Queue, source: Address, target: &mut [u8]) -> Result<()>;
+
+    fn synchronize(&self, queue: Queue) -> Result<()>;
+
+    /// Turns what `launches` puts on the queue it is given into a graph, if the driver has graphs.
+    fn capture(&self, _launches: &dyn Fn(Queue) -> Result<()>) -> Result<Option<Box<dyn Graph>>> {
+        Ok(None)
+    }
+}
+
+/// A driver and its engines.
+pub(crate) trait Backend: Send + Sync {
+    fn driver(&self) -> &dyn Driver;
+
+    /// Every engine's answer. Compiles and allocates nothing. No operand of `problem` is empty.
+    fn offers(&self, problem: &Problem, conditions: Conditions) -> Vec<Offer>;
+}

@@ -1,0 +1,43 @@
+//! Convolution, pooling, normalisation and matrix products on the CPU, CUDA and OpenCL.
+//!
+//! A call goes from an operation, which is checked once, to a plan for one device, which runs many times.
+//!
+//! ```
+//! use kernite::{DType, Device, Tensor, TensorDesc, op::Conv};
+//!
+//! let device = Device::open("auto")?;
+//! let x = Tensor::from_slice(&device, &TensorDesc::new(DType::F32, &[1, 1, 4, 4])?, &[1.0f32; 16])?;
+//! let w = Tensor::from_slice(&device, &TensorDesc::new(DType::F32, &[1, 1, 3, 3])?, &[1.0f32; 9])?;
+//!
+//! let conv = Conv::new().padding([1, 1]).forward(x.desc(), w.desc())?;
+//! let plan = device.plan(&conv)?;
+//! let mut y = Tensor::zeros(&device, conv.output())?;
+//! plan.run(x.view(), w.view(), y.view_mut())?;
+//! assert_eq!(y.to_vec::<f32>()?[..4], [4.0, 6.0, 6.0, 4.0]);
+//! # Ok::<(), kernite::Error>(())
+//! ```
+
+mod backend;
+mod cache;
+mod cpu;
+mod desc;
+mod device;
+mod dtype;
+mod error;
+mod gpu;
+mod memory;
+pub mod op;
+mod plan;
+mod stream;
+mod tensor;
+mod view;
+
+pub use desc::TensorDesc;
+pub use device::{Device, DeviceKind};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use plan::{Algorithm, Candidate, Launch, PackedFilter, Plan, PlanOptions};
+pub use stream::{Recording, Stream};
+pub use tensor::Tensor;
+pub use view::{View, ViewMut};

@@ -1,0 +1,171 @@
+//! Activation functions.
+
+use super::map::{MapFn, slot};
+use super::spec::{Spec, is_float, operation, runs, same_shape};
+use crate::error::{Result, ensure};
+use crate::{TensorDesc, View, ViewMut};
+
+/// An activation function, to run by itself or to fuse into a convolution or a batch norm.
+///
+/// ```
+/// use kernite::{DType, Device, Tensor, TensorDesc, op::Activation};
+///
+/// let device = Device::open("auto")?;
+/// let mut x = Tensor::from_slice(&device, &TensorDesc::new(DType::F32, &[2])?, &[-4.0f32, 3.0])?;
+/// device.plan(&Activation::leaky_relu(0.25).forward(x.desc())?)?.run_in_place(x.view_mut())?;
+/// assert_eq!(x.to_vec::<f32>()?, [-1.0, 3.0]);
+/// # Ok::<(), kernite::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Activation {
+    pub(crate) kind: ActivationKind,
+    /// The ceiling, slope or factor of the kinds that have one.
+    pub(crate) coefficient: f64,
+    /// If not, the plain and clipped ReLU turn NaN into 0.
+    pub(crate) propagate_nan: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ActivationKind {
+    Relu,
+    ClippedRelu,
+    LeakyRelu,
+    Elu,
+    Sigmoid,
+    Tanh,
+    Gelu,
+    Swish,
+    Mish,
+}
+
+impl Activation {
+    const fn of(kind: ActivationKind, coefficient: f64) -> Self {
+        Self { kind, coefficient, propagate_nan: true }
+    }
+
+    /// `max(x, 0)`. The slope at 0 is 0.
+    pub const fn relu() -> Self {
+        Self::of(ActivationKind::Relu, 0.0)
+    }
+
+    /// `min(max(x, 0), ceiling)`. The slope at both corners is 0.
+    pub const fn clipped_relu(ceiling: f64) -> Self {
+        Self::of(ActivationKind::ClippedRelu, ceiling)
+    }
+
+    /// `x` above 0, else `slope * x`.
+    pub const fn leaky_relu(slope: f64) -> Self {
+        Self::of(ActivationKind::LeakyRelu, slope)
+    }
+
+    /// `x` above 0, else `alpha * (exp(x) - 1)`.
+    pub const fn elu(alpha: f64) -> Self {
+        Self::of(ActivationKind::Elu, alpha)
+    }
+
+    /// `1 / (1 + exp(-x))`.
+    pub const fn sigmoid() -> Self {
+        Self::of(ActivationKind::Sigmoid, 0.0)
+    }
+
+    /// The hyperbolic tangent.
+    pub const fn tanh() -> Self {
+        Self::of(ActivationKind::Tanh, 0.0)
+    }
+
+    /// `x * (1 + erf(x / sqrt(2))) / 2`.
+    pub const fn gelu() -> Self {
+        Self::of(ActivationKind::Gelu, 0.0)
+    }
+
+    /// `x * sigmoid(x)`.
+    pub const fn silu() -> Self {
+        Self::swish(1.0)
+    }
+
+    /// `x * sigmoid(beta * x)`.
+    pub const fn swish(beta: f64) -> Self {
+        Self::of(ActivationKind::Swish, beta)
+    }
+
+    /// `x * tanh(ln(1 + exp(x)))`.
+    pub const fn mish() -> Self {
+        Self::of(ActivationKind::Mish, 0.0)
+    }
+
+    /// Whether the plain and clipped ReLU pass NaN on, as by default, or turn it into 0. The others always pass it on.
+    pub const fn propagate_nan(self, propagate_nan: bool) -> Self {
+        Self { propagate_nan, ..self }
+    }
+
+    /// The function of each element of `x`.
+    pub fn forward(&self, x: &TensorDesc) -> Result<ActivationForward> {
+        self.check()?;
+        is_float("x", x)?;
+        let spec = Spec::new("activation forward", MapFn::Activate(*self)).input(slot::A, "x", x);
+        Ok(ActivationForward(spec.output(slot::OUT, "y", &x.resized(x.sizes())?)))
+    }
+
+    /// The gradient, from the input `x` of the forward pass and the gradient `dy` of its output.
+    pub fn backward(&self, x: &TensorDesc, dy: &TensorDesc) -> Result<ActivationBackward> {
+        self.gradient("x", x, dy, false)
+    }
+
+    /// The gradient, from the output `y`, which is all that a forward pass in place leaves.
+    ///
+    /// GELU, swish, Mish and negative coefficients are refused, since `y` does not determine their slope.
+    pub fn backward_from_output(&self, y: &TensorDesc, dy: &TensorDesc) -> Result<ActivationBackward> {
+        ensure!(Unsupported: self.output_gives_slope(), "the output of {self:?} does not determine its slope");
+        self.gradient("y", y, dy, true)
+    }
+
+    pub(crate) fn output_gives_slope(&self) -> bool {
+        use ActivationKind::{Gelu, Mish, Swish};
+        !matches!(self.kind, Gelu | Swish | Mish) && self.coefficient >= 0.0
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let coefficient = self.coefficient;
+        match self.kind {
+            ActivationKind::ClippedRelu => ensure!(coefficient >= 0.0, "ceiling is {coefficient}; expected 0 or more"),
+            kind => ensure!(coefficient.is_finite(), "the coefficient of {kind:?} is {coefficient}; expected a number"),
+        }
+        Ok(())
+    }
+
+    fn gradient(
+        &self,
+        name: &'static str,
+        at: &TensorDesc,
+        dy: &TensorDesc,
+        from_output: bool,
+    ) -> Result<ActivationBackward> {
+        self.check()?;
+        is_float(name, at)?;
+        same_shape("dy", dy, at)?;
+        let spec = Spec::new("activation backward", MapFn::Gradient { activation: *self, from_output });
+        let spec = spec.input(slot::A, "dy", dy).input(slot::B, name, at);
+        Ok(ActivationBackward(spec.output(slot::OUT, "dx", &dy.resized(dy.sizes())?)))
+    }
+}
+
+operation! {
+    /// The forward pass: see [`Activation::forward`].
+    ActivationForward(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
+}
+
+runs! {
+    /// Replaces `x` with the result.
+    ActivationForward::run_in_place, run_in_place_with(x: ViewMut<'_> = [slot::A, slot::OUT])
+}
+
+operation! {
+    /// The gradient: see [`Activation::backward`]. `at` is the forward pass's input, or its output if so planned.
+    ActivationBackward(at: View<'_> = slot::B, dy: View<'_> = slot::A, dx: ViewMut<'_> = slot::OUT)
+}
+
+runs! {
+    /// Replaces `dy` with the result.
+    ActivationBackward::run_in_place, run_in_place_with(at: View<'_> = [slot::B], dy: ViewMut<'_> = [slot::A, slot::OUT])
+}

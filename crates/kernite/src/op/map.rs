@@ -1,0 +1,185 @@
+//! Element-wise operations, with broadcasting and conversion.
+
+use super::spec::{Parameters, Role, Spec, is_float, operation, runs};
+use super::{Activation, Problem};
+use crate::error::{Result, ensure};
+use crate::{DType, TensorDesc, View, ViewMut};
+
+/// Operand slots.
+pub(crate) mod slot {
+    pub const A: usize = 0;
+    pub const B: usize = 1;
+    pub const OUT: usize = 2;
+}
+
+operation! {
+    /// Sets every element to one value. With a blend it also scales a tensor, or adds a scalar to it.
+    Fill(out: ViewMut<'_> = slot::OUT)
+}
+
+impl Fill {
+    /// An integer tensor takes the nearest value that it can hold.
+    pub fn new(out: &TensorDesc, value: f64) -> Result<Self> {
+        Spec::new("fill", MapFn::Fill(value)).output(slot::OUT, "out", out).checked().map(Self)
+    }
+}
+
+operation! {
+    /// Copies to another layout or type, broadcasting if need be. With a blend it is `y = alpha * x + beta * y`.
+    ///
+    /// Floats round to the nearest, ties to even. Integers saturate, and take NaN as 0.
+    ///
+    /// ```
+    /// use kernite::{DType, Device, Tensor, TensorDesc, op::Convert};
+    ///
+    /// let device = Device::open("auto")?;
+    /// let bytes = Tensor::from_slice(&device, &TensorDesc::new(DType::U8, &[2])?, &[0u8, 128])?;
+    /// let mut unit = Tensor::zeros(&device, &bytes.desc().with_dtype(DType::F32))?;
+    /// let plan = device.plan(&Convert::new(bytes.desc(), unit.desc())?)?;
+    /// plan.run(bytes.view(), unit.view_mut().blend(1.0 / 256.0, 0.0))?;
+    /// assert_eq!(unit.to_vec::<f32>()?, [0.0, 0.5]);
+    /// # Ok::<(), kernite::Error>(())
+    /// ```
+    Convert(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
+}
+
+impl Convert {
+    /// `x` must [broadcast](TensorDesc::broadcast_to) to the sizes of `y`.
+    pub fn new(x: &TensorDesc, y: &TensorDesc) -> Result<Self> {
+        x.broadcast_to(y.sizes())?;
+        Spec::new("convert", MapFn::Copy).input(slot::A, "x", x).output(slot::OUT, "y", y).checked().map(Self)
+    }
+}
+
+/// A function of one element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum UnaryFn {
+    /// The square root.
+    Sqrt,
+    /// `1 - x`.
+    Complement,
+}
+
+operation! {
+    /// A function of each element of `x`, which may be [`scaled`](View::scaled).
+    Unary(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
+}
+
+runs! {
+    /// Replaces `x` with the result.
+    Unary::run_in_place, run_in_place_with(x: ViewMut<'_> = [slot::A, slot::OUT])
+}
+
+impl Unary {
+    /// Both are floating-point tensors, of any two types, and `x` broadcasts to `y`.
+    pub fn new(function: UnaryFn, x: &TensorDesc, y: &TensorDesc) -> Result<Self> {
+        x.broadcast_to(y.sizes())?;
+        is_float("x", x)?;
+        is_float("y", y)?;
+        let spec = Spec::new("unary", MapFn::Unary(function)).operand(slot::A, "x", x, Role::ScalableInput);
+        spec.output(slot::OUT, "y", y).checked().map(Self)
+    }
+}
+
+/// A function of two elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BinaryFn {
+    /// `a + b`.
+    Add,
+    /// `a - b`.
+    Subtract,
+    /// `a * b`.
+    Multiply,
+    /// `a / b`, for floating-point results only.
+    Divide,
+    /// The lesser, or NaN if either is.
+    Minimum,
+    /// The greater, or NaN if either is.
+    Maximum,
+    /// The lesser, passing over a NaN.
+    MinimumNumber,
+    /// The greater, passing over a NaN.
+    MaximumNumber,
+}
+
+operation! {
+    /// A function of each pair of elements. For a floating-point result, `a` and `b` may be [`scaled`](View::scaled).
+    Binary(a: View<'_> = slot::A, b: View<'_> = slot::B, out: ViewMut<'_> = slot::OUT)
+}
+
+runs! {
+    /// Replaces `a` with the result.
+    Binary::run_in_place, run_in_place_with(a: ViewMut<'_> = [slot::A, slot::OUT], b: View<'_> = [slot::B])
+}
+
+impl Binary {
+    /// `a` and `b` [broadcast](TensorDesc::broadcast_to) to `out`, and all three may differ in type.
+    ///
+    /// An integer result needs integer operands. It is computed in i64, wrapping, and saturates when stored.
+    pub fn new(function: BinaryFn, a: &TensorDesc, b: &TensorDesc, out: &TensorDesc) -> Result<Self> {
+        a.broadcast_to(out.sizes())?;
+        b.broadcast_to(out.sizes())?;
+        let is_float = out.dtype().is_float();
+        ensure!(
+            Unsupported: is_float || !(a.dtype().is_float() || b.dtype().is_float() || function == BinaryFn::Divide),
+            "{function:?} of {} and {} needs a floating-point output, not {}",
+            a.dtype(),
+            b.dtype(),
+            out.dtype()
+        );
+        let role = if is_float { Role::ScalableInput } else { Role::Input };
+        let spec = Spec::new("binary", MapFn::Binary(function)).operand(slot::A, "a", a, role);
+        spec.operand(slot::B, "b", b, role).output(slot::OUT, "out", out).checked().map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MapFn {
+    Fill(f64),
+    Copy,
+    Unary(UnaryFn),
+    Binary(BinaryFn),
+    Activate(Activation),
+    /// `a` times the slope at `b`, which is the activation's input or its output. A slope of 0 gives 0 whatever `a` is.
+    Gradient {
+        activation: Activation,
+        from_output: bool,
+    },
+}
+
+/// `out = alpha * function(a's alpha * a, b's alpha * b) + beta * out`. The output may be exactly one of the inputs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct MapProblem {
+    pub function: MapFn,
+    /// Already broadcast to the sizes of `out`.
+    pub a: Option<TensorDesc>,
+    pub b: Option<TensorDesc>,
+    pub out: TensorDesc,
+}
+
+impl MapProblem {
+    /// The type to compute in.
+    pub fn compute_type(&self) -> DType {
+        compute_type(self.a.iter().chain(&self.b).chain([&self.out]).map(TensorDesc::dtype))
+    }
+}
+
+/// i64 for integers alone, f64 if any type is f64, and otherwise f32.
+pub(crate) fn compute_type(dtypes: impl IntoIterator<Item = DType>) -> DType {
+    dtypes
+        .into_iter()
+        .filter(|dtype| dtype.is_float())
+        .map(DType::accumulator)
+        .max_by_key(|dtype| dtype.size())
+        .unwrap_or(DType::I64)
+}
+
+impl Parameters for MapFn {
+    fn problem(&self, spec: &Spec) -> Problem {
+        let out = *spec.desc(slot::OUT);
+        let [a, b] = [slot::A, slot::B].map(|slot| spec.get(slot).and_then(|desc| desc.broadcast_to(out.sizes()).ok()));
+        Problem::Map(MapProblem { function: *self, a, b, out })
+    }
+}

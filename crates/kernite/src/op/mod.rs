@@ -1,0 +1,55 @@
+//! The operations. Each is checked when it is made, knows its output, and holds no device code.
+//!
+//! Images are indexed `[batch, channel, spatial..]` with one to three spatial axes, and may have any strides. An
+//! output is gapless and follows the layout of the input unless `with_output` says otherwise. Every floating-point
+//! output takes [`ViewMut::blend`](crate::ViewMut::blend) unless its operation says that it does not.
+
+pub(crate) mod activation;
+pub(crate) mod batch_norm;
+pub(crate) mod conv;
+pub(crate) mod dropout;
+pub(crate) mod gather;
+pub(crate) mod lrn;
+pub(crate) mod map;
+pub(crate) mod matmul;
+pub(crate) mod nest;
+pub(crate) mod optimizer;
+pub(crate) mod pool;
+pub(crate) mod reduce;
+pub(crate) mod softmax;
+pub(crate) mod spec;
+pub(crate) mod upsample;
+pub(crate) mod window;
+
+pub use activation::{Activation, ActivationBackward, ActivationForward};
+pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormInference, BatchNormTraining};
+pub use conv::{Conv, ConvBackwardData, ConvBackwardFilter, ConvForward, ConvFused, Epilogue};
+pub use dropout::Dropout;
+pub use gather::Gather;
+pub use lrn::{Lrn, LrnBackward, LrnForward};
+pub use map::{Binary, BinaryFn, Convert, Fill, Unary, UnaryFn};
+pub use matmul::MatMul;
+pub use optimizer::{Optimizer, OptimizerStep};
+pub use pool::{Pool, PoolBackward, PoolForward, PoolSelect, PoolWithIndices, Unpool};
+pub use reduce::{Reduce, Reduction};
+pub use softmax::{CrossEntropy, Softmax, SoftmaxBackward, SoftmaxForward};
+pub use spec::Operation;
+pub use upsample::{Upsample, UpsampleBackward};
+
+/// An operation as engines see it: every size and stride spelled out, with the public variety folded away.
+#[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "made once for each plan")]
+pub(crate) enum Problem {
+    BatchNorm(batch_norm::BatchNormProblem),
+    Conv(conv::ConvProblem),
+    CrossEntropy(softmax::CrossEntropyProblem),
+    Dropout(dropout::DropoutProblem),
+    Gather(gather::GatherProblem),
+    Lrn(lrn::LrnProblem),
+    Map(map::MapProblem),
+    MatMul(matmul::MatMulProblem),
+    Optimizer(optimizer::OptimizerProblem),
+    Pool(pool::PoolProblem),
+    Reduce(reduce::ReduceProblem),
+    Softmax(softmax::SoftmaxProblem),
+}

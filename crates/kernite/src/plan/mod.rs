@@ -1,0 +1,295 @@
+//! Plans: an operation bound to one engine of one device.
+
+#![allow(unsafe_code)]
+
+mod algorithm;
+mod choose;
+mod operands;
+mod tune;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, OnceLock};
+
+pub use algorithm::Algorithm;
+pub use choose::{Candidate, PlanOptions};
+pub(crate) use operands::{Bind, Operands};
+
+use crate::backend::{Address, Call, Conditions, Kernel, OPERAND_ALIGNMENT, Proposal, SCRATCH_ALIGNMENT};
+use crate::error::{Result, ensure};
+use crate::memory::{Allocation, Owner};
+use crate::op::spec::Spec;
+use crate::op::{Operation, map};
+use crate::stream::{Phases, Step};
+use crate::{Device, Stream, Tensor, View, ViewMut};
+
+/// An operation with its engine chosen. It is immutable, and any thread may run it.
+///
+/// The first run compiles what it needs and sizes the stream's scratch. Later ones neither allocate, compile nor wait.
+pub struct Plan<O> {
+    core: Arc<Core>,
+    operation: PhantomData<fn() -> O>,
+}
+
+struct Core {
+    device: Device,
+    spec: Spec,
+    options: PlanOptions,
+    work: Work,
+}
+
+enum Work {
+    Engine {
+        aligned: Choice,
+        /// Chosen when an operand first arrives that starts off a vector boundary.
+        unaligned: OnceLock<Result<Choice>>,
+    },
+    /// An operand is empty, so each listed output slot only takes a constant.
+    Constants(Vec<(usize, Arc<dyn Kernel>)>),
+}
+
+struct Choice {
+    engine: String,
+    algorithm: Option<Algorithm>,
+    proposal: Proposal,
+}
+
+/// Where a run goes: a stream, and optionally the caller's workspace in place of the stream's scratch.
+#[derive(Debug)]
+pub struct Launch<'a> {
+    stream: &'a Stream,
+    workspace: Option<ViewMut<'a>>,
+}
+
+impl<'a> Launch<'a> {
+    /// On `stream`, with its scratch.
+    pub fn on(stream: &'a Stream) -> Self {
+        Self { stream, workspace: None }
+    }
+
+    /// With a contiguous workspace of at least [`Plan::workspace_size`] bytes, of any type and alignment.
+    #[must_use]
+    pub fn workspace(self, workspace: ViewMut<'a>) -> Self {
+        Self { workspace: Some(workspace), ..self }
+    }
+}
+
+/// A filter together with the form of it that one plan's engine computes with.
+#[derive(Debug)]
+pub struct PackedFilter {
+    filter: Tensor,
+    packing: Option<Packing>,
+}
+
+pub(crate) struct Packing {
+    kernel: Arc<dyn Kernel>,
+    allocation: Arc<Allocation>,
+}
+
+impl PackedFilter {
+    /// The filter, to pass to `run`. The plan that packed it, and its clones, use the packed form; others do without.
+    pub fn view(&self) -> View<'_> {
+        View { packing: self.packing.as_ref(), ..self.filter.view() }
+    }
+
+    /// The filter as it was given.
+    pub fn into_tensor(self) -> Tensor {
+        self.filter
+    }
+}
+
+impl Device {
+    /// Plans `operation` with the engine that the cost model ranks first. Nothing is measured or compiled.
+    pub fn plan<O: Operation>(&self, operation: &O) -> Result<Plan<O>> {
+        self.plan_with(operation, &PlanOptions::new())
+    }
+
+    /// Plans `operation`, forcing, limiting or tuning the choice.
+    pub fn plan_with<O: Operation>(&self, operation: &O, options: &PlanOptions) -> Result<Plan<O>> {
+        let spec = operation.spec();
+        let work = if spec.has_empty_operand() {
+            constants(self, spec)?
+        } else {
+            Work::engine(tune::choose(self, spec, options)?)
+        };
+        let core = Core { device: self.clone(), spec: spec.clone(), options: options.clone(), work };
+        Ok(Plan { core: Arc::new(core), operation: PhantomData })
+    }
+}
+
+impl Work {
+    fn engine(aligned: Choice) -> Self {
+        Self::Engine { aligned, unaligned: OnceLock::new() }
+    }
+}
+
+impl Spec {
+    fn has_empty_operand(&self) -> bool {
+        self.present().any(|(_, operand)| operand.desc.is_empty())
+    }
+}
+
+fn constants(device: &Device, spec: &Spec) -> Result<Work> {
+    let outputs = spec.present().filter(|(_, operand)| operand.is_output() && !operand.desc.is_empty());
+    let fills = outputs.filter_map(|(slot, operand)| {
+        let fill = map::MapFn::Fill(spec.parameters.value_of_nothing(slot)?);
+        let fill = Spec::new("fill", fill).output(map::slot::OUT, operand.name, &operand.desc);
+        Some(choose::cheapest(device, &fill, &PlanOptions::new(), false).map(|choice| (slot, choice.proposal.kernel)))
+    });
+    fills.collect::<Result<_>>().map(Work::Constants)
+}
+
+impl<O> Plan<O> {
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.core.device
+    }
+
+    /// The name of its engine. Names differ between devices and releases.
+    pub fn engine(&self) -> &str {
+        self.core.choice().map_or("empty", |choice| &choice.engine)
+    }
+
+    /// The family of its engine, if it is a convolution with work to do.
+    pub fn algorithm(&self) -> Option<Algorithm> {
+        self.core.choice()?.algorithm
+    }
+
+    /// The bytes of workspace that a run needs, with room to align them.
+    pub fn workspace_size(&self) -> usize {
+        self.core.choice().map_or(0, |choice| choice.proposal.reported_workspace())
+    }
+
+    /// Times a run on operands of its own, which it allocates. The result is the fastest of several.
+    pub fn measure(&self) -> Result<std::time::Duration> {
+        let Core { device, spec, options, .. } = &*self.core;
+        let time = |choice: &Choice| tune::Bench::new(device, spec)?.time(&choice.proposal, options);
+        self.core.choice().map_or(Ok(std::time::Duration::ZERO), time)
+    }
+
+    pub(crate) fn launch(&self, launch: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
+        self.core.launch(launch, operands)
+    }
+
+    pub(crate) fn pack_slot(&self, slot: usize, filter: Tensor) -> Result<PackedFilter> {
+        self.core.pack(slot, filter)
+    }
+}
+
+impl Core {
+    fn choice(&self) -> Option<&Choice> {
+        match &self.work {
+            Work::Engine { aligned, .. } => Some(aligned),
+            Work::Constants(_) => None,
+        }
+    }
+
+    fn launch(&self, Launch { stream, workspace }: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
+        ensure!(stream.belongs_to(&self.device), "the plan is for {}, but the stream is not", self.device.name());
+        let mut call = operands.checked(&self.spec, &self.device)?;
+        let (aligned, unaligned) = match &self.work {
+            Work::Engine { aligned, unaligned } => (aligned, unaligned),
+            Work::Constants(fills) => {
+                return fills.iter().try_for_each(|(slot, kernel)| fill(stream, operands, &call, *slot, kernel));
+            }
+        };
+        if let Some(workspace) = &workspace {
+            self.check_workspace(workspace, aligned)?;
+        }
+        let choice = if call.args.iter().all(|arg| arg.address.offset.is_multiple_of(OPERAND_ALIGNMENT)) {
+            aligned
+        } else {
+            let options = || self.options.for_fallback(aligned.algorithm);
+            unaligned
+                .get_or_init(|| choose::cheapest(&self.device, &self.spec, &options(), false))
+                .as_ref()
+                .map_err(Clone::clone)?
+        };
+        let Proposal { kernel, packed, .. } = &choice.proposal;
+        kernel.prepare()?;
+
+        let packing = operands.packing().filter(|packing| Arc::ptr_eq(&packing.kernel, kernel));
+        let packed_bytes = if packing.is_some() { 0 } else { packed.next_multiple_of(SCRATCH_ALIGNMENT) };
+        // The engine for unaligned operands may want more than the plan reported, and then uses the stream's scratch.
+        let workspace = workspace.filter(|given| given.desc().span_bytes() >= choice.proposal.reported_workspace());
+        let scratch_bytes = if workspace.is_some() { 0 } else { packed_bytes + choice.proposal.workspace };
+        let owners = operands.owners().chain(workspace.as_ref().map(|given| given.region.owner));
+        let owners = owners.chain(packing.map(|packing| Owner::Tensor(&self.device, &packing.allocation)));
+        let step = |scratch: Address| {
+            let start = workspace.as_ref().map_or(scratch, |given| given.region.address.aligned_up(SCRATCH_ALIGNMENT));
+            call.packed = packing.map_or(start, |packing| packing.allocation.address);
+            call.workspace = start.plus(packed_bytes);
+            Step { kernel: kernel.clone(), call, phases: if packed_bytes > 0 { Phases::Both } else { Phases::Run } }
+        };
+        // SAFETY: every operand matches the problem and is borrowed as its role needs, and the scratch is large enough.
+        unsafe { stream.submit(scratch_bytes, owners, step) }
+    }
+
+    fn check_workspace(&self, workspace: &ViewMut<'_>, choice: &Choice) -> Result<()> {
+        let (desc, needed) = (workspace.desc(), choice.proposal.reported_workspace());
+        operands::check_device("the workspace", &workspace.region, &self.device)?;
+        ensure!(desc.is_contiguous(), "the workspace is {desc}; expected it contiguous");
+        let given = desc.span_bytes();
+        ensure!(given >= needed, "the workspace has {given} bytes, but {} needs {needed}", choice.engine);
+        Ok(())
+    }
+
+    fn pack(&self, slot: usize, filter: Tensor) -> Result<PackedFilter> {
+        let mut call = Call::default();
+        call.args[slot] = operands::checked_input(filter.view(), &self.spec, slot, &self.device)?;
+        let Some(Proposal { kernel, packed: packed @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) else {
+            return Ok(PackedFilter { filter, packing: None });
+        };
+        kernel.prepare()?;
+        let allocation = Allocation::zeroed(self.device.backend(), *packed)?;
+        call.packed = allocation.address;
+        let (stream, step) = (self.device.stream(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Pack });
+        let owners = [filter.view().region.owner, Owner::Tensor(&self.device, &allocation)];
+        // SAFETY: the filter matches the problem, and the allocation has the size that the engine asked for.
+        unsafe { stream.submit(0, owners.into_iter(), step)? };
+        stream.synchronize()?;
+        Ok(PackedFilter { filter, packing: Some(Packing { kernel: kernel.clone(), allocation }) })
+    }
+}
+
+fn fill(stream: &Stream, operands: &Operands<'_>, outer: &Call, slot: usize, kernel: &Arc<dyn Kernel>) -> Result<()> {
+    kernel.prepare()?;
+    let mut call = Call::default();
+    call.args[map::slot::OUT] = outer.args[slot];
+    // SAFETY: the fill was planned for this operand, unaligned, and a fill needs no workspace.
+    unsafe { stream.submit(0, operands.owners(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Run }) }
+}
+
+impl Proposal {
+    /// The packed filter and the workspace, each aligned wherever the caller's memory starts.
+    fn reported_workspace(&self) -> usize {
+        match self.packed.next_multiple_of(SCRATCH_ALIGNMENT).saturating_add(self.workspace) {
+            0 => 0,
+            bytes => bytes.saturating_add(SCRATCH_ALIGNMENT),
+        }
+    }
+}
+
+impl PlanOptions {
+    fn conditions(&self, aligned: bool) -> Conditions {
+        Conditions { aligned, workspace_limit: self.limit().map(|limit| limit.saturating_sub(2 * SCRATCH_ALIGNMENT)) }
+    }
+}
+
+impl<O> Clone for Plan<O> {
+    fn clone(&self) -> Self {
+        Self { core: self.core.clone(), operation: PhantomData }
+    }
+}
+
+impl<O> fmt::Debug for Plan<O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} by {} on {})", self.core.spec.name, self.engine(), self.device().name())
+    }
+}
+
+impl fmt::Debug for Packing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.allocation.bytes)
+    }
+}

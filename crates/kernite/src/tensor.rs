@@ -1,0 +1,74 @@
+//! Tensors that own their memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::memory::{Allocation, Owner, Region};
+use crate::{Device, Element, Result, TensorDesc, View, ViewMut};
+
+/// A block of memory on one device, with a shape and a layout.
+///
+/// ```
+/// use kernite::{DType, Device, Tensor, TensorDesc};
+///
+/// let device = Device::open("cpu")?;
+/// let t = Tensor::from_slice(&device, &TensorDesc::new(DType::I32, &[2, 2])?, &[1, 2, 3, 4])?;
+/// assert_eq!(t.view().permute(&[1, 0])?.to_vec::<i32>()?, [1, 3, 2, 4]);
+/// # Ok::<(), kernite::Error>(())
+/// ```
+pub struct Tensor {
+    desc: TensorDesc,
+    allocation: Arc<Allocation>,
+    device: Device,
+}
+
+impl Tensor {
+    /// A tensor of zeros.
+    pub fn zeros(device: &Device, desc: &TensorDesc) -> Result<Self> {
+        let allocation = Allocation::zeroed(device.backend(), desc.span_bytes())?;
+        Ok(Self { desc: *desc, allocation, device: device.clone() })
+    }
+
+    /// A tensor that holds `values`, which are in row-major order whatever the strides of `desc`.
+    pub fn from_slice<T: Element>(device: &Device, desc: &TensorDesc, values: &[T]) -> Result<Self> {
+        let mut tensor = Self::zeros(device, desc)?;
+        tensor.view_mut().write(values)?;
+        Ok(tensor)
+    }
+
+    /// The shape and layout.
+    pub fn desc(&self) -> &TensorDesc {
+        &self.desc
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The whole tensor, as an input.
+    pub fn view(&self) -> View<'_> {
+        View::of(self.region())
+    }
+
+    /// The whole tensor, as an output.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut::of(self.region())
+    }
+
+    /// The elements in row-major order. Waits for the device's default stream.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.view().to_vec()
+    }
+
+    fn region(&self) -> Region<'_> {
+        let owner = Owner::Tensor(&self.device, &self.allocation);
+        Region { desc: self.desc, address: self.allocation.address, owner }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({} on {})", self.desc, self.device.name())
+    }
+}

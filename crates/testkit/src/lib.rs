@@ -1,0 +1,1 @@
+//! A naive f64 reference for every operation, and the fixtures that tests share.
