@@ -3,19 +3,29 @@
 #![allow(unsafe_code)]
 
 mod host;
+mod simd;
+mod threads;
 
 use std::sync::Arc;
 
+use simd::Isa;
+
 use crate::Result;
-use crate::backend::{Backend, Conditions, Driver, Offer};
+use crate::backend::{Backend, Call, Conditions, Driver, Kernel, Offer, Proposal, Queue};
 use crate::op::Problem;
 
 struct Cpu {
     host: host::Host,
+    isa: Isa,
 }
 
 pub(crate) fn open(cap: Option<&str>) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(Cpu { host: host::Host::new(cap, Vec::new()) }))
+    let isa = Isa::detect(cap);
+    let threads = match threads::count() {
+        1 => "1 thread".into(),
+        count => format!("{count} threads"),
+    };
+    Ok(Arc::new(Cpu { host: host::Host::new(cap, vec![isa.name().into(), threads]), isa }))
 }
 
 impl Backend for Cpu {
@@ -23,7 +33,31 @@ impl Backend for Cpu {
         &self.host
     }
 
-    fn offers(&self, _problem: &Problem, _conditions: Conditions) -> Vec<Offer> {
-        Vec::new()
+    fn offers(&self, problem: &Problem, conditions: Conditions) -> Vec<Offer> {
+        let (isa, limit) = (self.isa, conditions.workspace_limit);
+        match problem {
+            Problem::Conv(_) | Problem::MatMul(_) => Vec::new(),
+
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// The answer of an engine that is not a convolution's.
+fn offer(engine: &str, outcome: Result<Proposal, String>) -> Offer {
+    Offer { engine: engine.into(), algorithm: None, outcome }
+}
+
+/// A proposal that packs nothing. `run` is only called under the conditions of [`Kernel::run`].
+fn proposal(seconds: f64, workspace: usize, run: impl Fn(&Call) + Send + Sync + 'static) -> Proposal {
+    Proposal { seconds, pack_seconds: 0.0, workspace, packed: 0, kernel: Arc::new(Closure(run)) }
+}
+
+struct Closure<F>(F);
+
+impl<F: Fn(&Call) + Send + Sync> Kernel for Closure<F> {
+    unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
+        (self.0)(call);
+        Ok(())
     }
 }
