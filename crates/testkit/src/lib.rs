@@ -1,1 +1,30 @@
-//! A naive f64 reference for every operation, and the fixtures that tests share.
+//! What Kernite's tests share: a naive f64 reference for every operation, and a harness that holds every engine of
+//! every device to it.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `KERNITE_TEST_DEVICES` | A comma list of devices, all of which must open. By default, whichever do. |
+//! | `KERNITE_TEST_CASES` | The cases of each property, on every device. By default, fewer where kernels compile. |
+//! | `KERNITE_TEST_SEED` | The seed of the first case; each next case adds 1. |
+//! | `KERNITE_TEST_ENGINE` | Runs only the engines whose names contain this. |
+//! | `KERNITE_TEST_TRACE` | If set, names each run before it starts, to find one that crashes. |
+
+mod array;
+mod fenced;
+mod property;
+mod random;
+pub mod reference;
+mod trial;
+
+pub use array::{Array, indices, rounded};
+pub use property::{check, devices};
+pub use random::Random;
+pub use trial::{Accuracy, Layout, Operand, Trial, Views};
+
+use kernite::DType;
+
+/// The floating-point element types.
+pub const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16];
+
+/// Every element type.
+pub const DTYPES: [DType; 7] = [DType::F32, DType::F64, DType::F16, DType::BF16, DType::U8, DType::I32, DType::I64];

@@ -1,0 +1,123 @@
+//! Convolution: each pass on each kind of layer.
+
+use kernite::op::Epilogue;
+use kernite::{DType, Device, PlanOptions, Result, Tensor, TensorDesc, View};
+use testkit::reference::Activation;
+use testkit::{Accuracy, Trial, check};
+
+use crate::layers::{self, Layer};
+
+/// The element type, and whether TF32 is allowed.
+fn arithmetic(trial: &mut Trial) -> (DType, bool) {
+    (trial.random.float_type(), trial.random.chance(0.35))
+}
+
+/// Now and then a workspace limit, under which engines block their work differently.
+fn options(trial: &mut Trial) -> PlanOptions {
+    if trial.random.chance(0.1) { PlanOptions::new().workspace_limit(4 << 20) } else { PlanOptions::new() }
+}
+
+fn product(sizes: &[usize]) -> usize {
+    sizes.iter().product()
+}
+
+/// A tensor of its own with the filter's bytes, as `pack` needs.
+fn owned(device: &Device, filter: View<'_>) -> Result<Tensor> {
+    let (mut bytes, mut tensor) = (vec![0; filter.desc().span_bytes()], Tensor::zeros(device, filter.desc())?);
+    filter.read_bytes(device.stream(), &mut bytes)?;
+    tensor.view_mut().write_bytes(device.stream(), &bytes)?;
+    Ok(tensor)
+}
+
+fn forward(trial: &mut Trial, layer: &Layer) -> Result<()> {
+    let (dtype, tf32) = arithmetic(trial);
+    let (x, w) = (trial.input("x", dtype, &layer.x)?, trial.input("w", dtype, &layer.w)?);
+    let y = trial.output("y", dtype, &layer.y())?;
+    let accuracy = Accuracy::of_products(dtype, product(&layer.w[1..]), tf32);
+    let (conv, sums) = (layer.conv.operation().allow_tf32(tf32), layer.conv.forward(&x.values, &w.values));
+    let packs = trial.random.chance(0.25);
+    let options = options(trial).packed_filter(packs);
+    if trial.random.chance(0.55) {
+        trial.expect(&y, &sums, accuracy);
+        trial.run_with(&conv.forward(&x.desc, &w.desc)?.with_output(&y.desc)?, &options, |plan, on| {
+            let packed = packs.then(|| plan.pack(owned(plan.device(), on.read(&w))?)).transpose()?;
+            plan.run_with(on.launch(), on.read(&x), packed.as_ref().map_or(on.read(&w), |it| it.view()), on.write(&y))
+        });
+        return Ok(());
+    }
+
+    let (mut epilogue, mut stored, mut bias, mut residual) = (Epilogue::new(), y.blend(&sums), None, None);
+    if trial.random.chance(0.8) {
+        let desc = TensorDesc::strided(dtype, &layer.w[..1], &[trial.random.pick(&[1, 1, 1, 1, 2])])?;
+        let bias = bias.insert(trial.generated("bias", &desc, |random| random.real(-1.0, 1.0)));
+        let per_channel = bias.values.reshaped(&[&layer.w[..1], &vec![1; layer.w.len() - 2]].concat());
+        (epilogue, stored) = (epilogue.bias(&desc), stored.zip(&per_channel, |sum, bias| sum + bias));
+    }
+    if trial.random.chance(0.5) {
+        let unscaled = trial.input("residual", dtype, &layer.y())?;
+        let residual = residual.insert(trial.scale(unscaled));
+        (epilogue, stored) =
+            (epilogue.residual(&residual.desc), stored.zip(&residual.scaled(), |sum, more| sum + more));
+    }
+    let accuracy = accuracy.at_least(stored.magnitude());
+    if let Some(activation) = Activation::fused(&mut trial.random) {
+        (epilogue, stored) = (epilogue.activation(activation.operation()), stored.map(|sum| activation.value(sum)));
+    }
+    trial.expect_stored(&y, stored, accuracy);
+    trial.run_with(&conv.fused(&x.desc, &w.desc, &epilogue)?.with_output(&y.desc)?, &options, |plan, on| {
+        let packed = packs.then(|| plan.pack(owned(plan.device(), on.read(&w))?)).transpose()?;
+        let [bias, residual] = [&bias, &residual].map(|extra| extra.as_ref().map(|extra| on.read(extra)));
+        let w = packed.as_ref().map_or(on.read(&w), |packed| packed.view());
+        plan.run_with(on.launch(), on.read(&x), w, bias, residual, on.write(&y))
+    });
+    Ok(())
+}
+
+fn backward_data(trial: &mut Trial, layer: &Layer) -> Result<()> {
+    let (dtype, tf32) = arithmetic(trial);
+    let (dy, w) = (trial.input("dy", dtype, &layer.y())?, trial.input("w", dtype, &layer.w)?);
+    let dx = trial.output("dx", dtype, &layer.x)?;
+    let accuracy = Accuracy::of_products(dtype, product(&layer.w) / layer.x[1], tf32);
+    trial.expect(&dx, &layer.conv.backward_data(&dy.values, &w.values, &layer.x), accuracy);
+    let operation = layer.conv.operation().allow_tf32(tf32).backward_data(&dy.desc, &w.desc, &dx.desc)?;
+    let packs = trial.random.chance(0.2);
+    let options = options(trial).packed_filter(packs);
+    trial.run_with(&operation, &options, |plan, on| {
+        let packed = packs.then(|| plan.pack(owned(plan.device(), on.read(&w))?)).transpose()?;
+        plan.run_with(on.launch(), on.read(&dy), packed.as_ref().map_or(on.read(&w), |it| it.view()), on.write(&dx))
+    });
+    Ok(())
+}
+
+fn backward_filter(trial: &mut Trial, layer: &Layer) -> Result<()> {
+    let (dtype, tf32) = arithmetic(trial);
+    let (x, dy) = (trial.input("x", dtype, &layer.x)?, trial.input("dy", dtype, &layer.y())?);
+    let dw = trial.output("dw", dtype, &layer.w)?;
+    let accuracy = Accuracy::of_products(dtype, product(&layer.y()) / layer.w[0], tf32);
+    trial.expect(&dw, &layer.conv.backward_filter(&x.values, &dy.values, &layer.w), accuracy);
+    let operation = layer.conv.operation().allow_tf32(tf32).backward_filter(&x.desc, &dy.desc, &dw.desc)?;
+    let options = options(trial);
+    trial.run_with(&operation, &options, |plan, on| {
+        plan.run_with(on.launch(), on.read(&x), on.read(&dy), on.write(&dw))
+    });
+    Ok(())
+}
+
+macro_rules! passes {
+    ($($kind:ident: $cases:literal),*) => {$(
+        mod $kind {
+            passes!($kind, $cases, forward, backward_data, backward_filter);
+        }
+    )*};
+    ($kind:ident, $cases:literal, $($pass:ident),*) => {$(
+        #[test]
+        fn $pass() {
+            super::check(concat!("conv ", stringify!($kind), " ", stringify!($pass)), $cases, |trial| {
+                let layer = super::layers::$kind(trial);
+                super::$pass(trial, &layer)
+            });
+        }
+    )*};
+}
+
+passes!(arbitrary: 120, dense: 40, grouped: 40, wide: 16);

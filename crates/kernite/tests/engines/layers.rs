@@ -1,0 +1,144 @@
+//! Random convolution layers of several kinds.
+
+use testkit::reference::Conv;
+use testkit::{Layout, Random, Trial};
+
+/// The most multiplications that a case gives the reference.
+const MOST_PRODUCTS: usize = 30_000_000;
+
+/// The most elements in the input or the output.
+const MOST_ELEMENTS: usize = 150_000;
+
+pub struct Layer {
+    pub conv: Conv,
+    pub x: Vec<usize>,
+    pub w: Vec<usize>,
+}
+
+impl Layer {
+    pub fn y(&self) -> Vec<usize> {
+        self.conv.output_sizes(&self.x, &self.w)
+    }
+
+    fn new(conv: Conv, batch: usize, [channels, filters]: [usize; 2], image: &[usize], window: &[usize]) -> Self {
+        let x = [&[batch, conv.groups * channels], image].concat();
+        let w = [&[conv.groups * filters, channels], window].concat();
+        let mut layer = Self { conv, x, w };
+        (2..layer.x.len()).for_each(|axis| layer.x[axis] = layer.x[axis].max(layer.least(axis)));
+        while layer.is_too_large() {
+            let shrinkable = (0..layer.x.len()).filter(|&axis| axis != 1 && layer.x[axis] > layer.least(axis));
+            let Some(axis) = shrinkable.max_by_key(|&axis| layer.x[axis] * if axis == 0 { 5 } else { 1 }) else {
+                break;
+            };
+            layer.x[axis] = (layer.x[axis] * 7 / 8).max(layer.least(axis));
+        }
+        layer
+    }
+
+    /// The least size of an axis of the input that the filter fits.
+    fn least(&self, axis: usize) -> usize {
+        let Some(spatial) = axis.checked_sub(2) else { return 1 };
+        let Conv { dilation, pad_before, pad_after, .. } = &self.conv;
+        ((self.w[axis] - 1) * dilation[spatial] + 1).saturating_sub(pad_before[spatial] + pad_after[spatial]).max(1)
+    }
+
+    fn is_too_large(&self) -> bool {
+        let [x, y, terms] = [&self.x[..], &self.y(), &self.w[1..]].map(|sizes| sizes.iter().product::<usize>());
+        y * terms > MOST_PRODUCTS || x.max(y) > MOST_ELEMENTS
+    }
+}
+
+/// Anything that is valid, but small.
+pub fn arbitrary(trial: &mut Trial) -> Layer {
+    let random = &mut trial.random;
+    let rank = random.pick(&[1, 2, 2, 2, 3]);
+    let mut setting = |least: usize, most| random_setting(random, rank, least, most);
+    let (stride, dilation, pad_before, uneven) = (setting(1, 4), setting(1, 3), setting(0, 4), setting(0, 4));
+    let pad_after = if random.chance(0.3) { uneven } else { pad_before.clone() };
+    let conv = Conv {
+        stride,
+        dilation,
+        pad_before,
+        pad_after,
+        groups: random.pick(&[1, 1, 1, 2, 3, 5]),
+        flip: random.chance(0.3),
+    };
+    let widths = [(); 2].map(|()| if random.chance(0.7) { random.size(1..=6) } else { random.size(7..=37) });
+    let (image, window) = (random.sizes(rank, 1..=[70, 19, 8][rank - 1]), random.sizes(rank, 1..=[9, 5, 3][rank - 1]));
+    Layer::new(conv, random.size(1..=4), widths, &image, &window)
+}
+
+fn random_setting(random: &mut Random, rank: usize, least: usize, most: usize) -> Vec<usize> {
+    if random.chance(0.45) { vec![least; rank] } else { random.sizes(rank, least..=most) }
+}
+
+/// Stems, 1x1, 3x3, 5x5, strided, dilated and 3-D layers, as networks have them.
+pub fn dense(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let widths = [(); 2].map(|()| random.pick(&[8, 16, 24, 32, 40, 48, 64, 64, 64, 96, 128, 128, 192, 256, 17, 100]));
+    let (rank, window, stride, dilation, widths) = match random.size(0..=15) {
+        0..=4 => (2, 3, 1, 1, widths),
+        5..=7 => (2, 1, 1, 1, widths),
+        8 => (2, random.pick(&[1, 2]), 2, 1, widths),
+        9 => (2, 3, 2, 1, widths),
+        10 => (2, 5, 1, 1, widths.map(|width| width.min(64))),
+        11 => (2, 3, 1, 2, widths),
+        12 => (random.pick(&[1, 3]), 3, random.pick(&[1, 1, 2]), 1, widths.map(|width| width.min(64))),
+        _ => {
+            let (window, stride) = random.pick(&[(7, 2), (3, 1), (3, 2), (5, 1), (4, 4), (11, 4)]);
+            (2, window, stride, 1, [random.pick(&[1, 3, 3, 4]), widths[1].min(96)])
+        }
+    };
+    let pad = if random.chance(0.8) { (window - 1) / 2 * dilation } else { 0 };
+    let conv = Conv { dilation: vec![dilation; rank], flip: random.chance(0.1), ..Conv::uniform(rank, stride, pad) };
+    let image = usual_image(random, rank);
+    Layer::new(conv, random.pick(&[1, 2, 3, 4, 8]), widths, &image, &vec![window; rank])
+}
+
+/// Depthwise layers and small groups.
+pub fn grouped(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let (groups, widths) = if random.chance(0.55) {
+        (random.pick(&[3, 8, 24, 32, 50, 64, 96, 144]), [1, random.pick(&[1, 1, 1, 1, 2])])
+    } else {
+        let width = random.pick(&[2, 4, 4, 8, 8, 16, 24, 32]);
+        (random.pick(&[2, 3, 4, 8, 16, 32]), [width, width * random.pick(&[1, 1, 1, 2])])
+    };
+    let (rank, window) = random.pick(&[(2, 3), (2, 3), (2, 3), (2, 3), (2, 5), (2, 7), (2, 1), (1, 5), (3, 3)]);
+    let (stride, dilation) = random.pick(&[(1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (1, 2)]);
+    let pad = if random.chance(0.85) { window / 2 * dilation } else { 0 };
+    let conv =
+        Conv { groups, dilation: vec![dilation; rank], flip: random.chance(0.1), ..Conv::uniform(rank, stride, pad) };
+    let image = usual_image(random, rank);
+    Layer::new(conv, random.pick(&[1, 2, 3, 5]), widths, &image, &vec![window; rank])
+}
+
+/// Two-dimensional layers at stride 1 with filters up to 32x32, which the Fourier engines take.
+pub fn wide(trial: &mut Trial) -> Layer {
+    let random = &mut trial.random;
+    let side = random.pick(&[2, 5, 5, 7, 9, 13, 17, 32]);
+    let window = if random.chance(0.6) { vec![side; 2] } else { random.sizes(2, 1..=side) };
+    let mut padding = || window.iter().map(|&taps| random.pick(&[0, taps / 2, taps / 2, taps - 1, taps + 1])).collect();
+    let (pad_before, pad_after) = (padding(), padding());
+    let (groups, flip) = (random.pick(&[1, 1, 1, 2]), random.chance(0.3));
+    let conv = Conv { pad_before, pad_after, groups, flip, ..Conv::uniform(2, 1, 0) };
+    let widths = [(); 2].map(|()| random.pick(&[1, 3, 8, 16, 19, 32]).min(200 / side));
+    let image = random.sizes(2, 1..=80);
+    Layer::new(conv, random.size(1..=3), widths, &image, &window)
+}
+
+/// Makes the case mostly one that tuned kernels take.
+fn usual_layout<'a>(trial: &'a mut Trial) -> &'a mut Random {
+    if trial.layout == Layout::Arbitrary && trial.random.chance(0.7) {
+        (trial.layout, trial.aligned) = (Layout::ChannelsLast, true);
+    }
+    &mut trial.random
+}
+
+fn usual_image(random: &mut Random, rank: usize) -> Vec<usize> {
+    match rank {
+        1 => vec![random.size(20..=400)],
+        2 if random.chance(0.5) => vec![random.pick(&[7, 8, 14, 16, 28, 32, 56]); 2],
+        _ => random.sizes(rank, 3..=[0, 45, 12][rank - 1]),
+    }
+}

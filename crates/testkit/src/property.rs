@@ -1,0 +1,74 @@
+//! Running a property over seeds and devices, and reporting what failed.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use kernite::{Device, DeviceKind};
+
+use crate::{Random, Trial};
+
+const ALL_DEVICES: [&str; 7] = ["cpu", "cpu@avx2", "cpu@portable", "opencl", "cuda", "cuda@sm80", "cuda@portable"];
+
+/// A property stops after this many, since more would only repeat them.
+const MOST_FAILURES: usize = 16;
+
+/// The devices under test: see the [crate's page](crate).
+pub fn devices() -> &'static [Device] {
+    static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| match setting::<String>("DEVICES") {
+        Some(list) => {
+            list.split(',').map(|name| Device::open(name).map_err(|error| format!("{name}: {error}"))).collect()
+        }
+        None => Ok(ALL_DEVICES.iter().filter_map(|name| Device::open(name).ok()).collect()),
+    });
+    DEVICES.as_ref().unwrap_or_else(|error| panic!("KERNITE_TEST_DEVICES names {error}"))
+}
+
+pub(crate) fn setting<T: FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(format!("KERNITE_TEST_{name}")).ok().filter(|text| !text.is_empty())?;
+    Some(text.parse().unwrap_or_else(|_| panic!("KERNITE_TEST_{name} is {text:?}; expected a whole number")))
+}
+
+/// Of `cases`, those that a device gets by default. On a GPU nearly every case compiles kernels.
+fn share(device: &Device, cases: usize) -> usize {
+    match device.kind() {
+        DeviceKind::Cpu => cases,
+        DeviceKind::Cuda => cases.div_ceil(4),
+        _ => cases.div_ceil(40),
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Report {
+    pub failures: Vec<String>,
+    /// By device and engine.
+    pub runs: BTreeMap<(String, String), usize>,
+}
+
+/// Runs `property` on `cases` seeds, and panics afterwards if any engine failed.
+pub fn check(name: &str, cases: usize, property: impl Fn(&mut Trial<'_>) -> kernite::Result<()>) {
+    let (asked, first) = (setting::<usize>("CASES"), setting::<u64>("SEED").unwrap_or(0));
+    let salt = name.bytes().fold(0, |salt: u64, byte| salt.wrapping_mul(131).wrapping_add(byte.into()));
+    let mut report = Report::default();
+    for case in 0..asked.unwrap_or(cases) {
+        let devices: Vec<_> =
+            devices().iter().filter(|device| asked.is_some() || case < share(device, cases)).collect();
+        if devices.is_empty() || report.failures.len() >= MOST_FAILURES {
+            break;
+        }
+        let seed = first + case as u64;
+        let mut trial = Trial::new(seed, Random::new(salt.wrapping_add(seed)), devices, &mut report);
+        if let Err(error) = property(&mut trial) {
+            report.failures.push(format!("seed {seed}: the operation was refused: {error}"));
+        }
+    }
+    let runs: Vec<_> =
+        report.runs.iter().map(|((device, engine), count)| format!("{device} {engine} x{count}")).collect();
+    println!("{name} ran {}", runs.join(", "));
+    assert!(
+        report.failures.is_empty(),
+        "{name} failed {} times; to repeat one, set KERNITE_TEST_CASES=1 and KERNITE_TEST_SEED\n\n{}\n",
+        report.failures.len(),
+        report.failures.join("\n\n")
+    );
+}
