@@ -1,0 +1,1 @@
+//! Layers, data, training and prediction for convolutional networks.
