@@ -112,6 +112,8 @@ pub(crate) struct Conditions {
     pub aligned: bool,
     /// The most scratch memory that the caller allows, for engines that can trade it for speed.
     pub workspace_limit: Option<usize>,
+    /// The most elements that any operand has or spans.
+    pub extent: usize,
 }
 
 /// What `kernite devices` shows.

@@ -34,7 +34,7 @@ static OPEN: Mutex<Vec<(String, Device)>> = Mutex::new(Vec::new());
 impl Device {
     /// Opens `"cpu"`, `"cuda:N"`, `"opencl:N"` or `"auto"`. The number may be left out, and is then 0.
     ///
-    /// `auto` takes CUDA, else an OpenCL GPU, else the CPU.
+    /// `auto` takes CUDA, else an OpenCL GPU, else the CPU. `cuda:current` is the card of the calling thread's context.
     ///
     /// A suffix caps the instructions that kernels use, which is how the slower paths are tested: `@avx2` or
     /// `@portable` for the CPU, `@sm80` or `@portable` for CUDA. `KERNITE_CAP` sets one for names that have none.
@@ -47,7 +47,10 @@ impl Device {
         let unknown = || error!(InvalidArgument, "unknown device {name:?}; expected auto, cpu, cuda[:N] or opencl[:N]");
         let (place, cap) = lowercase.split_once('@').map_or((&*lowercase, None), |(place, cap)| (place, Some(cap)));
         let (kind, index) = place.split_once(':').unwrap_or((place, "0"));
-        let index: usize = index.parse().map_err(|_| unknown())?;
+        let index = match (kind, index) {
+            ("cuda", "current") => gpu::current_cuda_index()?,
+            _ => index.parse().map_err(|_| unknown())?,
+        };
         let caps: &[&str] = match kind {
             "cpu" if index == 0 => &["avx2", "portable"],
             "cuda" => &["sm80", "portable"],

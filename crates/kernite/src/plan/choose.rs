@@ -139,7 +139,7 @@ impl Device {
 }
 
 fn ranked(device: &Device, spec: &Spec, options: &PlanOptions, aligned: bool) -> Vec<Offer> {
-    let mut offers = device.backend().offers(&spec.problem(), options.conditions(aligned));
+    let mut offers = device.backend().offers(&spec.problem(), options.conditions(spec, aligned));
     offers.retain(|offer| options.admits(offer));
     for offer in &mut offers {
         let needed = offer.outcome.as_ref().map_or(0, Proposal::reported_workspace);

@@ -1,0 +1,75 @@
+//! What engines and their cost models know of a device.
+
+use crate::DType;
+
+/// The kernels that a device can run. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Level {
+    /// The dialect, compiled as OpenCL C.
+    OpenCl,
+    /// The dialect, compiled as CUDA, which has warp shuffles.
+    Cuda,
+    /// `mma.sync` and `cp.async`.
+    Sm80,
+    /// `wgmma` and TMA.
+    Sm90,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Capabilities {
+    pub level: Level,
+    /// Multiprocessors, or compute units.
+    pub units: usize,
+    pub max_threads: usize,
+    /// The most that a block can declare with `SHARED`.
+    pub static_shared: usize,
+    /// The most that a block can have in all, and about what one unit holds.
+    pub shared: usize,
+    pub has_f64: bool,
+    pub l2_bytes: usize,
+    /// Cycles each second.
+    pub clock: f64,
+    /// Bytes each second that a copy reads and writes.
+    pub bandwidth: f64,
+    /// Multiply-adds in f32 for each unit and cycle, without tensor cores.
+    pub lanes: usize,
+    /// How many times slower f64 is than f32.
+    pub f64_penalty: usize,
+    /// Multiply-adds in f16 for each unit and cycle on tensor cores.
+    pub tensor_lanes: usize,
+}
+
+impl Capabilities {
+    /// What a launch costs beyond its work, when launches follow each other closely.
+    pub const LAUNCH_SECONDS: f64 = 2e-6;
+
+    /// The time to read and write `bytes` in all.
+    pub fn memory_seconds(&self, bytes: f64) -> f64 {
+        bytes / self.bandwidth
+    }
+
+    /// Operations each second, two for each multiply-add, without tensor cores.
+    pub fn flops(&self, dtype: DType) -> f64 {
+        let penalty = if dtype == DType::F64 { self.f64_penalty } else { 1 };
+        2.0 * (self.units * self.lanes) as f64 * self.clock / penalty as f64
+    }
+
+    /// An H100 SXM, for testing choices and compiling kernels without one.
+    #[cfg(test)]
+    pub fn h100(level: Level) -> Self {
+        Self {
+            level,
+            units: 132,
+            max_threads: 1024,
+            static_shared: 48 << 10,
+            shared: if level == Level::OpenCl { 48 << 10 } else { 227 << 10 },
+            has_f64: true,
+            l2_bytes: 50 << 20,
+            clock: 1.75e9,
+            bandwidth: 3.0e12,
+            lanes: 128,
+            f64_penalty: 2,
+            tensor_lanes: 2048,
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The CUDA runtime: the driver and NVRTC, both loaded when a device is first opened.
+
+#![allow(unsafe_code)]
+
+mod api;
+mod context;
+mod function;
+pub(super) mod nvrtc;
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use self::api::{Api, CAPTURE_RELAXED, STREAM_NON_BLOCKING, api, call};
+use self::context::{Context, handle};
+use self::function::CudaFunction;
+use self::nvrtc::Nvrtc;
+use super::Gpu;
+use super::capabilities::{Capabilities, Level};
+use super::runtime::{Function, Runtime};
+use crate::backend::{Address, Backend, DeviceInfo, Driver, Graph, Queue};
+use crate::cache::Cache;
+use crate::error::{Result, ensure, error};
+use crate::{DeviceKind, ErrorKind};
+
+struct Cuda {
+    context: Context,
+    info: DeviceInfo,
+    capabilities: Capabilities,
+    nvrtc: Nvrtc,
+    architecture: String,
+    starts_early: bool,
+    cache: Cache,
+    /// Zeroes new memory, apart from every stream that may be busy or capturing.
+    service: Queue,
+}
+
+/// The card of the calling thread's context, or the first if it has none.
+pub(crate) fn current_index() -> Result<usize> {
+    let (api, mut device) = (api()?, 0);
+    // SAFETY: the pointer is valid.
+    Ok(unsafe { call!(api, cuCtxGetDevice(&mut device)) }.map_or(0, |()| device as usize))
+}
+
+pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> {
+    let api = api()?;
+    let (mut count, mut device, mut version, mut memory, mut model) = (0, 0, 0, 0, [0u8; 256]);
+    // SAFETY: every pointer is valid, and the name's buffer has the stated length.
+    unsafe {
+        call!(api, cuDeviceGetCount(&mut count))?;
+        ensure!(DeviceUnavailable: index < count as usize, "there is no cuda:{index}; the driver lists {count} cards");
+        call!(api, cuDeviceGet(&mut device, index as c_int))?;
+        call!(api, cuDriverGetVersion(&mut version))?;
+        call!(api, cuDeviceTotalMem_v2(&mut memory, device))?;
+        call!(api, cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as c_int, device))?;
+    }
+    let nvrtc = Nvrtc::find(version as usize / 1000)?;
+    let (compute, capabilities) = describe(api, device, cap)?;
+    let architecture = format!("sm_{compute}{}", if capabilities.level == Level::Sm90 { "a" } else { "" });
+    let (major, minor) = nvrtc.version();
+    let cores = match capabilities.level {
+        Level::Sm90 => "tensor cores (wgmma, TMA, mma.sync)",
+        Level::Sm80 => "tensor cores (mma.sync)",
+        _ => "portable kernels",
+    };
+    let info = DeviceInfo {
+        kind: DeviceKind::Cuda,
+        name: cap.map_or(format!("cuda:{index}"), |cap| format!("cuda:{index}@{cap}")),
+        model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into(),
+        memory: Some(memory),
+        capabilities: vec![
+            architecture.clone(),
+            format!("{} multiprocessors", capabilities.units),
+            cores.into(),
+            format!("NVRTC {major}.{minor}"),
+        ],
+        is_gpu: true,
+    };
+    // Graphs can hold such launches from CUDA 12.3 on.
+    let starts_early = capabilities.level == Level::Sm90 && version >= 12_030;
+    let context = Context::retain(api, device)?;
+    let (service, cache) = (new_stream(context)?, Cache::open("cuda-v1"));
+    Ok(Gpu::over(Cuda { context, info, capabilities, nvrtc, architecture, starts_early, cache, service }))
+}
+
+/// The compute capability, such as 90, and what engines may use.
+fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capabilities)> {
+    const MAX_THREADS: c_int = 1;
+    const STATIC_SHARED: c_int = 8;
+    const CLOCK_KHZ: c_int = 13;
+    const MULTIPROCESSORS: c_int = 16;
+    const MEMORY_CLOCK_KHZ: c_int = 36;
+    const BUS_BITS: c_int = 37;
+    const L2_BYTES: c_int = 38;
+    const MAJOR: c_int = 75;
+    const MINOR: c_int = 76;
+    const F64_PENALTY: c_int = 87;
+    const OPT_IN_SHARED: c_int = 97;
+    // The share of the rated clock and bandwidth that lasts under load.
+    const SUSTAINED: f64 = 0.89;
+
+    let attribute = |id| {
+        let mut value = 0;
+        // SAFETY: the pointer is valid.
+        unsafe { call!(api, cuDeviceGetAttribute(&mut value, id, device)) }.map(|()| value as usize)
+    };
+    let compute = 10 * attribute(MAJOR)? + attribute(MINOR)?;
+    let level = match (compute, cap) {
+        (..80, _) | (_, Some("portable")) => Level::Cuda,
+        (90, None) => Level::Sm90,
+        _ => Level::Sm80,
+    };
+    let transfers = 2e3 * attribute(MEMORY_CLOCK_KHZ)? as f64;
+    let capabilities = Capabilities {
+        level,
+        units: attribute(MULTIPROCESSORS)?,
+        max_threads: attribute(MAX_THREADS)?,
+        static_shared: attribute(STATIC_SHARED)?,
+        shared: attribute(OPT_IN_SHARED)?,
+        has_f64: true,
+        l2_bytes: attribute(L2_BYTES)?,
+        clock: SUSTAINED * 1e3 * attribute(CLOCK_KHZ)? as f64,
+        bandwidth: (SUSTAINED * transfers * attribute(BUS_BITS)? as f64 / 8.0).max(1e10),
+        lanes: if matches!(compute, 60 | 70..=80) { 64 } else { 128 },
+        f64_penalty: attribute(F64_PENALTY)?.max(1),
+        tensor_lanes: match compute {
+            80 => 1024,
+            90..110 => 2048,
+            _ => 256,
+        },
+    };
+    Ok((compute, capabilities))
+}
+
+fn new_stream(context: Context) -> Result<Queue> {
+    let mut stream = null_mut();
+    // SAFETY: the pointer is valid.
+    context.enter_relaxed(|api| unsafe { call!(api, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)) })?;
+    Ok(Queue(stream.expose_provenance()))
+}
+
+impl Runtime for Cuda {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    fn load(&self, name: &str, source: &str) -> Result<Box<dyn Function>> {
+        let key = format!("{:?} {}\n{source}", self.nvrtc.version(), self.architecture);
+        let cubin = match self.cache.load(&key) {
+            Some(cubin) => cubin,
+            None => {
+                let cubin = self.nvrtc.compile(name, source, &self.architecture)?.cubin;
+                self.cache.store(&key, &cubin);
+                cubin
+            }
+        };
+        Ok(Box::new(CudaFunction::load(self.context, name, &cubin, self.capabilities.shared, self.starts_early)?))
+    }
+}
+
+impl Driver for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let (mut pointer, service) = (0, handle(self.service.0));
+        // SAFETY: only the new block is written, and it is freed if that fails.
+        let allocated = self.context.enter_relaxed(|api| unsafe {
+            call!(api, cuMemAlloc_v2(&mut pointer, bytes))?;
+            call!(api, cuMemsetD8Async(pointer, 0, bytes, service))
+                .and_then(|()| call!(api, cuStreamSynchronize(service)))
+                .inspect_err(|_| _ = (api.cuMemFree_v2)(pointer))
+        });
+        match allocated {
+            Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
+                Err(error!(OutOfMemory, "{} has no room for {bytes} bytes", self.info.name))
+            }
+            other => other.map(|()| Address { buffer: 0, offset: pointer }),
+        }
+    }
+
+    unsafe fn free(&self, address: Address, _bytes: usize) {
+        // SAFETY: the caller's promise; the driver waits for the work that is under way.
+        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuMemFree_v2(address.offset)) });
+    }
+
+    fn create_queue(&self) -> Result<Queue> {
+        new_stream(self.context)
+    }
+
+    unsafe fn destroy_queue(&self, queue: Queue) {
+        // SAFETY: the caller's promise.
+        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuStreamDestroy_v2(handle(queue.0))) });
+    }
+
+    unsafe fn write(&self, queue: Queue, target: Address, source: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise; the driver has taken pageable memory by the time it returns.
+        self.context.enter_relaxed(|api| unsafe {
+            call!(api, cuMemcpyHtoDAsync_v2(target.offset, source.as_ptr(), source.len(), handle(queue.0)))
+        })
+    }
+
+    unsafe fn read(&self, queue: Queue, source: Address, target: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise; the copy ends before the borrow does.
+        self.context.enter_relaxed(|api| unsafe {
+            call!(api, cuMemcpyDtoHAsync_v2(target.as_mut_ptr(), source.offset, target.len(), handle(queue.0)))
+        })?;
+        self.synchronize(queue)
+    }
+
+    fn synchronize(&self, queue: Queue) -> Result<()> {
+        // SAFETY: the queue is live.
+        self.context.enter_relaxed(|api| unsafe { call!(api, cuStreamSynchronize(handle(queue.0))) })
+    }
+
+    fn capture(&self, launches: &dyn Fn(Queue) -> Result<()>) -> Result<Option<Box<dyn Graph>>> {
+        let queue = self.create_queue()?;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: the stream is this call's own, its capture always ends, and the graph is destroyed once.
+        let captured = self.context.enter_relaxed(|api| unsafe {
+            call!(api, cuStreamBeginCapture_v2(handle(queue.0), CAPTURE_RELAXED))?;
+            let launched = launches(queue);
+            let ended = call!(api, cuStreamEndCapture(handle(queue.0), &mut graph));
+            let made =
+                launched.and(ended).and_then(|()| call!(api, cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+            (api.cuGraphDestroy)(graph);
+            made
+        });
+        // SAFETY: nothing else has seen the stream.
+        unsafe { self.destroy_queue(queue) };
+        captured?;
+        Ok(Some(Box::new(CudaGraph { context: self.context, executable: executable.expose_provenance() })))
+    }
+}
+
+struct CudaGraph {
+    context: Context,
+    executable: usize,
+}
+
+impl Graph for CudaGraph {
+    unsafe fn launch(&self, queue: Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context.enter(|api| unsafe { call!(api, cuGraphLaunch(handle(self.executable), handle(queue.0))) })
+    }
+}
+
+impl Drop for CudaGraph {
+    fn drop(&mut self) {
+        // SAFETY: this is the only handle, and the driver lets launches under way finish.
+        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuGraphExecDestroy(handle(self.executable))) });
+    }
+}

@@ -1,0 +1,67 @@
+//! Compiles, with no GPU, the CUDA kernels that an H100 would choose.
+//!
+//! `KERNITE_TEST_NVRTC=1` makes a missing NVRTC a failure. `KERNITE_TEST_DUMP=FOLDER` keeps each source and CUBIN.
+
+use std::collections::HashSet;
+
+use super::{Context, bids};
+use crate::gpu::capabilities::{Capabilities, Level};
+use crate::gpu::cuda::nvrtc::Nvrtc;
+use crate::gpu::recipe::Recipe;
+use crate::gpu::source;
+use crate::op::Operation;
+
+pub(super) struct Compiler {
+    nvrtc: Option<Nvrtc>,
+    seen: HashSet<String>,
+}
+
+impl Compiler {
+    pub fn new() -> Self {
+        let nvrtc = Nvrtc::find(13).inspect_err(|missing| {
+            assert!(std::env::var_os("KERNITE_TEST_NVRTC").is_none(), "{missing}");
+            eprintln!("not compiling CUDA kernels: {missing}");
+        });
+        Self { nvrtc: nvrtc.ok(), seen: HashSet::new() }
+    }
+
+    /// The willing engines of an H100 that is capped to `level`, best first.
+    pub fn ranked(operation: &impl Operation, level: Level) -> Vec<(String, Recipe)> {
+        let device = &Capabilities::h100(level);
+        let all = bids(&operation.spec().problem(), Context { device, aligned: true, workspace_limit: None });
+        let fitted = |bid: super::Bid| Some((bid.engine, bid.outcome.ok()?.fitted(device, 0).ok()?));
+        let mut willing: Vec<_> = all.into_iter().filter_map(fitted).collect();
+        willing.sort_by(|a, b| a.1.seconds().total_cmp(&b.1.seconds()));
+        assert!(!willing.is_empty(), "no engine takes {operation}");
+        willing
+    }
+
+    /// Compiles the first choice, which must give no warning and spill no register.
+    pub fn check_best(&mut self, operation: &impl Operation, level: Level) {
+        self.check(&Self::ranked(operation, level)[0].1, level);
+    }
+
+    pub fn check(&mut self, recipe: &Recipe, level: Level) {
+        let Some(nvrtc) = &self.nvrtc else { return };
+        let architecture = match level {
+            Level::Sm90 => "sm_90a",
+            Level::Sm80 => "sm_80",
+            _ => "sm_75",
+        };
+        for launch in recipe.launches() {
+            let (name, text) = (source::kernel_name(launch), source::assemble(launch, level));
+            if !self.seen.insert(format!("{architecture}{text}")) {
+                continue;
+            }
+            let dump = |extension: &str, bytes: &[u8]| {
+                let Some(folder) = std::env::var_os("KERNITE_TEST_DUMP") else { return };
+                let file = format!("{name}-{:04x}.{extension}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()) as u16);
+                std::fs::write(std::path::Path::new(&folder).join(file), bytes).unwrap();
+            };
+            dump("cu", text.as_bytes());
+            let compiled = nvrtc.compile(&name, &text, architecture).unwrap_or_else(|error| panic!("{error}"));
+            dump("cubin", &compiled.cubin);
+            assert_eq!(compiled.log, "", "{name} with {:?}", launch.defines);
+        }
+    }
+}

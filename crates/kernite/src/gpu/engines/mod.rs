@@ -1,0 +1,62 @@
+//! The GPU engines. Each is a pure function from a problem to a recipe, or to the reason that it declines.
+
+#[cfg(all(test, feature = "cuda"))]
+mod compile_tests;
+mod conv;
+
+use super::capabilities::Capabilities;
+use super::recipe::Recipe;
+use crate::Algorithm;
+use crate::op::Problem;
+
+/// What an engine knows beyond the problem.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Context<'a> {
+    pub device: &'a Capabilities,
+    /// Every operand starts on a multiple of 16 bytes; otherwise only on an element.
+    pub aligned: bool,
+    pub workspace_limit: Option<usize>,
+}
+
+/// One engine's answer. A refusal reads on from the engine's name: "needs stride 1".
+pub(super) struct Bid {
+    pub engine: String,
+    pub algorithm: Option<Algorithm>,
+    pub outcome: Result<Recipe, String>,
+}
+
+impl Bid {
+    pub fn new(engine: impl Into<String>, outcome: Result<Recipe, String>) -> Self {
+        Self { engine: engine.into(), algorithm: None, outcome }
+    }
+
+    pub fn of_family(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+}
+
+pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
+    match problem {
+        Problem::Conv(problem) => conv::bids(problem, context),
+        Problem::MatMul(problem) => conv::matmul_bids(problem, context),
+        _ => Vec::new(),
+    }
+}
+
+/// The quickest recipe for a problem that is a step of another engine's. `context.aligned` is about its own operands.
+pub(super) fn best(problem: &Problem, context: Context<'_>) -> Result<Recipe, String> {
+    let recipes = bids(problem, context).into_iter().filter_map(|bid| bid.outcome.ok()?.fitted(context.device, 0).ok());
+    recipes.min_by(|a, b| a.seconds().total_cmp(&b.seconds())).ok_or_else(|| "has a step that no engine takes".into())
+}
+
+/// Declines, with a reason from a format string, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($reason:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err(format!($($reason)+)),
+        }
+    };
+}
+
+pub(super) use require;

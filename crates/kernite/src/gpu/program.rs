@@ -1,0 +1,153 @@
+//! A recipe made runnable: its kernels compiled once, and its arguments filled in for each run.
+
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::launch::{Argument, Base, Factor, Launch, Place};
+use super::recipe::Recipe;
+use super::runtime::{Function, Runtime, Value};
+use super::source;
+use crate::backend::{Address, Call, Kernel, Queue};
+use crate::{DType, Result};
+
+type Loaded = Mutex<Option<Arc<dyn Function>>>;
+
+/// A runtime and every kernel loaded on it. None is ever unloaded, since a caller's CUDA graph may hold it.
+pub(super) struct Compiler {
+    runtime: Box<dyn Runtime>,
+    functions: Mutex<HashMap<u128, Arc<Loaded>>>,
+}
+
+impl Compiler {
+    pub fn new(runtime: Box<dyn Runtime>) -> Self {
+        Self { runtime, functions: Mutex::default() }
+    }
+
+    pub fn runtime(&self) -> &dyn Runtime {
+        &*self.runtime
+    }
+
+    fn function(&self, launch: &Launch) -> Result<Arc<dyn Function>> {
+        let text = source::assemble(launch, self.runtime.capabilities().level);
+        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+        let entry = functions.entry(xxh3_128(text.as_bytes())).or_default().clone();
+        drop(functions);
+        let mut loaded = entry.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*loaded {
+            Some(function) => Ok(function.clone()),
+            None => Ok(loaded.insert(self.runtime.load(&source::kernel_name(launch), &text)?.into()).clone()),
+        }
+    }
+}
+
+pub(super) struct Program {
+    compiler: Arc<Compiler>,
+    recipe: Recipe,
+    /// One for each launch, those of `pack` first.
+    functions: OnceLock<Vec<Arc<dyn Function>>>,
+}
+
+impl Program {
+    pub fn new(compiler: &Arc<Compiler>, recipe: Recipe) -> Arc<Self> {
+        Arc::new(Self { compiler: compiler.clone(), recipe, functions: OnceLock::new() })
+    }
+
+    fn functions(&self) -> Result<&[Arc<dyn Function>]> {
+        if let Some(functions) = self.functions.get() {
+            return Ok(functions);
+        }
+        let functions = self.recipe.launches().map(|launch| self.compiler.function(launch)).collect::<Result<_>>()?;
+        Ok(self.functions.get_or_init(|| functions))
+    }
+}
+
+impl Kernel for Program {
+    fn prepare(&self) -> Result<()> {
+        self.functions().map(|_| ())
+    }
+
+    unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { issue(&self.recipe.pack.launches, self.functions()?, queue, call) }
+    }
+
+    unsafe fn run(&self, queue: Queue, call: &Call) -> Result<()> {
+        let functions = &self.functions()?[self.recipe.pack.launches.len()..];
+        // SAFETY: the caller's promise.
+        unsafe { issue(&self.recipe.run.launches, functions, queue, call) }
+    }
+}
+
+/// # Safety
+/// As for [`Kernel::run`], with each function compiled from its launch.
+unsafe fn issue(launches: &[Launch], functions: &[Arc<dyn Function>], queue: Queue, call: &Call) -> Result<()> {
+    for (launch, function) in launches.iter().zip(functions).filter(|(launch, _)| launch.blocks > 0) {
+        let mut values = launch.arguments.iter().flat_map(|(_, argument)| values(argument, launch, call)).flatten();
+        // SAFETY: the parameter list was generated from these same arguments.
+        unsafe { function.launch(queue, launch, &mut values)? };
+    }
+    Ok(())
+}
+
+/// The parameters that `source::assemble` declares for one argument.
+fn values<'a>(argument: &'a Argument, launch: &Launch, call: &Call) -> [Option<Value<'a>>; 3] {
+    let index = |value: i64| if launch.is_wide { Value::Bits64(value as u64) } else { Value::Bits32(value as u32) };
+    let value = match *argument {
+        Argument::Pointer { place, .. } => Value::Pointer(resolve(place, call)),
+        Argument::TensorMap(ref map, place) => Value::TensorMap(map, resolve(place, call)),
+        Argument::Index(value) => index(value),
+        Argument::Bits(bits) => Value::Bits64(bits),
+        Argument::Divisor(divisor) => {
+            let (multiplier, shift) = if launch.is_wide { (0, 0) } else { reciprocal(divisor as u32) };
+            return [index(divisor as i64), Value::Bits32(multiplier), Value::Bits32(shift)].map(Some);
+        }
+        Argument::Scalar(factor) => {
+            let value = match factor {
+                Factor::Alpha(slot) => call.args[slot].alpha,
+                Factor::Beta(slot) => call.args[slot].beta,
+                Factor::Constant(value) => value,
+            };
+            match launch.real {
+                DType::F32 => Value::Bits32((value as f32).to_bits()),
+                DType::F64 => Value::Bits64(value.to_bits()),
+                _ => Value::Bits64(value.round_ties_even() as i64 as u64),
+            }
+        }
+    };
+    [Some(value), None, None]
+}
+
+fn resolve(place: Place, call: &Call) -> Address {
+    match place.base {
+        Base::Operand(slot) => call.args[slot].address,
+        Base::Workspace => call.workspace,
+        Base::Packed => call.packed,
+    }
+    .plus(place.bytes)
+}
+
+/// `n / divisor` is `(mulhi(n, multiplier) + n) >> shift` for every `n` under 2^31.
+fn reciprocal(divisor: u32) -> (u32, u32) {
+    let divisor = u64::from(divisor.max(1));
+    let power = divisor.next_power_of_two();
+    ((((power - divisor) << 32) / divisor + 1) as u32, power.ilog2())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn reciprocals_divide_exactly() {
+        for divisor in (1..2000).chain([65_535, 1 << 20, (1 << 30) - 1, 1 << 30]) {
+            let (multiplier, shift) = super::reciprocal(divisor);
+            let last_multiple = i32::MAX as u32 / divisor * divisor;
+            for n in [0, 1, divisor - 1, divisor, last_multiple - 1, last_multiple, i32::MAX as u32] {
+                let high = ((u64::from(n) * u64::from(multiplier)) >> 32) as u32;
+                assert_eq!((high + n) >> shift, n / divisor, "{n} / {divisor}");
+            }
+        }
+    }
+}
