@@ -1,0 +1,108 @@
+//! Which engine each of cuDNN's algorithm numbers stands for on one problem.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kernite::{Algorithm, Candidate, Device, DeviceKind, PlanOptions, TensorDesc};
+
+use super::descriptor::Convolution;
+use super::pass::Pass;
+use crate::ffi::In;
+use crate::handle::{Handle, Planned};
+use crate::shape::Shape;
+use crate::status::{Result, failure};
+
+/// A workspace beyond this share of the device's memory is not offered, since clients allocate the largest they see.
+const LARGEST_MEMORY_SHARE: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub conv: Convolution,
+    pub operands: [TensorDesc; 3],
+}
+
+#[derive(Clone, Default)]
+pub struct Engine {
+    /// None if an operand is empty.
+    pub name: Option<String>,
+    pub family: Option<Algorithm>,
+    pub estimate: Duration,
+    /// What the caller must bring.
+    pub workspace: usize,
+}
+
+/// An algorithm number, and its engine or why it has none.
+pub type Entry = (c_int, Result<Engine>);
+
+impl Engine {
+    fn of(candidate: &Candidate) -> Option<Self> {
+        let (estimate, workspace) = candidate.estimate().zip(candidate.workspace_size())?;
+        Some(Self { name: Some(candidate.engine().into()), family: candidate.algorithm(), estimate, workspace })
+    }
+
+    pub fn options(&self) -> PlanOptions {
+        self.name.iter().fold(PlanOptions::new(), |options, name| options.engine(name))
+    }
+}
+
+impl Problem {
+    pub fn new<P: Pass>(conv: &In<Convolution>, [a, b, out]: [&In<Shape>; 3]) -> Result<Self> {
+        let operands = [*a.desc(P::OPERANDS[0])?, *b.desc(P::OPERANDS[1])?, *out.desc(P::OPERANDS[2])?];
+        Ok(Self { conv: conv.settings()?, operands })
+    }
+
+    pub fn operation<P: Pass>(&self) -> Result<P> {
+        Ok(P::new(&self.conv.operation(), &self.operands)?)
+    }
+
+    /// Every algorithm number: the usable ones by their estimates, and then the others.
+    pub fn ranking<P: Pass>(&self, handle: &Handle) -> Result<Arc<[Entry]>> {
+        handle.cached(self, |handle, problem| {
+            let candidates = handle.device.candidates(&problem.operation::<P>()?, &PlanOptions::new());
+            let mut entries = assign::<P>(&handle.device, &candidates);
+            entries.sort_by_key(|(_, engine)| engine.as_ref().map_or(Duration::MAX, |engine| engine.estimate));
+            Ok(entries.into())
+        })
+    }
+
+    pub fn engine<P: Pass>(&self, handle: &Handle, algorithm: c_int) -> Result<Engine> {
+        let last = P::algorithm_count() - 1;
+        let found = self.ranking::<P>(handle)?.iter().find(|&&(number, _)| number == algorithm).cloned();
+        found.ok_or_else(|| failure!(NOT_SUPPORTED, "the algorithm is {algorithm}; expected 0 to {last}"))?.1
+    }
+
+    /// The plan of an algorithm number, and the workspace that the caller must bring for it.
+    pub fn planned<P: Pass>(&self, handle: &Handle, algorithm: c_int) -> Result<(Planned<P>, usize)> {
+        handle.cached(&(*self, algorithm), |handle, (problem, algorithm)| {
+            let (operation, engine) = (problem.operation::<P>()?, problem.engine::<P>(handle, *algorithm)?);
+            Ok((Planned::new(&operation, handle.device.plan_with(&operation, &engine.options())?), engine.workspace))
+        })
+    }
+}
+
+fn assign<P: Pass>(device: &Device, candidates: &[Candidate]) -> Vec<Entry> {
+    let plain = P::PLAIN.iter().enumerate().map(|(rank, &number)| (number, Algorithm::ImplicitGemm, rank));
+    let transforms = P::TRANSFORMS.into_iter().map(|(number, family)| (number, family, 0));
+    let entry = |(number, family, rank)| {
+        let engine = if candidates.is_empty() { Ok(Engine::default()) } else { nth(device, candidates, family, rank) };
+        // Programs written for cuDNN run algorithm 0 with no workspace. Host memory is ours to take for them.
+        let is_free = number == 0 && device.kind() != DeviceKind::Cuda;
+        (number, engine.map(|engine| Engine { workspace: if is_free { 0 } else { engine.workspace }, ..engine }))
+    };
+    plain.chain(transforms).map(entry).collect()
+}
+
+/// The engine at `rank` in `family`, wrapping round when there are fewer.
+fn nth(device: &Device, candidates: &[Candidate], family: Algorithm, rank: usize) -> Result<Engine> {
+    let members = || candidates.iter().filter(|one| one.algorithm().unwrap_or(Algorithm::ImplicitGemm) == family);
+    let limit = device.memory().map_or(usize::MAX, |memory| memory / LARGEST_MEMORY_SHARE);
+    let (modest, greedy): (Vec<_>, Vec<_>) = members().filter_map(Engine::of).partition(|one| one.workspace <= limit);
+    let mut usable = if modest.is_empty() && family == Algorithm::ImplicitGemm { greedy } else { modest };
+    if !usable.is_empty() {
+        return Ok(usable.swap_remove(rank % usable.len()));
+    }
+    let too_much = format!("needs more than {limit} bytes of workspace");
+    let reasons = members().map(|one| format!("; {} {}", one.engine(), one.refusal().unwrap_or(&too_much)));
+    Err(failure!(NOT_SUPPORTED, "the algorithm {family} does not fit this problem{}", reasons.collect::<String>()))
+}

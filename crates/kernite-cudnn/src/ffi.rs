@@ -1,0 +1,228 @@
+//! The C caller's pointers. Only that caller can make one, and it vouches that each is null or valid for its use.
+
+use std::ffi::{c_int, c_void};
+
+use kernite::{DType, bf16, f16};
+
+use crate::status::{Result, failure, require};
+
+/// A handle or a descriptor to read.
+#[repr(transparent)]
+pub struct In<T>(*const T);
+
+impl<T> In<T> {
+    pub fn optional(&self) -> Option<&T> {
+        // SAFETY: see the module.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub fn get(&self, name: &str) -> Result<&T> {
+        self.optional().ok_or_else(|| failure!(BAD_PARAM, "{name} is null"))
+    }
+}
+
+/// A handle or a descriptor to change or destroy.
+#[repr(transparent)]
+pub struct Owned<T>(*mut T);
+
+impl<T> Owned<T> {
+    pub fn create(place: Out<Self>, make: impl FnOnce() -> Result<T>) -> Result {
+        store!(place = Self(Box::into_raw(Box::new(make()?))))
+    }
+
+    pub fn change(self, edit: impl FnOnce(&mut T)) -> Result {
+        // SAFETY: see the module.
+        unsafe { self.0.as_mut() }.map(edit).ok_or_else(|| failure!(BAD_PARAM, "the descriptor is null"))
+    }
+
+    pub fn set(self, value: T) -> Result {
+        self.change(|old| *old = value)
+    }
+
+    pub fn destroy(self) -> Result {
+        // SAFETY: it came from `create`, and the caller gives it up.
+        drop((!self.0.is_null()).then(|| unsafe { Box::from_raw(self.0) }));
+        Ok(())
+    }
+}
+
+/// A place for a result, or for an array of them. Two may be the same place.
+#[repr(transparent)]
+pub struct Out<T>(*mut T);
+
+impl<T> Out<T> {
+    pub fn check(&self, name: &str) -> Result {
+        require!(!self.0.is_null(), "{name} is null");
+        Ok(())
+    }
+
+    /// Writes `values` to a place that passed [`check`](Self::check) and that the caller said has room for them.
+    pub fn write(&self, values: impl IntoIterator<Item = T>) {
+        for (index, value) in values.into_iter().enumerate() {
+            // SAFETY: see above.
+            unsafe { self.0.add(index).write_unaligned(value) }
+        }
+    }
+}
+
+/// Stores each `place = value` and each `[array] = values`, or nothing if one of them is null.
+macro_rules! store {
+    ($($place:ident = $value:expr),* $(; $([$array:ident] = $values:expr),+)?) => {{
+        $($place.check(stringify!($place))?;)*
+        $($($array.check(stringify!($array))?;)+)?
+        $($place.write([$value]);)*
+        $($($array.write($values);)+)?
+        Ok(())
+    }};
+}
+
+/// Exports the pair of functions that make and free a descriptor.
+macro_rules! lifecycle {
+    ($type:ty: $create:ident, $destroy:ident) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $create(place: $crate::ffi::Out<$crate::ffi::Owned<$type>>) -> $crate::status::Status {
+            $crate::status::guard(|| $crate::ffi::Owned::create(place, || Ok(<$type>::default())))
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn $destroy(descriptor: $crate::ffi::Owned<$type>) -> $crate::status::Status {
+            $crate::status::guard(|| descriptor.destroy())
+        }
+    };
+}
+
+pub(crate) use {lifecycle, store};
+
+/// An array of `int`.
+#[repr(transparent)]
+pub struct Ints(*const c_int);
+
+impl Ints {
+    /// `len` is the length that the caller gave.
+    pub fn get(&self, name: &str, len: usize) -> Result<&[c_int]> {
+        require!(!self.0.is_null(), "{name} is null");
+        // SAFETY: see the module.
+        Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
+    }
+}
+
+/// One number in host memory.
+#[repr(transparent)]
+pub struct Scalar(*const c_void);
+
+impl Scalar {
+    /// An alpha or a beta: a double beside double tensors, and a float beside all others.
+    pub fn factor(&self, name: &str, tensors: DType) -> Result<f64> {
+        self.value(name, if tensors == DType::F64 { DType::F64 } else { DType::F32 })
+    }
+
+    pub fn value(&self, name: &str, dtype: DType) -> Result<f64> {
+        require!(!self.0.is_null(), "{name} is null");
+        // SAFETY: see the module.
+        Ok(unsafe {
+            match dtype {
+                DType::F64 => self.0.cast::<f64>().read_unaligned(),
+                DType::F16 => self.0.cast::<f16>().read_unaligned().into(),
+                DType::BF16 => self.0.cast::<bf16>().read_unaligned().into(),
+                DType::U8 => self.0.cast::<u8>().read().into(),
+                DType::I32 => self.0.cast::<i32>().read_unaligned().into(),
+                DType::I64 => self.0.cast::<i64>().read_unaligned() as f64,
+                _ => self.0.cast::<f32>().read_unaligned().into(),
+            }
+        })
+    }
+}
+
+/// The elements of a tensor, or a workspace: device memory with CUDA, and otherwise host memory.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Data(*mut u8);
+
+impl Data {
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    pub fn pointer(self) -> *mut u8 {
+        self.0
+    }
+
+    pub fn aligned_up(self, alignment: usize) -> Self {
+        Self(self.0.map_addr(|address| address.next_multiple_of(alignment)))
+    }
+}
+
+/// Checks that `value` is one of the first `count` values of a C enum.
+pub fn variant(name: &str, value: c_int, count: c_int) -> Result<c_int> {
+    require!((0..count).contains(&value), "{name} is {value}; expected 0 to {}", count - 1);
+    Ok(value)
+}
+
+pub fn flag(name: &str, value: c_int) -> Result<bool> {
+    Ok(variant(name, value, 2)? == 1)
+}
+
+pub fn at_least(name: &str, value: c_int, least: usize) -> Result<usize> {
+    let checked = usize::try_from(value).ok().filter(|&value| value >= least);
+    checked.ok_or_else(|| failure!(BAD_PARAM, "{name} is {value}; expected at least {least}"))
+}
+
+/// Sizes or strides as C takes them.
+pub fn ints(name: &str, values: &[usize]) -> Result<Vec<c_int>> {
+    let narrowed: Option<_> = values.iter().map(|&value| c_int::try_from(value).ok()).collect();
+    narrowed.ok_or_else(|| failure!(NOT_SUPPORTED, "{name} is {values:?}, which an int cannot hold"))
+}
+
+/// One setting for each of up to three spatial axes.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct PerAxis {
+    values: [usize; 3],
+    len: usize,
+}
+
+impl PerAxis {
+    pub fn count(name: &str, count: c_int) -> Result<usize> {
+        require!(NOT_SUPPORTED: count <= 3, "{name} is {count}; the limit is 3 spatial axes");
+        at_least(name, count, 1)
+    }
+
+    pub fn new(name: &str, given: &[c_int], least: usize) -> Result<Self> {
+        let mut values = [0; 3];
+        for (value, &given) in values.iter_mut().zip(given) {
+            *value = at_least(name, given, least)?;
+        }
+        Ok(Self { values, len: given.len() })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn int(&self, axis: usize) -> c_int {
+        self.values[axis] as c_int
+    }
+
+    pub fn first(&self, most: usize) -> impl Iterator<Item = c_int> {
+        (0..self.len.min(most)).map(|axis| self.int(axis))
+    }
+}
+
+impl AsRef<[usize]> for PerAxis {
+    fn as_ref(&self) -> &[usize] {
+        &self.values[..self.len]
+    }
+}
+
+/// An f64 that can be part of a key.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Real(u64);
+
+impl Real {
+    pub const fn new(value: f64) -> Self {
+        Self(value.to_bits())
+    }
+
+    pub fn get(self) -> f64 {
+        f64::from_bits(self.0)
+    }
+}

@@ -1,0 +1,200 @@
+//! Handles: a device, the caller's streams, and the plans made so far.
+
+use std::any::TypeId;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use kernite::op::Operation;
+use kernite::{Device, DeviceKind, ErrorKind, Plan, Stream, Tensor};
+
+use crate::cache::{Cache, Key};
+use crate::ffi::{In, Out, Owned, store, variant};
+use crate::log;
+use crate::operands::Operands;
+use crate::status::{Result, SUCCESS, Status, guard};
+
+/// Streams whose scratch a handle keeps, since a graph captured on one may still use it.
+const KEPT_STREAMS: usize = 256;
+
+pub struct Handle {
+    pub device: Device,
+    cache: Mutex<Cache>,
+    /// The current one is last.
+    lanes: Mutex<Vec<(usize, Arc<Lane>)>>,
+}
+
+/// What a handle keeps for one of the caller's streams.
+pub struct Lane {
+    pub stream: Stream,
+    /// Room for statistics that the caller did not save. None is freed, since a graph may use it.
+    pub spares: Mutex<Vec<Tensor>>,
+}
+
+/// A plan, and what the log says of it.
+pub struct Planned<O> {
+    plan: Plan<O>,
+    account: Option<Arc<str>>,
+}
+
+impl<O: Operation> Planned<O> {
+    pub fn new(operation: &O, plan: Plan<O>) -> Self {
+        Self { account: log::account(operation, &plan).map(Arc::from), plan }
+    }
+
+    pub fn announce(self) -> Plan<O> {
+        self.account.inspect(|account| log::line(format_args!("{account}")));
+        self.plan
+    }
+
+    pub fn workspace_size(&self) -> usize {
+        self.plan.workspace_size()
+    }
+}
+
+impl<O> Clone for Planned<O> {
+    fn clone(&self) -> Self {
+        Self { plan: self.plan.clone(), account: self.account.clone() }
+    }
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl In<Handle> {
+    pub fn open(&self) -> Result<&Handle> {
+        self.get("the handle")
+    }
+}
+
+impl Handle {
+    fn new() -> Result<Self> {
+        let device = open_device(&std::env::var("KERNITE_DEVICE").unwrap_or_default())?;
+        log::line(format_args!("a new handle on {} ({})", device.name(), device.model()));
+        let handle = Self { device, cache: Mutex::default(), lanes: Mutex::default() };
+        handle.set_stream(std::ptr::null_mut())?;
+        Ok(handle)
+    }
+
+    fn set_stream(&self, stream: *mut c_void) -> Result {
+        let (mut lanes, address) = (lock(&self.lanes), stream.expose_provenance());
+        let lane = match (lanes.iter().rposition(|&(known, _)| known == address), self.device.kind()) {
+            (Some(index), _) => lanes.remove(index).1,
+            // SAFETY: cuDNN's callers keep a stream alive while a handle works on it.
+            (None, DeviceKind::Cuda) => Lane::new(unsafe { Stream::from_cuda(&self.device, stream)? }),
+            // Elsewhere a call is done when it returns, so one stream serves under every name.
+            (None, _) => match lanes.pop() {
+                Some((_, lane)) => lane,
+                None => Lane::new(Stream::new(&self.device)?),
+            },
+        };
+        if lanes.len() == KEPT_STREAMS {
+            lanes.remove(0);
+        }
+        lanes.push((address, lane));
+        Ok(())
+    }
+
+    fn current(&self) -> (usize, Arc<Lane>) {
+        lock(&self.lanes).last().cloned().expect("a handle starts with a stream")
+    }
+
+    pub fn lane(&self) -> Arc<Lane> {
+        self.current().1
+    }
+
+    /// `make(self, key)`, computed once. `make` captures nothing, so its type and the key decide the result.
+    pub fn cached<K: Key, V: Clone + Send + 'static, F>(&self, key: &K, make: F) -> Result<V>
+    where
+        F: FnOnce(&Self, &K) -> Result<V> + 'static,
+    {
+        if let Some(value) = lock(&self.cache).get(TypeId::of::<F>(), key) {
+            return Ok(value);
+        }
+        let value = make(self, key)?;
+        lock(&self.cache).insert(TypeId::of::<F>(), key.clone(), value.clone());
+        Ok(value)
+    }
+
+    /// The cost model's plan for the operation that `build` makes of `key`.
+    pub fn planned<K: Key, O: Operation + 'static>(
+        &self,
+        key: &K,
+        build: impl FnOnce(&K) -> Result<O> + 'static,
+    ) -> Result<Planned<O>> {
+        self.cached(key, |handle, key| {
+            let operation = build(key)?;
+            Ok(Planned::new(&operation, handle.device.plan(&operation)?))
+        })
+    }
+
+    /// As [`planned`](Self::planned), for a plan that is about to run.
+    pub fn plan<K: Key, O: Operation + 'static>(
+        &self,
+        key: &K,
+        build: impl FnOnce(&K) -> Result<O> + 'static,
+    ) -> Result<Plan<O>> {
+        self.planned(key, build).map(Planned::announce)
+    }
+
+    /// Lends `work` the caller's memory as views on the current stream.
+    pub fn run(&self, work: impl FnOnce(&Operands<'_>) -> Result) -> Result {
+        let lane = self.lane();
+        let operands = Operands::new(&self.device, &lane);
+        work(&operands)?;
+        operands.finish()
+    }
+}
+
+impl Lane {
+    fn new(stream: Stream) -> Arc<Self> {
+        Arc::new(Self { stream, spares: Mutex::default() })
+    }
+}
+
+/// Unlike Kernite's own, this `auto` never takes OpenCL, and a bare `cuda` is the calling thread's device.
+fn open_device(name: &str) -> kernite::Result<Device> {
+    let name = name.trim().to_ascii_lowercase();
+    match name.split_at(name.find('@').unwrap_or(name.len())) {
+        ("" | "auto", "") => Device::open("cuda:current").or_else(|error| {
+            log::line(format_args!("CUDA is not available: {error}"));
+            // A card that is there but fails must not send device pointers to the CPU.
+            if error.kind() == ErrorKind::DeviceUnavailable { Device::open("cpu") } else { Err(error) }
+        }),
+        ("cuda", cap) => Device::open(&format!("cuda:current{cap}")),
+        _ => Device::open(&name),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnCreate(place: Out<Owned<Handle>>) -> Status {
+    guard(|| Owned::create(place, Handle::new))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnDestroy(handle: Owned<Handle>) -> Status {
+    guard(|| handle.destroy())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnSetStream(handle: In<Handle>, stream: *mut c_void) -> Status {
+    guard(|| handle.open()?.set_stream(stream))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnGetStream(handle: In<Handle>, stream: Out<*mut c_void>) -> Status {
+    guard(|| store!(stream = std::ptr::with_exposed_provenance_mut(handle.open()?.current().0)))
+}
+
+/// The error that this asks about is an overflow in NVIDIA's persistent batch norm, which ours cannot have.
+#[unsafe(no_mangle)]
+extern "C" fn cudnnQueryRuntimeError(handle: In<Handle>, status: Out<Status>, mode: c_int, _: *mut c_void) -> Status {
+    const BLOCKING: c_int = 2;
+    guard(|| {
+        let handle = handle.open()?;
+        if variant("mode", mode, 3)? == BLOCKING {
+            handle.lane().stream.synchronize()?;
+        }
+        store!(status = SUCCESS)
+    })
+}

@@ -1,0 +1,25 @@
+//! cuDNN 9's classic C API, translated onto Kernite's public API. It has no Rust interface; see `docs/cudnn.md`.
+//!
+//! No exported function calls another, since the loader could bind that call to NVIDIA's copy.
+
+#![allow(unsafe_code, non_snake_case)]
+#![allow(clippy::too_many_arguments, reason = "cuDNN fixes the signatures")]
+
+mod activation;
+mod arithmetic;
+mod batch_norm;
+mod cache;
+mod conv;
+mod dropout;
+mod ffi;
+mod handle;
+mod library;
+mod log;
+mod lrn;
+mod operands;
+mod pooling;
+mod reduce;
+mod shape;
+mod softmax;
+mod status;
+mod unimplemented;

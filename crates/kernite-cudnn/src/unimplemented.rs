@@ -1,0 +1,80 @@
+//! The rest of cuDNN's symbols. Were they missing, a preloaded process would hand our handles to NVIDIA's code.
+
+use crate::status::{Status, failure, report};
+
+/// In C's calling convention the caller removes its arguments, so one signature serves all.
+macro_rules! not_implemented {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> Status {
+            report(stringify!($name), failure!(NOT_SUPPORTED, "Kernite does not implement this function"))
+        }
+    )*};
+}
+
+// The graph API.
+not_implemented! {
+    cudnnBackendCreateDescriptor cudnnBackendDestroyDescriptor cudnnBackendExecute cudnnBackendFinalize
+    cudnnBackendGetAttribute cudnnBackendInitialize cudnnBackendPopulateCudaGraph cudnnBackendSetAttribute
+    cudnnBackendUpdateCudaGraph
+}
+
+// Recurrent networks.
+not_implemented! {
+    cudnnBuildRNNDynamic cudnnCreateRNNDataDescriptor cudnnCreateRNNDescriptor cudnnDestroyRNNDataDescriptor
+    cudnnDestroyRNNDescriptor cudnnGetRNNDataDescriptor cudnnGetRNNDescriptor_v8 cudnnGetRNNDropoutLocationsInternal
+    cudnnGetRNNTempSpaceSizes cudnnGetRNNWeightParams cudnnGetRNNWeightSpaceSize cudnnRNNBackwardData_v8
+    cudnnRNNBackwardWeights_v8 cudnnRNNForward cudnnRNNGetClip_v8 cudnnRNNGetClip_v9 cudnnRNNSetClip_v8
+    cudnnRNNSetClip_v9 cudnnSetRNNDataDescriptor cudnnSetRNNDescriptor_v8
+}
+
+// Attention.
+not_implemented! {
+    cudnnCreateAttnDescriptor cudnnCreateSeqDataDescriptor cudnnDestroyAttnDescriptor cudnnDestroySeqDataDescriptor
+    cudnnGetAttnDescriptor cudnnGetMultiHeadAttnBuffers cudnnGetMultiHeadAttnWeights cudnnGetSeqDataDescriptor
+    cudnnMultiHeadAttnBackwardData cudnnMultiHeadAttnBackwardWeights cudnnMultiHeadAttnForward cudnnSetAttnDescriptor
+    cudnnSetSeqDataDescriptor
+}
+
+// CTC loss.
+not_implemented! {
+    cudnnCTCLoss cudnnCTCLoss_v8 cudnnCreateCTCLossDescriptor cudnnDestroyCTCLossDescriptor cudnnGetCTCLossDescriptor
+    cudnnGetCTCLossDescriptorEx cudnnGetCTCLossDescriptor_v8 cudnnGetCTCLossDescriptor_v9 cudnnGetCTCLossWorkspaceSize
+    cudnnGetCTCLossWorkspaceSize_v8 cudnnSetCTCLossDescriptor cudnnSetCTCLossDescriptorEx cudnnSetCTCLossDescriptor_v8
+    cudnnSetCTCLossDescriptor_v9
+}
+
+// Fused-operation plans.
+not_implemented! {
+    cudnnCreateFusedOpsConstParamPack cudnnCreateFusedOpsPlan cudnnCreateFusedOpsVariantParamPack
+    cudnnDestroyFusedOpsConstParamPack cudnnDestroyFusedOpsPlan cudnnDestroyFusedOpsVariantParamPack
+    cudnnFusedOpsExecute cudnnGetFusedOpsConstParamPackAttribute cudnnGetFusedOpsVariantParamPackAttribute
+    cudnnMakeFusedOpsPlan cudnnSetFusedOpsConstParamPackAttribute cudnnSetFusedOpsVariantParamPackAttribute
+}
+
+// The general normalisation calls, and divisive normalisation.
+not_implemented! {
+    cudnnDeriveNormTensorDescriptor cudnnDivisiveNormalizationBackward cudnnDivisiveNormalizationForward
+    cudnnGetNormalizationBackwardWorkspaceSize cudnnGetNormalizationForwardTrainingWorkspaceSize
+    cudnnGetNormalizationTrainingReserveSpaceSize cudnnNormalizationBackward cudnnNormalizationForwardInference
+    cudnnNormalizationForwardTraining
+}
+
+// Spatial transformers.
+not_implemented! {
+    cudnnCreateSpatialTransformerDescriptor cudnnDestroySpatialTransformerDescriptor
+    cudnnSetSpatialTransformerNdDescriptor cudnnSpatialTfGridGeneratorBackward cudnnSpatialTfGridGeneratorForward
+    cudnnSpatialTfSamplerBackward cudnnSpatialTfSamplerForward
+}
+
+// Padding, folding and reordering transforms.
+not_implemented! {
+    cudnnCreateTensorTransformDescriptor cudnnDestroyTensorTransformDescriptor cudnnGetFoldedConvBackwardDataDescriptors
+    cudnnGetTensorTransformDescriptor cudnnIm2Col cudnnInitTransformDest cudnnReorderFilterAndBias
+    cudnnSetTensorTransformDescriptor cudnnTransformFilter cudnnTransformTensorEx
+}
+
+// Logging callbacks and NVIDIA's private hooks.
+not_implemented! {
+    cudnnGetBackdoor cudnnGetCallback cudnnSetBackdoor cudnnSetBackdoorEx cudnnSetCallback
+}
