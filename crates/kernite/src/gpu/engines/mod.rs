@@ -1,8 +1,19 @@
 //! The GPU engines. Each is a pure function from a problem to a recipe, or to the reason that it declines.
 
+mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
 mod conv;
+mod fold;
+mod lrn;
+mod map;
+mod pool;
+mod reduce;
+mod softmax;
+#[cfg(all(test, feature = "cuda"))]
+mod tests;
+mod training;
+mod walk;
 
 use super::capabilities::Capabilities;
 use super::recipe::Recipe;
@@ -39,7 +50,16 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
     match problem {
         Problem::Conv(problem) => conv::bids(problem, context),
         Problem::MatMul(problem) => conv::matmul_bids(problem, context),
-        _ => Vec::new(),
+        Problem::BatchNorm(problem) => batch_norm::bids(problem, context),
+        Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
+        Problem::Dropout(problem) => training::dropout_bids(problem, context),
+        Problem::Gather(problem) => training::gather_bids(problem, context),
+        Problem::Lrn(problem) => lrn::bids(problem, context),
+        Problem::Map(problem) => map::bids(problem, context),
+        Problem::Optimizer(problem) => training::optimizer_bids(problem, context),
+        Problem::Pool(problem) => pool::bids(problem, context),
+        Problem::Reduce(problem) => reduce::bids(problem, context),
+        Problem::Softmax(problem) => softmax::bids(problem, context),
     }
 }
 

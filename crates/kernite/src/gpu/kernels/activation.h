@@ -89,3 +89,6 @@ DEVICE real slope_at_input(real x, real coefficient) {
   return slope_at_output(x, coefficient);
 #endif
 }
+
+// A gradient times a slope. Where the slope is 0 nothing gets through, not even a NaN.
+DEVICE real through_slope(real gradient, real slope) { return slope == 0 ? 0 : gradient * slope; }

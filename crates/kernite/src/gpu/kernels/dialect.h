@@ -80,6 +80,9 @@ typedef i32 index_t;
 #define PASTE(a, b) PASTE_NOW(a, b)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CLAMP(value, least, most) MIN(MAX(value, least), most)
+#define WITHIN(index, size) ((index) >= 0 && (index) < (size))
+#define EACH(index, count) UNROLL for (int index = 0; index < (count); ++index)
 
 // Division by a number that the host knows. `n` must not be negative.
 typedef struct { index_t value; u32 multiplier, shift; } Divisor;

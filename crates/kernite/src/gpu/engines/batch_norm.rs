@@ -1,0 +1,66 @@
+//! Batch normalisation.
+
+use super::fold::Fold;
+use super::{Bid, Context};
+use crate::gpu::launch::Launch;
+use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
+
+const FORWARD: &str = include_str!("../kernels/portable/batch_norm_forward.cl");
+const BACKWARD: &str = include_str!("../kernels/portable/batch_norm_backward.cl");
+
+pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid> {
+    let BatchNormProblem { x, out, parameters, residual, dy, y, reduced, .. } = *problem;
+    let (dtype, terms) = (x.dtype(), (x.len() / parameters.len()) as f64);
+    let (launch, gathered) = match problem.mode {
+        Mode::Training => (forward(problem).scalar("terms", terms), 1),
+        Mode::Inference => (forward(problem), 0),
+        Mode::Backward | Mode::BackwardFrozen => {
+            (backward(problem).scalar("share", terms.recip()), 2 + usize::from(y.is_some()))
+        }
+    };
+    let launch = launch
+        .input("x", dtype, slot::X)
+        .input("scale", parameters.dtype(), slot::SCALE)
+        .blended("out", dtype, slot::OUT)
+        .scalar("epsilon", problem.epsilon)
+        .flag("HAS_RESIDUAL", residual.is_some())
+        .activation(problem.activation);
+    let named = [("x", Some(x)), ("out", Some(out)), ("residual", residual), ("dy", dy), ("y", y)];
+    let streamed: Vec<_> = named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect();
+    let applied = streamed.len();
+    Fold { launch, streamed, others: vec![("small", parameters)], reduced, gathered, applied }
+        .bids("batch-norm", context)
+}
+
+fn forward(problem: &BatchNormProblem) -> Launch {
+    let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
+    Launch::new("batch_norm_forward", FORWARD, real)
+        .input("bias", real, slot::BIAS)
+        .when(problem.residual.is_some(), |launch| launch.input("residual", dtype, slot::RESIDUAL))
+        .when(problem.saves || problem.mode == Mode::Inference, |launch| {
+            launch.output("mean", real, slot::MEAN).output("spread", real, slot::SPREAD)
+        })
+        .when(problem.tracks, |launch| {
+            let launch = launch.blended("running_mean", real, slot::RUNNING_MEAN);
+            launch.blended("running_variance", real, slot::RUNNING_VARIANCE)
+        })
+        .flag("SAVES", problem.saves)
+        .flag("TRACKS", problem.tracks)
+}
+
+fn backward(problem: &BatchNormProblem) -> Launch {
+    let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
+    let has_bias = problem.activation.is_some() && problem.y.is_none();
+    Launch::new("batch_norm_backward", BACKWARD, real)
+        .input("dy", dtype, slot::DY)
+        .input("mean", real, slot::MEAN)
+        .input("spread", real, slot::SPREAD)
+        .blended("dscale", real, slot::DSCALE)
+        .blended("dbias", real, slot::DBIAS)
+        .when(has_bias, |launch| launch.input("bias", real, slot::BIAS))
+        .when(problem.y.is_some(), |launch| launch.input("y", dtype, slot::Y))
+        .when(problem.residual.is_some(), |launch| launch.blended("residual", dtype, slot::RESIDUAL))
+        .flag("HAS_BIAS", has_bias)
+        .flag("HAS_OUTPUT", problem.y.is_some())
+        .flag("FROZEN", problem.mode == Mode::BackwardFrozen)
+}

@@ -1,0 +1,35 @@
+//! Reductions.
+
+use super::fold::Fold;
+use super::walk::positions;
+use super::{Bid, Context};
+use crate::gpu::launch::Launch;
+use crate::op::Reduction;
+use crate::op::reduce::{ReduceProblem, slot};
+
+pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
+    let ReduceProblem { reduction, axes, x, y } = *problem;
+    let (term, meet, result) = match reduction {
+        Reduction::Sum => ("ITSELF", "SUM", "ITSELF"),
+        Reduction::Mean => ("ITSELF", "SUM", "MEAN"),
+        Reduction::Product => ("ITSELF", "PRODUCT", "ITSELF"),
+        Reduction::ProductOfNonZeros => ("ONE_FOR_ZERO", "PRODUCT", "ITSELF"),
+        Reduction::Minimum | Reduction::ArgMinimum => ("NEGATIVE", "GREATEST", "NEGATIVE"),
+        Reduction::Maximum | Reduction::ArgMaximum => ("ITSELF", "GREATEST", "ITSELF"),
+        Reduction::MaximumMagnitude | Reduction::ArgMaximumMagnitude => ("MAGNITUDE", "GREATEST", "ITSELF"),
+        Reduction::Norm1 => ("MAGNITUDE", "SUM", "ITSELF"),
+        Reduction::Norm2 => ("SQUARE", "SUM", "ROOT"),
+    };
+    let real = crate::op::map::compute_type([x.dtype(), y.dtype()]);
+    let launch = Launch::new("reduce", include_str!("../kernels/portable/reduce.cl"), real)
+        .input("x", x.dtype(), slot::X)
+        .blended("y", y.dtype(), slot::Y)
+        .scalar("terms", (x.len() / y.len()) as f64)
+        .define("TERM", term)
+        .define("MEET", meet)
+        .define("RESULT", result)
+        .flag("FINDS_POSITION", reduction.finds_position());
+    let mut others = vec![("y", y)];
+    others.extend(reduction.finds_position().then(|| ("position", positions(&x, axes))));
+    Fold { launch, streamed: vec![("x", x)], others, reduced: axes, gathered: 1, applied: 0 }.bids("reduce", context)
+}

@@ -1,0 +1,64 @@
+//! The memory-bound kernels compile as CUDA, with no warning and no spill.
+
+use super::compile_tests::Compiler;
+use crate::gpu::capabilities::Level;
+use crate::op::{
+    Activation, BatchNorm, Binary, BinaryFn, Convert, CrossEntropy, Dropout, Fill, Gather, Lrn, Optimizer, Pool,
+    Reduce, Reduction, Softmax,
+};
+use crate::{DType, Result, TensorDesc};
+
+/// A batch of 128 square images in three common pairs of type and layout.
+pub(super) fn images(channels: usize, side: usize) -> Result<[TensorDesc; 3]> {
+    let desc = TensorDesc::new(DType::F32, &[128, channels, side, side])?;
+    Ok([desc.with_dtype(DType::F16).channels_last(), desc, desc.with_dtype(DType::F64)])
+}
+
+#[test]
+fn pooling_compiles() -> Result<()> {
+    let mut compiler = Compiler::new();
+    let overlapping = Pool::max([3, 3]).stride([2, 2]).padding([1, 1]);
+    let average = Pool::average([3, 3]).stride([1, 1]).padding([1, 1]);
+    for pool in [overlapping, average, Pool::max([2, 2]), Pool::max([6, 6]), Pool::global_average()] {
+        for x in images(64, 56)? {
+            let forward = pool.forward(&x)?;
+            compiler.check_best(&forward, Level::Sm90);
+            compiler.check_best(&pool.backward(&x, forward.output())?, Level::Sm90);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn normalisation_compiles() -> Result<()> {
+    let mut compiler = Compiler::new();
+    for x in images(1024, 14)? {
+        compiler.check_best(&Lrn::new(5).forward(&x)?, Level::Sm90);
+        compiler.check_best(&Lrn::new(5).backward(&x, &x)?, Level::Sm90);
+        for norm in [BatchNorm::new(), BatchNorm::new().residual(&x).activation(Activation::relu())] {
+            compiler.check_best(&norm.training(&x)?.with_running_statistics(), Level::Sm90);
+            compiler.check_best(&norm.backward(&x, &x)?, Level::Sm90);
+        }
+        compiler.check_best(&Softmax::over([1]).forward(&x)?, Level::Sm90);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_small_steps_compile_for_an_old_card() -> Result<()> {
+    let (mut compiler, level) = (Compiler::new(), Level::Cuda);
+    let [packed, planar, _] = images(64, 14)?;
+    let (logits, labels) = (TensorDesc::new(DType::BF16, &[128, 10])?, TensorDesc::new(DType::I32, &[128])?);
+    let small = TensorDesc::new(DType::F32, &[1, 64, 1, 1])?;
+    compiler.check_best(&Fill::new(&labels, 3.0)?, level);
+    compiler.check_best(&Convert::new(&planar, &packed)?, level);
+    compiler.check_best(&Binary::new(BinaryFn::Add, &planar, &small, &planar)?, level);
+    compiler.check_best(&Activation::gelu().backward(&packed, &packed)?, level);
+    compiler.check_best(&Reduce::new(Reduction::ArgMaximum, &packed, &small.with_dtype(DType::I64))?, level);
+    compiler.check_best(&Softmax::over([1]).log(true).backward(&logits, &logits)?, level);
+    compiler.check_best(&CrossEntropy::new(&logits, &labels)?, level);
+    compiler.check_best(&Dropout::new(&packed, 0.5)?, level);
+    compiler.check_best(&Gather::new(&planar.with_dtype(DType::U8), &labels, &planar)?.with_start()?, level);
+    compiler.check_best(&Optimizer::adam().step(&planar, &planar)?, level);
+    Ok(())
+}
