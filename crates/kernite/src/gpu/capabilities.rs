@@ -43,6 +43,11 @@ impl Capabilities {
     /// What a launch costs beyond its work, when launches follow each other closely.
     pub const LAUNCH_SECONDS: f64 = 2e-6;
 
+    /// Whether this is a processor behind an OpenCL driver.
+    pub fn is_processor(&self) -> bool {
+        self.lanes < 32
+    }
+
     /// The time to read and write `bytes` in all.
     pub fn memory_seconds(&self, bytes: f64) -> f64 {
         bytes / self.bandwidth

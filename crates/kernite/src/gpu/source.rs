@@ -31,8 +31,8 @@ pub(super) fn assemble(launch: &Launch, level: Level) -> String {
                 macros.push((format!("{name}_t").into(), dtype.to_string()));
                 let pointer = format!("GLOBAL {}{dtype}*", if *is_output { "" } else { "const " });
                 if level == Level::OpenCl {
-                    parameters.push(format!("GLOBAL char* {name}_buffer, u64 {name}_start"));
-                    let _ = write!(prologue, " {pointer} {name} = ({pointer})({name}_buffer + {name}_start);");
+                    parameters.push(format!("GLOBAL char* {name}_buffer, u64 {name}_first_byte"));
+                    let _ = write!(prologue, " {pointer} {name} = ({pointer})({name}_buffer + {name}_first_byte);");
                 } else {
                     parameters.push(format!("{pointer} {name}"));
                 }

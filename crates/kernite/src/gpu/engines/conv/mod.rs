@@ -1,13 +1,28 @@
 //! Convolution, and the matrix product as a case of it.
 
+mod contraction;
+mod direct;
+mod output;
+mod phase;
+mod portable;
+mod schedule;
+
 use super::{Bid, Context};
+use crate::Algorithm;
 use crate::op::conv::ConvProblem;
 use crate::op::matmul::MatMulProblem;
 
-pub(super) fn bids(_problem: &ConvProblem, _context: Context<'_>) -> Vec<Bid> {
-    Vec::new()
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let mut bids = products(problem, context);
+    bids.push(Bid::new("direct", Ok(direct::recipe(problem, context))));
+    bids.into_iter().map(|bid| bid.of_family(Algorithm::ImplicitGemm)).collect()
 }
 
-pub(super) fn matmul_bids(_problem: &MatMulProblem, _context: Context<'_>) -> Vec<Bid> {
-    Vec::new()
+pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<Bid> {
+    products(&problem.as_conv(), context)
+}
+
+/// The engines that take a problem as it lies in memory, as an implicit matrix product.
+fn products(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    portable::bids(&contraction::lower(problem, context.aligned), context)
 }

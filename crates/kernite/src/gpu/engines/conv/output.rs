@@ -1,0 +1,213 @@
+//! The output of a convolution as its kernels see it: a matrix for each group, with rows numbered by four digits.
+
+use crate::DType;
+use crate::gpu::capabilities::Capabilities;
+use crate::gpu::launch::{Factor, Launch, Place};
+use crate::gpu::recipe::Recipe;
+use crate::op::Activation;
+use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
+
+/// The strides of a matrix for each group, in elements.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Strides {
+    pub rows: [usize; 4],
+    pub column: usize,
+    pub group: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Output {
+    pub dtype: DType,
+    pub place: Place,
+    pub blend: (Factor, Factor),
+    /// Outermost first.
+    pub row_sizes: [usize; 4],
+    pub columns: usize,
+    pub groups: usize,
+    pub strides: Strides,
+    /// The distance between the partial sums of one element.
+    pub split_stride: usize,
+    pub aligned: bool,
+    pub bias: Option<usize>,
+    pub residual: Option<Strides>,
+    pub activation: Option<Activation>,
+}
+
+/// How a kernel stores: `vector` elements at a time, which are neighbouring rows or neighbouring columns.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Access {
+    pub along_rows: bool,
+    pub vector: usize,
+}
+
+/// The widest of `widest`, half that, and so on, that divides the contiguous run of `digits` and every other stride.
+///
+/// `digits` are sizes and strides, outermost first.
+pub(super) fn vector_width(widest: usize, digits: &[(usize, isize)], others: impl IntoIterator<Item = isize>) -> usize {
+    let (mut run, mut bits, mut is_running) = (1, 0, true);
+    for &(size, stride) in digits.iter().rev().filter(|(size, _)| *size > 1) {
+        is_running &= stride == run as isize;
+        if is_running { run *= size } else { bits |= stride.unsigned_abs() }
+    }
+    let bits = others.into_iter().fold(bits | run | widest, |bits, stride| bits | stride.unsigned_abs());
+    1 << bits.trailing_zeros()
+}
+
+pub(super) fn prefixed(first: usize, [d, h, w]: [usize; 3]) -> [usize; 4] {
+    [first, d, h, w]
+}
+
+impl Output {
+    /// Rows are the pixels of an image, or the channels and taps of a filter. Columns are its other axis.
+    pub fn of(problem: &ConvProblem, aligned: bool) -> Self {
+        let image = |s: ConvStrides| Strides { rows: prefixed(s.outer, s.spatial), column: s.channel, group: s.group };
+        let (geometry, w) = (&problem.geometry, &problem.w);
+        let (slot, row_sizes, columns, strides) = match problem.pass {
+            Pass::Forward => (slot::Y, prefixed(problem.batch, geometry.output), problem.filters, image(problem.y)),
+            Pass::BackwardData => {
+                (slot::X, prefixed(problem.batch, geometry.input), problem.channels, image(problem.x))
+            }
+            Pass::BackwardFilter => {
+                let strides = Strides { rows: prefixed(w.channel, w.spatial), column: w.outer, group: w.group };
+                (slot::W, prefixed(problem.channels, geometry.window), problem.filters, strides)
+            }
+        };
+        Self {
+            dtype: problem.dtype,
+            place: slot.into(),
+            blend: (Factor::Alpha(slot), Factor::Beta(slot)),
+            row_sizes,
+            columns,
+            groups: problem.groups,
+            strides,
+            split_stride: 0,
+            aligned,
+            bias: problem.bias,
+            residual: problem.residual.map(image),
+            activation: problem.activation,
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.row_sizes.iter().product()
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows() * self.columns * self.groups
+    }
+
+    pub fn bytes(&self) -> f64 {
+        (self.len() * self.dtype.size()) as f64
+    }
+
+    /// The best way to store, with vectors of up to `widest` elements.
+    pub fn access(&self, widest: usize) -> Access {
+        let digits =
+            |strides: &Strides| std::array::from_fn::<_, 4, _>(|i| (self.row_sizes[i], strides.rows[i] as isize));
+        let row_stride =
+            digits(&self.strides).into_iter().filter(|&(size, _)| size > 1).map(|(_, stride)| stride).min();
+        let Strides { rows, column, group } = self.strides;
+        let along_rows = row_stride.is_some_and(|stride| self.columns == 1 || stride < column as isize);
+        let widest = if self.aligned { widest } else { 1 };
+        let others = [group, self.split_stride, self.place.bytes / self.dtype.size()].map(|stride| stride as isize);
+        let vector = if along_rows {
+            let widest = self.residual.map_or(widest, |residual| vector_width(widest, &digits(&residual), []));
+            vector_width(widest, &digits(&self.strides), others.into_iter().chain([column as isize]))
+        } else {
+            vector_width(widest, &[(self.columns, column as isize)], others.into_iter().chain(rows.map(|s| s as isize)))
+        };
+        Access { along_rows, vector }
+    }
+
+    /// Adds what `output.h` needs.
+    pub fn bind(&self, launch: Launch, access: Access) -> Launch {
+        let per_digit = |launch: Launch, name: &str, strides: [usize; 4]| {
+            (0..4).fold(launch, |launch, digit| launch.index(format!("{name}{digit}"), strides[digit]))
+        };
+        let mut launch = (1..4)
+            .fold(launch, |launch, digit| launch.divisor(format!("row_size{digit}"), self.row_sizes[digit]))
+            .activation(self.activation)
+            .header(include_str!("../../kernels/output.h"))
+            .flag("HAS_BIAS", self.bias.is_some())
+            .flag("HAS_RESIDUAL", self.residual.is_some())
+            .flag("OUT_ALONG_ROWS", access.along_rows)
+            .define("OUT_VECTOR", access.vector)
+            .output("out", self.dtype, self.place)
+            .blend_factors("out", self.blend.0, self.blend.1)
+            .index("rows", self.rows())
+            .index("columns", self.columns)
+            .index("out_column", self.strides.column)
+            .index("out_group", self.strides.group)
+            .index("out_split", self.split_stride);
+        if let Some(stride) = self.bias {
+            launch = launch.input("bias", self.dtype, slot::BIAS).index("bias_stride", stride);
+        }
+        if let Some(Strides { rows, column, group }) = self.residual {
+            launch = per_digit(launch, "residual_row", rows)
+                .input("residual", self.dtype, slot::RESIDUAL)
+                .scalar("residual_scale", Factor::Alpha(slot::RESIDUAL))
+                .index("residual_column", column)
+                .index("residual_group", group);
+        }
+        per_digit(launch, "out_row", self.strides.rows)
+    }
+
+    /// The bytes of the partial sums when the depth is split so many ways.
+    pub fn partial_bytes(&self, splits: usize) -> usize {
+        if splits > 1 { self.len().saturating_mul(splits * self.dtype.accumulator().size()) } else { 0 }
+    }
+
+    /// The time to add the partial sums, which mostly stay in the cache.
+    pub fn summing_seconds(&self, splits: usize, device: &Capabilities) -> f64 {
+        let bytes = self.partial_bytes(splits);
+        let in_cache = if bytes < device.l2_bytes / 2 { 0.75 } else { 2.0 };
+        if splits > 1 { device.memory_seconds(in_cache * bytes as f64) + Capabilities::LAUNCH_SECONDS } else { 0.0 }
+    }
+
+    /// Adds the launch that `product` makes for an output, and if there are several splits, the one that sums them.
+    pub fn produce(&self, recipe: &mut Recipe, splits: usize, seconds: f64, product: impl FnOnce(&Self) -> Launch) {
+        if splits == 1 {
+            return recipe.run.push(product(self), seconds);
+        }
+        let (access, real) = (self.access(4), self.dtype.accumulator());
+        let (rows, columns) = (self.rows(), self.columns);
+        let (inner, outer) = if access.along_rows { (rows, columns) } else { (columns, rows) };
+        let (row, column) = if access.along_rows { (1, rows) } else { (columns, 1) };
+        let stepped = |size: usize, stride: usize| if size > 1 { stride } else { 0 };
+        let digit = |i: usize| stepped(self.row_sizes[i], row * self.row_sizes[i + 1..].iter().product::<usize>());
+        let partials = Self {
+            dtype: real,
+            place: recipe.workspace(self.partial_bytes(splits)),
+            blend: (1.0.into(), 0.0.into()),
+            strides: Strides {
+                rows: std::array::from_fn(digit),
+                column: stepped(columns, column),
+                group: rows * columns,
+            },
+            split_stride: self.len(),
+            aligned: true,
+            bias: None,
+            residual: None,
+            activation: None,
+            ..*self
+        };
+        recipe.run.push(product(&partials), seconds - Capabilities::LAUNCH_SECONDS);
+
+        const THREADS: usize = 256;
+        let items = self.len() / access.vector;
+        let parts = match splits {
+            64.. if items < 1 << 14 => 32,
+            16.. if items < 1 << 17 => 8,
+            _ => 1,
+        };
+        let launch = Launch::new("sum_splits", include_str!("../../kernels/portable/sum_splits.cl"), real)
+            .define("PARTS", parts)
+            .input("partials", real, partials.place)
+            .index("splits", splits)
+            .index("split_size", self.len())
+            .divisor("inner_size", inner)
+            .divisor("outer_size", outer)
+            .grid(items.div_ceil(THREADS / parts), THREADS);
+        recipe.run.push(self.bind(launch, access), 0.0);
+    }
+}

@@ -1,0 +1,80 @@
+// The operands of an implicit product: out[row, column] = sum over depth of a[row, depth] * b[depth, column].
+//
+// A row and a depth are each four digits, and add up to an element's offset in `a`. They also add up to its position
+// in the image, kept as bit fields with a guard bit each, so one test tells whether it lies in the padding.
+
+#if WIDE_POSITION
+typedef u64 position_t;
+#else
+typedef u32 position_t;
+#endif
+
+typedef struct ALIGNED(8) { index_t offset; position_t position; } Site;
+
+#define IS_INSIDE(position) (((position) & ~((position) - (position_t)limits) & (position_t)guards) == (position_t)guards)
+
+#define WEIGH(type, weight) \
+  ((type)d0 * (type)weight##0 + (type)d1 * (type)weight##1 + (type)d2 * (type)weight##2 + (type)d3 * (type)weight##3)
+
+#define SPLIT_DIGITS(number, size) \
+  index_t d0 = number; \
+  const index_t d3 = take_digit(&d0, size##3), d2 = take_digit(&d0, size##2), d1 = take_digit(&d0, size##1)
+
+// Finds this block's tile and its share of the depth, and lists the sites of its rows.
+#define BEGIN_CONTRACTION \
+  SHARED Site row_sites[TILE_M], depth_sites[2 * THREADS]; \
+  SHARED index_t b_offsets[2 * THREADS]; \
+  index_t group = BLOCK_ID; \
+  const index_t first_column = take_digit(&group, column_tiles) * TILE_N, first_row = take_digit(&group, row_tiles) * TILE_M; \
+  const index_t split = take_digit(&group, splits), first_depth = split * split_depth; \
+  const index_t own_depth = MIN(split_depth, depth - first_depth), steps = (own_depth + TILE_K - 1) / TILE_K; \
+  a += group * a_group; \
+  b += group * b_group; \
+  for (int i = THREAD_ID; i < TILE_M; i += THREADS) { \
+    SPLIT_DIGITS(first_row + i, row_size); \
+    row_sites[i].offset = a_start + WEIGH(index_t, a_row); \
+    row_sites[i].position = first_row + i < rows ? (position_t)origin + WEIGH(position_t, position_row) : 0; \
+  } \
+  LIST_DEPTHS(0); \
+  BARRIER()
+
+// Sites along the depth are worked out a batch ahead, one by each thread.
+#define STEPS_PER_BATCH (THREADS / TILE_K)
+#define LIST_DEPTHS(batch) do { \
+    const index_t number_ = (batch) * THREADS + THREAD_ID; \
+    const int at_ = ((batch) & 1) * THREADS + THREAD_ID; \
+    SPLIT_DIGITS(first_depth + number_, depth_size); \
+    depth_sites[at_].offset = WEIGH(index_t, a_depth); \
+    depth_sites[at_].position = number_ < own_depth ? 1 + WEIGH(position_t, position_depth) : 0; \
+    b_offsets[at_] = number_ < own_depth ? WEIGH(index_t, b_depth) : -1; \
+  } while (0)
+
+// A barrier must separate one step's use of this from the next one's.
+#define BEGIN_STEP(step) \
+  if ((u32)(step) % STEPS_PER_BATCH == 0) LIST_DEPTHS((step) / STEPS_PER_BATCH + 1); \
+  const int first_site = (u32)(step) * TILE_K % (2 * THREADS)
+
+// A tile is copied in vectors, with neighbouring threads along its contiguous side. `X` is A or B.
+// Sizes are powers of two.
+#define A_EXTENT TILE_M
+#define B_EXTENT TILE_N
+#define VECTORS(X) (X##_EXTENT * TILE_K / X##_VECTOR)
+#define COPIES(X) ((VECTORS(X) + THREADS - 1) / THREADS)
+#define LINE(X) ((X##_ALONG_DEPTH ? TILE_K : X##_EXTENT) / X##_VECTOR)
+#define ALONG(X, copy) (((u32)THREAD_ID % LINE(X) + (copy) * THREADS % LINE(X)) * X##_VECTOR)
+#define ACROSS(X, copy) ((u32)THREAD_ID / LINE(X) + (copy) * THREADS / LINE(X))
+#define INDEX_OF(X, copy) (X##_ALONG_DEPTH ? ACROSS(X, copy) : ALONG(X, copy))
+#define DEPTH_OF(X, copy) (X##_ALONG_DEPTH ? ALONG(X, copy) : ACROSS(X, copy))
+#define HAS_COPY(X, copy) (VECTORS(X) % THREADS == 0 || THREAD_ID + (copy) * THREADS < VECTORS(X))
+
+// Each declares `offset` and `exists` for one of this thread's vectors.
+#define LOCATE_A(copy) \
+  const Site row_ = row_sites[INDEX_OF(A, copy)], depth_ = depth_sites[first_site + DEPTH_OF(A, copy)]; \
+  const index_t offset = row_.offset + depth_.offset; \
+  const position_t position_ = row_.position + depth_.position; \
+  const int exists = IS_INSIDE(position_)
+
+#define LOCATE_B(copy) \
+  const index_t depth_ = b_offsets[first_site + DEPTH_OF(B, copy)], column_ = first_column + (int)INDEX_OF(B, copy); \
+  const index_t offset = depth_ + column_ * b_column; \
+  const int exists = depth_ >= 0 && column_ < columns

@@ -1,0 +1,70 @@
+// The implicit product on plain multiply-adds. Each thread keeps OWN_M x OWN_N sums, in blocks of 4 x 4, and fetches
+// the next tile into registers while it works through this one.
+
+#define THREADS_M (TILE_M / OWN_M)
+#define THREADS_N (TILE_N / OWN_N)
+// A warp's lanes form a patch, longer on the side that the output is contiguous along.
+#define LANES_N MIN(THREADS_N, OUT_ALONG_ROWS ? 4 : 8)
+#define LANES_M (32 / LANES_N)
+#define A_PITCH (TILE_M + 4)
+#define B_PITCH (TILE_N + 4)
+
+typedef struct ALIGNED(16) { real lane[4]; } Quad;
+
+#define FETCH_OPERAND(X, p, held) \
+  UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
+    LOCATE_##X(copy); \
+    UNROLL for (int i = 0; i < X##_VECTOR; ++i) held[copy].lane[i] = 0; \
+    if (exists) LOAD_RAW(p, offset, held[copy]); \
+  }
+
+#define STASH_OPERAND(X, p, held, tile) \
+  UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
+    IN_SHARED real* to = (IN_SHARED real*)(tile) + DEPTH_OF(X, copy) * X##_PITCH + INDEX_OF(X, copy); \
+    if (X##_VECTOR == 4 && !X##_ALONG_DEPTH) { \
+      Quad quad; \
+      UNROLL for (int i = 0; i < X##_VECTOR; ++i) quad.lane[i] = DECODE(p, held[copy].lane[i]); \
+      *(IN_SHARED Quad*)to = quad; \
+    } else { \
+      UNROLL for (int i = 0; i < X##_VECTOR; ++i) to[i * (X##_ALONG_DEPTH ? X##_PITCH : 1)] = DECODE(p, held[copy].lane[i]); \
+    } \
+  }
+
+#define FETCH(step) { BEGIN_STEP(step); FETCH_OPERAND(A, a, a_held) FETCH_OPERAND(B, b, b_held) }
+#define STASH(buffer) { STASH_OPERAND(A, a, a_held, a_tiles[buffer]) STASH_OPERAND(B, b, b_held, b_tiles[buffer]) BARRIER(); }
+
+KERNEL {
+  SHARED Quad a_tiles[2][TILE_K * A_PITCH / 4], b_tiles[2][TILE_K * B_PITCH / 4];
+  BEGIN_CONTRACTION;
+  const int lane = THREAD_ID % 32, warp = THREAD_ID / 32;
+  const int quad_m = warp / (THREADS_N / LANES_N) * LANES_M + lane / LANES_N;
+  const int quad_n = warp % (THREADS_N / LANES_N) * LANES_N + lane % LANES_N;
+
+  real sums[OWN_M][OWN_N] = {{0}};
+  RAW_VECTOR(a, A_VECTOR) a_held[COPIES(A)];
+  RAW_VECTOR(b, B_VECTOR) b_held[COPIES(B)];
+  FETCH(0)
+  STASH(0)
+  for (index_t step = 0; step < steps; ++step) {
+    const int buffer = step & 1;
+    FETCH(step + 1)
+    DEPTH_LOOP for (int k = 0; k < TILE_K; ++k) {
+      Quad left[OWN_M / 4], right[OWN_N / 4];
+      UNROLL for (int m = 0; m < OWN_M / 4; ++m) left[m] = a_tiles[buffer][k * (A_PITCH / 4) + m * THREADS_M + quad_m];
+      UNROLL for (int n = 0; n < OWN_N / 4; ++n) right[n] = b_tiles[buffer][k * (B_PITCH / 4) + n * THREADS_N + quad_n];
+      UNROLL for (int m = 0; m < OWN_M; ++m)
+        UNROLL for (int n = 0; n < OWN_N; ++n) sums[m][n] += left[m / 4].lane[m % 4] * right[n / 4].lane[n % 4];
+    }
+    STASH(buffer ^ 1)
+  }
+
+  const Output output = OUTPUT_OF(group, split);
+  UNROLL for (int m = 0; m < OWN_M; m += OUT_ALONG_ROWS ? OUT_VECTOR : 1) {
+    const Row row = row_numbered(&output, first_row + (m / 4 * THREADS_M + quad_m) * 4 + m % 4);
+    UNROLL for (int n = 0; n < OWN_N; n += OUT_ALONG_ROWS ? 1 : OUT_VECTOR) {
+      real values[OUT_VECTOR];
+      UNROLL for (int i = 0; i < OUT_VECTOR; ++i) values[i] = OUT_ALONG_ROWS ? sums[m + i][n] : sums[m][n + i];
+      store_sums(&output, row, first_column + (n / 4 * THREADS_N + quad_n) * 4 + n % 4, values);
+    }
+  }
+}
