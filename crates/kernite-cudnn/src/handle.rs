@@ -158,8 +158,9 @@ fn open_device(name: &str) -> kernite::Result<Device> {
     match name.split_at(name.find('@').unwrap_or(name.len())) {
         ("" | "auto", "") => Device::open("cuda:current").or_else(|error| {
             log::line(format_args!("CUDA is not available: {error}"));
-            // A card that is there but fails must not send device pointers to the CPU.
-            if error.kind() == ErrorKind::DeviceUnavailable { Device::open("cpu") } else { Err(error) }
+            // With a card that is there but fails, or only lacks its compiler, device pointers must not go to the CPU.
+            let has_no_card = error.kind() == ErrorKind::DeviceUnavailable && !error.to_string().contains("NVRTC");
+            if has_no_card { Device::open("cpu") } else { Err(error) }
         }),
         ("cuda", cap) => Device::open(&format!("cuda:current{cap}")),
         _ => Device::open(&name),

@@ -1,0 +1,13 @@
+//! Calls the built `libcudnn.so` as a C program would, on the devices whose pointers are host memory.
+
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod client;
+mod batch_norm;
+mod conv;
+mod descriptors;
+mod layers;
+mod library;
+mod load;
+mod tensors;
