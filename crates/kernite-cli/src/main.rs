@@ -1,5 +1,6 @@
 //! The `kernite` command.
 
+mod bench;
 mod devices;
 
 use std::io;
@@ -16,11 +17,14 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Command {
     /// List the devices, and say why a back end is missing
     Devices,
+    /// Time each convolution algorithm on one problem, and check it against f64
+    Bench(bench::Arguments),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Devices => devices::run(),
+        Command::Bench(arguments) => bench::run(&arguments),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match outcome {
