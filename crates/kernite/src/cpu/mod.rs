@@ -2,8 +2,22 @@
 
 #![allow(unsafe_code)]
 
+mod activation;
+mod batch_norm;
+mod dropout;
+mod gather;
 mod host;
+mod lrn;
+mod map;
+mod math;
+mod optimizer;
+mod pool;
+mod port;
+mod reduce;
 mod simd;
+mod softmax;
+mod split;
+mod sweep;
 mod threads;
 
 use std::sync::Arc;
@@ -38,7 +52,16 @@ impl Backend for Cpu {
         match problem {
             Problem::Conv(_) | Problem::MatMul(_) => Vec::new(),
 
-            _ => Vec::new(),
+            Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
+            Problem::CrossEntropy(problem) => only("cross-entropy", softmax::propose_loss(isa, problem)),
+            Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
+            Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
+            Problem::Lrn(problem) => only("lrn", lrn::propose(isa, problem)),
+            Problem::Map(problem) => only("map", map::propose(isa, problem)),
+            Problem::Optimizer(problem) => only("optimizer", optimizer::propose(isa, problem)),
+            Problem::Pool(problem) => only("pool", pool::propose(isa, problem)),
+            Problem::Reduce(problem) => only("reduce", reduce::propose(isa, problem)),
+            Problem::Softmax(problem) => only("softmax", softmax::propose(isa, problem)),
         }
     }
 }
@@ -46,6 +69,11 @@ impl Backend for Cpu {
 /// The answer of an engine that is not a convolution's.
 fn offer(engine: &str, outcome: Result<Proposal, String>) -> Offer {
     Offer { engine: engine.into(), algorithm: None, outcome }
+}
+
+/// The answer of an operation's one engine, which takes every problem.
+fn only(engine: &str, proposal: Proposal) -> Vec<Offer> {
+    vec![offer(engine, Ok(proposal))]
 }
 
 /// A proposal that packs nothing. `run` is only called under the conditions of [`Kernel::run`].

@@ -1,5 +1,16 @@
 //! Every engine of every device against the naive reference. `testkit` lists the settings.
 
+mod activation;
+mod batch_norm;
 mod conv;
+mod dropout;
+mod gather;
 mod layers;
+mod lrn;
+mod map;
 mod matmul;
+mod optimizer;
+mod pool;
+mod reduce;
+mod shapes;
+mod softmax;

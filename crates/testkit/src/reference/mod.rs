@@ -1,7 +1,19 @@
 //! Each operation straight from its formula, in f64.
 
 mod activation;
+mod batch_norm;
 mod conv;
+mod elementwise;
+mod lrn;
+mod optimizer;
+mod pool;
+mod reduce;
 
 pub use activation::Activation;
+pub use batch_norm::{BatchNormGradients, Statistics};
 pub use conv::{Conv, matmul};
+pub use elementwise::{binary, dropout_mask, gather, upsample, upsample_backward};
+pub use lrn::Lrn;
+pub use optimizer::{Optimizer, Rule};
+pub use pool::Pool;
+pub use reduce::{cross_entropy, log_softmax, reduce, softmax_backward};

@@ -1,0 +1,313 @@
+//! Batch normalisation: a pass for the sums, and one for the results.
+
+use std::ops::Range;
+
+use super::activation::{activate, gradient};
+use super::math::Sum;
+use super::port::Port;
+use super::simd::{Isa, Vector, dispatch, vectorized};
+use super::sweep::{COLUMNS, Passes, Sweep, Tile};
+use super::{proposal, split};
+use crate::backend::{Call, Proposal};
+use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
+
+// The tensors of the sweep.
+const X: usize = 0;
+const OUT: usize = 1;
+const RESIDUAL: usize = 2;
+const DY: usize = 3;
+const Y: usize = 4;
+const PARAMETERS: usize = 5;
+
+pub(super) fn propose(isa: Isa, problem: &BatchNormProblem) -> Proposal {
+    dispatch!(isa, problem.x.dtype(), V => plan::<V>(*problem))
+}
+
+fn plan<V: Vector>(problem: BatchNormProblem) -> Proposal {
+    let BatchNormProblem { x, out, residual, dy, y, parameters, .. } = problem;
+    let [residual, dy, y] = [residual, dy, y].map(|optional| optional.unwrap_or(x));
+    let sweep = Sweep::new::<V>([&x, &out, &residual, &dy, &y, &parameters], problem.reduced);
+    proposal(split::seconds(2 * x.len()), sweep.workspace::<V, 3>(), move |call| {
+        // SAFETY: the call matches the problem, which the sweep was made from.
+        unsafe { sweep.run(call.workspace, &Norm::<V>::new(&problem, &sweep, call)) };
+    })
+}
+
+struct Norm<'a, V: Vector> {
+    problem: &'a BatchNormProblem,
+    sweep: &'a Sweep<6>,
+    call: &'a Call,
+    ports: [Port<V>; 5],
+}
+
+/// The value before the activation is `(x - mean) * gain + bias`.
+#[derive(Clone, Copy)]
+struct Affine<V> {
+    mean: V,
+    inverse_deviation: V,
+    gain: V,
+    bias: V,
+}
+
+struct Scratch<V> {
+    sums: [[Sum<V>; 2]; COLUMNS],
+    affines: [Affine<V>; COLUMNS],
+}
+
+impl<'a, V: Vector> Norm<'a, V> {
+    fn new(problem: &'a BatchNormProblem, sweep: &'a Sweep<6>, call: &'a Call) -> Self {
+        let (steps, dtype) = (sweep.steps(), problem.x.dtype());
+        let input = |tensor: usize, slot: usize| Port::input(call.args[slot], dtype, steps[tensor]);
+        let output = |tensor: usize, slot: usize| Port::output(call.args[slot], dtype, steps[tensor]);
+        let residual =
+            if problem.dy.is_some() { output(RESIDUAL, slot::RESIDUAL) } else { input(RESIDUAL, slot::RESIDUAL) };
+        let ports = [input(X, slot::X), output(OUT, slot::OUT), residual, input(DY, slot::DY), input(Y, slot::Y)];
+        Self { problem, sweep, call, ports }
+    }
+
+    /// A column of the parameter or statistic in `slot`.
+    #[inline(always)]
+    unsafe fn read(&self, slot: usize, tile: &Tile<6>, column: usize) -> V {
+        let (at, count) = self.sweep.column::<V>(tile, column);
+        let port = Port::input(self.call.args[slot], self.problem.parameters.dtype(), self.sweep.steps()[PARAMETERS]);
+        // SAFETY: the caller's promise.
+        unsafe { port.load(at[PARAMETERS], count) }
+    }
+
+    #[inline(always)]
+    unsafe fn write(&self, slots: [usize; 2], tile: &Tile<6>, column: usize, values: [V; 2]) {
+        let ((at, count), step) = (self.sweep.column::<V>(tile, column), self.sweep.steps()[PARAMETERS]);
+        for (slot, value) in slots.into_iter().zip(values) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                Port::output(self.call.args[slot], self.problem.parameters.dtype(), step).store(
+                    at[PARAMETERS],
+                    count,
+                    value,
+                )
+            };
+        }
+    }
+
+    /// `spread` is the variance, or for the backward pass of training the inverse deviation.
+    #[inline(always)]
+    unsafe fn affine(&self, tile: &Tile<6>, column: usize, mean: V, spread: V) -> Affine<V> {
+        let BatchNormProblem { mode, epsilon, activation, dy, y, .. } = self.problem;
+        let inverse_deviation =
+            if *mode == Mode::Backward { spread } else { V::of(1.0) / (spread + V::of(*epsilon)).sqrt() };
+        let has_bias = dy.is_none() || activation.is_some() && y.is_none();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bias = if has_bias { self.read(slot::BIAS, tile, column) } else { V::zero() };
+            Affine { mean, inverse_deviation, gain: self.read(slot::SCALE, tile, column) * inverse_deviation, bias }
+        }
+    }
+
+    unsafe fn read_affines(&self, tile: &Tile<6>, affines: &mut [Affine<V>; COLUMNS]) {
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            for (column, affine) in affines[..tile.columns].iter_mut().enumerate() {
+                *affine = self.affine(
+                    tile,
+                    column,
+                    self.read(slot::MEAN, tile, column),
+                    self.read(slot::SPREAD, tile, column),
+                );
+            }
+        });
+    }
+
+    /// `x - mean`, and the gradient of the value before the activation.
+    #[inline(always)]
+    unsafe fn backward_terms(&self, at: [usize; 6], count: usize, affine: Affine<V>) -> (V, V) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (centred, dy) = (self.ports[X].load(at[X], count) - affine.mean, self.ports[DY].load(at[DY], count));
+            let Some(activation) = self.problem.activation else { return (centred, dy) };
+            let from_output = self.problem.y.is_some();
+            let point =
+                if from_output { self.ports[Y].load(at[Y], count) } else { centred.mul_add(affine.gain, affine.bias) };
+            (centred, gradient(activation, from_output, point, dy))
+        }
+    }
+
+    /// Sets the last two totals to the sums of `term` and of `term * (x - mean)`.
+    ///
+    /// The term is the gradient going backward, and otherwise `x - mean` again.
+    unsafe fn sum<const BACKWARD: bool>(
+        &self,
+        tile: &Tile<6>,
+        points: Range<usize>,
+        totals: &mut [[V; 3]],
+        scratch: &mut Scratch<V>,
+    ) {
+        let (Scratch { sums, affines }, x) = (scratch, self.ports[X]);
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            let zero = V::zero();
+            sums[..tile.columns].fill([Sum::of(zero); 2]);
+            self.sweep.lines::<V>(
+                tile,
+                points,
+                #[inline(always)]
+                |line| {
+                    let (affine, mut plain, mut weighted) = (affines[line.column], zero, zero);
+                    for at in line.offsets() {
+                        let (centred, term) = if BACKWARD {
+                            self.backward_terms(at, line.count, affine)
+                        } else {
+                            let centred = x.load(at[X], line.count) - affine.mean;
+                            (centred, centred)
+                        };
+                        (plain, weighted) = (plain + term, term.mul_add(centred, weighted));
+                    }
+                    sums[line.column][0].add(line.only(plain, zero));
+                    sums[line.column][1].add(line.only(weighted, zero));
+                },
+            );
+            for (totals, sums) in totals.iter_mut().zip(sums) {
+                totals[1] = self.sweep.settle(sums[0].total(), V::add);
+                totals[2] = self.sweep.settle(sums[1].total(), V::add);
+            }
+        });
+    }
+
+    unsafe fn statistics(&self, tile: &Tile<6>, writes: bool, totals: &[[V; 3]], affines: &mut [Affine<V>; COLUMNS]) {
+        let len = self.sweep.len() as f64;
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            for (column, &[guess, sum, squares]) in totals.iter().enumerate() {
+                let miss = sum / V::of(len);
+                let variance = V::zero().max(squares / V::of(len) - miss * miss);
+                let affine = self.affine(tile, column, guess + miss, variance);
+                affines[column] = affine;
+                if writes && self.problem.saves {
+                    self.write([slot::MEAN, slot::SPREAD], tile, column, [affine.mean, affine.inverse_deviation]);
+                }
+                if writes && self.problem.tracks {
+                    let unbiased = variance * V::of(len / (len - 1.0).max(1.0));
+                    self.write([slot::RUNNING_MEAN, slot::RUNNING_VARIANCE], tile, column, [affine.mean, unbiased]);
+                }
+            }
+        });
+    }
+
+    unsafe fn forward(&self, tile: &Tile<6>, points: Range<usize>, affines: &[Affine<V>; COLUMNS]) {
+        let ([x, out, residual, ..], activation, has_residual) =
+            (self.ports, self.problem.activation, self.problem.residual.is_some());
+        // SAFETY: the caller's promise.
+        vectorized!(
+            V,
+            self.sweep.lines::<V>(
+                tile,
+                points,
+                #[inline(always)]
+                |line| unsafe {
+                    let Affine { mean, gain, bias, .. } = affines[line.column];
+                    for at in line.offsets() {
+                        let mut value = (x.load(at[X], line.count) - mean).mul_add(gain, bias);
+                        if has_residual {
+                            value = value + residual.load(at[RESIDUAL], line.count);
+                        }
+                        if let Some(activation) = activation {
+                            value = activate(activation, value);
+                        }
+                        out.store(at[OUT], line.count, value);
+                    }
+                }
+            )
+        );
+    }
+
+    unsafe fn backward(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], affines: &[Affine<V>; COLUMNS]) {
+        let (is_frozen, has_residual) = (self.problem.mode == Mode::BackwardFrozen, self.problem.residual.is_some());
+        let share = -1.0 / self.sweep.len() as f64;
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            if points.start == 0 {
+                for (column, &[_, plain, weighted]) in totals.iter().enumerate() {
+                    self.write(
+                        [slot::DSCALE, slot::DBIAS],
+                        tile,
+                        column,
+                        [weighted * affines[column].inverse_deviation, plain],
+                    );
+                }
+            }
+            self.sweep.lines::<V>(
+                tile,
+                points,
+                #[inline(always)]
+                |line| {
+                    let (affine, [_, plain, weighted]) = (affines[line.column], totals[line.column]);
+                    let offset = plain * V::of(share);
+                    let slope = weighted * V::of(share) * affine.inverse_deviation * affine.inverse_deviation;
+                    for at in line.offsets() {
+                        let (centred, term) = self.backward_terms(at, line.count, affine);
+                        let dx = if is_frozen { term } else { centred.mul_add(slope, term + offset) };
+                        self.ports[OUT].store(at[OUT], line.count, dx * affine.gain);
+                        if has_residual {
+                            self.ports[RESIDUAL].store(at[RESIDUAL], line.count, term);
+                        }
+                    }
+                },
+            );
+        });
+    }
+}
+
+/// Training's totals are a guess at the mean, and the sums of the differences from it and of their squares. The guess,
+/// which all parts make alike, keeps the variance accurate far from zero.
+impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
+    type Scratch = Scratch<V>;
+
+    fn scratch(&self) -> Scratch<V> {
+        vectorized!(V, {
+            let zero = V::zero();
+            let affine = Affine { mean: zero, inverse_deviation: zero, gain: zero, bias: zero };
+            Scratch { sums: [[Sum::of(zero); 2]; COLUMNS], affines: [affine; COLUMNS] }
+        })
+    }
+
+    unsafe fn fold(&self, tile: &Tile<6>, points: Range<usize>, totals: &mut [[V; 3]], scratch: &mut Scratch<V>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.problem.mode {
+                Mode::Inference => {}
+                Mode::Training => {
+                    let sample = self.sweep.line_len::<V>();
+                    scratch.affines[..tile.columns].iter_mut().for_each(|affine| affine.mean = V::zero());
+                    self.sum::<false>(tile, 0..sample, totals, scratch);
+                    for (totals, affine) in totals.iter_mut().zip(&mut scratch.affines) {
+                        affine.mean = totals[1] / V::of(sample as f64);
+                        totals[0] = affine.mean;
+                    }
+                    self.sum::<false>(tile, points, totals, scratch);
+                }
+                Mode::Backward | Mode::BackwardFrozen => {
+                    self.read_affines(tile, &mut scratch.affines);
+                    self.sum::<true>(tile, points, totals, scratch);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn merge(&self, totals: &mut [V; 3], later: &[V; 3]) {
+        (totals[1], totals[2]) = (totals[1] + later[1], totals[2] + later[2]);
+    }
+
+    unsafe fn apply(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.problem.mode {
+                Mode::Training => self.statistics(tile, points.start == 0, totals, &mut scratch.affines),
+                _ => self.read_affines(tile, &mut scratch.affines),
+            }
+            match self.problem.dy {
+                Some(_) => self.backward(tile, points, totals, &scratch.affines),
+                None => self.forward(tile, points, &scratch.affines),
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Local response normalisation.
+//!
+//! A *row* is a stretch of memory: the channels of one pixel, or some pixels of one channel. Rows go through stages
+//! that each lag behind the last, with small rings of scratch between them, so every element is fetched once.
+
+use std::ops::Range;
+
+use super::math::{exp, ln};
+use super::port::{Port, vectors};
+use super::simd::{Isa, Vector, dispatch, vectorized};
+use super::{proposal, split, threads};
+use crate::backend::{Call, Proposal};
+use crate::op::Lrn;
+use crate::op::lrn::{LrnProblem, slot};
+use crate::op::nest::{Axes, Axis, Nest};
+
+/// What the rows of one ring should fit in, when they are of pixels.
+const RING_BYTES: usize = 6 << 10;
+
+// The tensors of the nests.
+const X: usize = 0;
+const DY: usize = 1;
+const OUT: usize = 2;
+
+pub(super) fn propose(isa: Isa, problem: &LrnProblem) -> Proposal {
+    dispatch!(isa, problem.x.dtype(), V => {
+        let rows = Rows::new::<V>(*problem);
+        let workers = rows.items.min(threads::count());
+        proposal(split::seconds(2 * problem.x.len()), workers * rows.scratch_bytes::<V>(), move |call| {
+            // SAFETY: the call matches the problem, and each worker has its own scratch.
+            split::for_items(rows.items, rows.problem.x.len() / rows.items, &|items, worker| unsafe {
+                rows.run::<V>(call, items, call.workspace.plus(worker * rows.scratch_bytes::<V>()).pointer());
+            });
+        })
+    })
+}
+
+struct Rows {
+    problem: LrnProblem,
+    channels: Axis<3>,
+    pixels: Nest<3>,
+    rows_are_pixels: bool,
+    /// How far the window reaches below and above a channel.
+    reach: [usize; 2],
+    /// The most lanes in a row.
+    width: usize,
+    /// The pixels if rows are pixels, and otherwise blocks of `width` pixels.
+    items: usize,
+    /// The rows of a ring, and the elements from one to the next.
+    depth: usize,
+    pitch: usize,
+}
+
+impl Rows {
+    fn new<V: Vector>(problem: LrnProblem) -> Self {
+        let (tensors, channel) = ([&problem.x, problem.dy.as_ref().unwrap_or(&problem.x), &problem.out], Axes::of([1]));
+        let (channels, pixels) = (Nest::new(tensors, channel).innermost(), Nest::new(tensors, channel.others()));
+        let (inner, window) = (pixels.innermost(), problem.lrn.window);
+        let reach = [(window - 1) / 2, window / 2].map(|reach| reach.min(channels.size - 1));
+        let taps = reach[0] + reach[1] + 1;
+        let rows_are_pixels = inner.size == 1 || channels.size > 1 && channels.strides[X] < inner.strides[X];
+        let (width, items, depth, pitch);
+        if rows_are_pixels {
+            // Zeros lie between the rows, for the windows of the first and last channels.
+            (width, items, depth) = (channels.size, pixels.len(), 3);
+            pitch = width.next_multiple_of(V::LANES) + reach[1].next_multiple_of(V::LANES);
+        } else {
+            let fitting = (RING_BYTES / size_of::<V::Real>() / taps).max(V::LANES);
+            width = inner.size.div_ceil(inner.size.div_ceil(fitting)).next_multiple_of(V::LANES);
+            (items, depth, pitch) = (pixels.len() / inner.size * inner.size.div_ceil(width), taps, width);
+        }
+        Self { problem, channels, pixels, rows_are_pixels, reach, width, items, depth, pitch }
+    }
+
+    /// Three rings, and a row before them.
+    fn scratch_bytes<V: Vector>(&self) -> usize {
+        ((3 * self.depth + 1) * self.pitch * size_of::<V::Real>()).next_multiple_of(128)
+    }
+
+    unsafe fn run<V: Vector>(&self, call: &Call, items: Range<usize>, scratch: *mut V::Real) {
+        let inner = self.pixels.innermost();
+        let (lanes, rows) = if self.rows_are_pixels { (self.channels, inner) } else { (inner, self.channels) };
+        let dtype = self.problem.x.dtype();
+        let input = |slot: usize, tensor: usize| Port::<V>::input(call.args[slot], dtype, lanes.strides[tensor]);
+        let ports =
+            [input(slot::X, X), input(slot::DY, DY), Port::output(call.args[slot::OUT], dtype, lanes.strides[OUT])];
+        // SAFETY: the caller's promise.
+        let strip = |start, width, count| unsafe {
+            scratch.cast::<u8>().write_bytes(0, self.scratch_bytes::<V>());
+            self.strip(
+                &ports,
+                start,
+                Axis { size: width, ..lanes },
+                Axis { size: count, ..rows },
+                scratch.add(self.pitch),
+            );
+        };
+        if self.rows_are_pixels {
+            return split::runs(&self.pixels, items).for_each(|(start, count)| strip(start, self.width, count));
+        }
+        let blocks = inner.size.div_ceil(self.width);
+        for item in items {
+            let first = item % blocks * self.width;
+            strip(
+                self.pixels.offsets(item / blocks * inner.size + first),
+                self.width.min(inner.size - first),
+                rows.size,
+            );
+        }
+    }
+
+    /// Takes `rows` of `lanes` through the stages. The rings start as zeros.
+    unsafe fn strip<V: Vector>(
+        &self,
+        [x, dy, out]: &[Port<V>; 3],
+        start: [usize; 3],
+        lanes: Axis<3>,
+        rows: Axis<3>,
+        rings: *mut V::Real,
+    ) {
+        let Self { reach: [below, above], depth, pitch, rows_are_pixels, .. } = *self;
+        let Lrn { window, alpha, beta, k } = self.problem.lrn;
+        let (weight, taps, is_backward) = (alpha / window as f64, below + above + 1, self.problem.dy.is_some());
+        // A lag of one pixel lets stores finish before loads that straddle them.
+        let (second_lag, third_lag) = if rows_are_pixels { (1, 2) } else { (above, above + below) };
+        let tap_pitch = if rows_are_pixels { 1 } else { pitch };
+        let [squares, pulls, scaled] = [0, 1, 2].map(|ring| rings.wrapping_add(ring * depth * pitch));
+        let slot = |ring: *mut V::Real, row: usize| ring.wrapping_add(row % depth * pitch);
+        // A ring of channels holds exactly one window, in some order.
+        let first_tap = |ring, row, reach| if rows_are_pixels { slot(ring, row).wrapping_sub(reach) } else { ring };
+        // SAFETY: rows are within the operands, and each ring's rows have room for whole vectors and their windows.
+        vectorized!(V, unsafe {
+            for step in 0..rows.size + if is_backward { third_lag } else { second_lag } {
+                let (row, to) = (split::stepped(start, rows.strides, step), slot(squares, step));
+                if step < rows.size {
+                    for (lane, count) in vectors::<V>(lanes.size) {
+                        let x = V::select(V::first(count), x.load(row[X] + lane * lanes.strides[X], count), V::zero());
+                        (x * x).store(to.add(lane));
+                    }
+                } else if !rows_are_pixels {
+                    to.write_bytes(0, pitch);
+                }
+
+                let Some(second) = step.checked_sub(second_lag) else { continue };
+                let (row, sums) = (split::stepped(start, rows.strides, second), first_tap(squares, second, below));
+                let (pulls_row, scaled_row) = (slot(pulls, second), slot(scaled, second));
+                if second < rows.size {
+                    for (lane, count) in vectors::<V>(lanes.size) {
+                        let at = split::stepped(row, lanes.strides, lane);
+                        x.prefetch(at[X] + (second_lag + 2) * rows.strides[X]);
+                        out.prefetch(at[OUT] + 2 * rows.strides[OUT]);
+                        let base = window_sum::<V>(sums.add(lane), taps, tap_pitch).mul_add(V::of(weight), V::of(k));
+                        let (inverse, x) = (V::of(1.0) / base, x.load(at[X], count));
+                        let factor = power(inverse, beta);
+                        if is_backward {
+                            dy.prefetch(at[DY] + 2 * rows.strides[DY]);
+                            let direct = dy.load(at[DY], count) * factor;
+                            direct.store(scaled_row.add(lane));
+                            V::select(V::first(count), direct * x * inverse, V::zero()).store(pulls_row.add(lane));
+                        } else {
+                            out.store(at[OUT], count, x * factor);
+                        }
+                    }
+                } else if !rows_are_pixels {
+                    pulls_row.write_bytes(0, pitch);
+                }
+
+                let Some(third) = step.checked_sub(third_lag).filter(|_| is_backward) else { continue };
+                let (row, sums, direct) =
+                    (split::stepped(start, rows.strides, third), first_tap(pulls, third, above), slot(scaled, third));
+                for (lane, count) in vectors::<V>(lanes.size) {
+                    let at = split::stepped(row, lanes.strides, lane);
+                    let pull = window_sum::<V>(sums.add(lane), taps, tap_pitch) * x.load(at[X], count);
+                    out.store(at[OUT], count, pull.mul_add(V::of(-2.0 * beta * weight), V::load(direct.add(lane))));
+                }
+            }
+        });
+    }
+}
+
+#[inline(always)]
+unsafe fn window_sum<V: Vector>(first: *const V::Real, taps: usize, pitch: usize) -> V {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut sum = V::load(first);
+        for tap in 1..taps {
+            sum = sum + V::load(first.add(tap * pitch));
+        }
+        sum
+    }
+}
+
+/// The usual exponents are square roots.
+#[inline(always)]
+fn power<V: Vector>(base: V, exponent: f64) -> V {
+    if exponent == 0.75 || exponent == 0.5 {
+        let root = base.sqrt();
+        if exponent == 0.5 { root } else { root * root.sqrt() }
+    } else if exponent == 1.0 {
+        base
+    } else {
+        exp(ln(base) * V::of(exponent))
+    }
+}

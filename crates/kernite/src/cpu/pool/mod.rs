@@ -1,0 +1,218 @@
+//! Pooling, with lanes across channels.
+//!
+//! The written tensor is cut into tiles that fit the cache. An operand that is not channels-last in the type of the
+//! arithmetic is copied, a tile at a time, to scratch that is; for NCHW that is a transposition in registers.
+
+mod stage;
+mod windows;
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use stage::{Operand, Plane};
+use windows::Work;
+
+use super::simd::{Isa, Vector, dispatch};
+use super::{proposal, split, threads};
+use crate::DType;
+use crate::backend::{Call, Proposal};
+use crate::op::pool::{Direction, PoolKind, PoolProblem, slot};
+use crate::op::window::{Geometry, ImageStrides};
+
+/// What the large tensor's part of a tile should fit in.
+const TILE_BYTES: usize = 128 << 10;
+
+/// The most vectors of channels in a tile.
+const COLUMNS: usize = 32;
+
+// The parts that operands play.
+/// The large tensor that windows are read from.
+const SOURCE: usize = 0;
+const SMALL: usize = 1;
+const INDICES: usize = 2;
+/// The large tensor that windows are written to.
+const TARGET: usize = 3;
+
+/// A box of pixels.
+type Block = [Range<usize>; 3];
+
+pub(super) fn propose(isa: Isa, problem: &PoolProblem) -> Proposal {
+    // Positions in an image are held as floats.
+    let has_positions = matches!(problem.kind, PoolKind::Max { .. }) && problem.direction != Direction::Forward;
+    let dtype = if has_positions && problem.geometry.input_pixels() > 1 << 24 { DType::F64 } else { problem.dtype };
+    dispatch!(isa, dtype, V => {
+        let tiling = Tiling::new::<V>(problem);
+        let (tiles, elements) = (tiling.tiles(), problem.batch * problem.channels * problem.geometry.input_pixels());
+        let bytes = tiling.scratch.iter().sum::<usize>();
+        proposal(split::seconds(elements), tiles.min(threads::count()) * bytes, move |call| {
+            split::for_items(tiles, elements.div_ceil(tiles), &|tiles, worker| {
+                // SAFETY: the call matches the problem, tiles write different elements, and scratch is the worker's.
+                tiles.for_each(|tile| unsafe { tiling.run::<V>(call, tile, worker * bytes) });
+            });
+        })
+    })
+}
+
+struct Tiling {
+    geometry: Geometry,
+    kind: PoolKind,
+    direction: Direction,
+    operands: [Option<Operand>; 4],
+    batch: usize,
+    channels: usize,
+    /// The channels of a whole tile.
+    width: usize,
+    /// The sides of a whole tile, in pixels of the written tensor.
+    sides: [usize; 3],
+    /// The bytes that each operand's part of a tile may take.
+    scratch: [usize; 4],
+}
+
+impl Tiling {
+    fn new<V: Vector>(problem: &PoolProblem) -> Self {
+        let PoolProblem { kind, direction, dtype, mut batch, mut channels, mut geometry, x, y, guide } = *problem;
+        let operand = |slot, dtype, strides| Some(Operand { slot, dtype, strides });
+        let (large, small) = (operand(slot::X, dtype, x), operand(slot::Y, dtype, y));
+        let guide = |dtype| operand(slot::GUIDE, dtype, guide?);
+        let mut operands = match direction {
+            Direction::Forward | Direction::ForwardWithIndices | Direction::Select => {
+                [large, small, guide(DType::I32), None]
+            }
+            Direction::Backward => [guide(dtype).filter(|_| matches!(kind, PoolKind::Max { .. })), small, None, large],
+            Direction::Unpool => [None, small, guide(DType::I32), large],
+        };
+        // Where images follow each other as channels do, lanes may run on through the batch.
+        let continues = |ImageStrides { batch, channel, .. }| channels == 1 || batch == channels * channel;
+        if operands.iter().flatten().all(|operand| continues(operand.strides)) {
+            for Operand { strides, .. } in operands.iter_mut().flatten().filter(|_| channels == 1) {
+                strides.channel = strides.batch;
+            }
+            (batch, channels) = (1, batch * channels);
+        }
+        for axis in (0..3).filter(|&axis| geometry.output[axis] == 1) {
+            geometry.stride[axis] = geometry.window[axis];
+        }
+        let mut tiling =
+            Self { geometry, kind, direction, operands, batch, channels, width: 0, sides: [0; 3], scratch: [0; 4] };
+        tiling.choose_tile::<V>();
+        tiling
+    }
+
+    fn is_backward(&self) -> bool {
+        self.operands[TARGET].is_some()
+    }
+
+    fn written(&self) -> [usize; 3] {
+        if self.is_backward() { self.geometry.input } else { self.geometry.output }
+    }
+
+    /// The most pixels of a tile that each operand has.
+    fn pixels(&self) -> [usize; 4] {
+        let Geometry { input, output, window, stride, .. } = self.geometry;
+        let windows: [usize; 3] = from_fn(|axis| match self.is_backward() {
+            true => (self.sides[axis] + window[axis] - 1).div_ceil(stride[axis]).min(output[axis]),
+            false => self.sides[axis],
+        });
+        let read = (0..3).map(|axis| ((windows[axis] - 1) * stride[axis] + window[axis]).min(input[axis])).product();
+        [read, windows.iter().product(), windows.iter().product(), self.sides.iter().product()]
+    }
+
+    fn choose_tile<V: Vector>(&mut self) {
+        let (size, large) = (size_of::<V::Real>(), if self.is_backward() { TARGET } else { SOURCE });
+        let Geometry { window, stride, .. } = self.geometry;
+        let elements = self.batch * self.channels * self.geometry.input_pixels();
+        let budget = (TILE_BYTES / size).min(elements / split::task_count(elements));
+        let is_channels_last = self.operands[large].is_some_and(|operand| operand.strides.channel == 1);
+        let blocks = self.channels.div_ceil(V::LANES * if is_channels_last { COLUMNS } else { 1 });
+        (self.width, self.sides) =
+            (self.channels.div_ceil(blocks).next_multiple_of(V::LANES).min(self.channels), self.written());
+        for axis in 0..3 {
+            // Neighbouring tiles share the windows on their border, so tiles stay a few windows thick if those overlap.
+            let windows = if stride[axis] < window[axis] { 2 * window[axis].div_ceil(stride[axis]) } else { 1 };
+            let unit = if self.is_backward() { stride[axis].min(budget.max(window[axis])) } else { 1 };
+            let mut units = self.sides[axis].div_ceil(unit);
+            while self.pixels()[large] * self.width > budget && units > windows {
+                units = units.div_ceil(2).max(windows);
+                self.sides[axis] = self.sides[axis].min(units * unit);
+            }
+        }
+        while self.pixels()[large] * self.width > 2 * budget && self.width > V::LANES {
+            self.width = (self.width / 2).next_multiple_of(V::LANES);
+        }
+        // An output may come with a blend, and then needs scratch in any layout.
+        let written = if self.is_backward() { TARGET } else { SMALL };
+        self.scratch = from_fn(|part| match self.operands[part] {
+            Some(operand) if part == written || !operand.is_direct::<V>() => {
+                (self.pixels()[part] * self.width * size).next_multiple_of(128)
+            }
+            _ => 0,
+        });
+    }
+
+    /// The tiles along the batch, the channels and each axis.
+    fn counts(&self) -> [usize; 5] {
+        let along = |axis: usize| self.written()[axis].div_ceil(self.sides[axis]);
+        [self.batch, self.channels.div_ceil(self.width), along(0), along(1), along(2)]
+    }
+
+    fn tiles(&self) -> usize {
+        self.counts().iter().product()
+    }
+
+    /// # Safety
+    /// The call is valid, and the scratch from `scratch_start` is this thread's.
+    unsafe fn run<V: Vector>(&self, call: &Call, mut tile: usize, scratch_start: usize) {
+        let Geometry { input, output, window, stride, pad, .. } = self.geometry;
+        let mut place = self.counts();
+        for count in place.iter_mut().rev() {
+            (*count, tile) = (tile % *count, tile / *count);
+        }
+        let (image, channel) = (place[0], place[1] * self.width);
+        let width = self.width.min(self.channels - channel);
+        let written: Block = from_fn(|axis| {
+            let start = place[axis + 2] * self.sides[axis];
+            start..self.written()[axis].min(start + self.sides[axis])
+        });
+        let windows: Block = from_fn(|axis| match &written[axis] {
+            Range { start, end } if self.is_backward() => {
+                let first = (start + pad[axis] + 1).saturating_sub(window[axis]).div_ceil(stride[axis]);
+                first..(end + pad[axis]).div_ceil(stride[axis]).min(output[axis])
+            }
+            outputs => outputs.clone(),
+        });
+        let has_windows = windows.iter().all(|range| !range.is_empty());
+        let read: Block = from_fn(|axis| {
+            let end = (windows[axis].end - 1) * stride[axis] + window[axis] - pad[axis];
+            (windows[axis].start * stride[axis]).saturating_sub(pad[axis])..end.min(input[axis])
+        });
+
+        let (mut scratch, mut planes) = (call.workspace.plus(scratch_start), [Plane::ABSENT; 4]);
+        let is_written = [false, !self.is_backward(), self.direction == Direction::ForwardWithIndices, true];
+        let blocks = [&read, &windows, &windows, &written];
+        let mut staged = [None, None, None, None];
+        for (part, operand) in self.operands.iter().enumerate() {
+            let Some(operand) = operand.filter(|_| has_windows || part == TARGET) else { continue };
+            let piece = operand.piece::<V>(call, is_written[part], [image, channel, width], blocks[part], scratch);
+            if !is_written[part] {
+                // SAFETY: the block lies within the operand, and fits its scratch.
+                unsafe { piece.fetch() };
+            }
+            (planes[part], scratch) = (piece.plane, scratch.plus(self.scratch[part]));
+            staged[part] = is_written[part].then_some(piece);
+        }
+        let covers =
+            |axis: usize| stride[axis] == window[axis] && output[axis] * stride[axis] >= input[axis] + pad[axis];
+        let accumulates = !(0..3).all(covers);
+        let Self { geometry, kind, direction, .. } = *self;
+        // SAFETY: each plane holds its block.
+        unsafe {
+            if let Some(target) = staged[TARGET].as_ref().filter(|_| accumulates) {
+                target.clear();
+            }
+            if has_windows {
+                Work::<V> { geometry, kind, direction, accumulates, planes, width }.run(&windows, &written);
+            }
+            staged.iter().flatten().for_each(|piece| piece.flush());
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Softmax, and the cross-entropy loss.
+
+use super::math::{Sum, exp, ln};
+use super::port::{Port, load_integer, vectors};
+use super::simd::{Isa, Vector, dispatch, vectorized};
+use super::sweep::{COLUMNS, Sweep, Tile};
+use super::{proposal, split};
+use crate::backend::Proposal;
+use crate::op::softmax::{CrossEntropyProblem, SoftmaxProblem, loss_slot, slot};
+
+// The tensors of the sweep.
+const AT: usize = 0;
+const DY: usize = 1;
+const OUT: usize = 2;
+
+pub(super) fn propose(isa: Isa, problem: &SoftmaxProblem) -> Proposal {
+    dispatch!(isa, problem.at.dtype(), V => plan::<V>(*problem))
+}
+
+fn plan<V: Vector>(SoftmaxProblem { log, axes, at, dy, out }: SoftmaxProblem) -> Proposal {
+    let sweep = Sweep::new::<V>([&at, &dy.unwrap_or(at), &out], axes);
+    proposal(split::seconds(2 * at.len()), 0, move |call| {
+        let (steps, dtype) = (sweep.steps(), at.dtype());
+        let input = |slot: usize, tensor: usize| Port::<V>::input(call.args[slot], dtype, steps[tensor]);
+        let ports = [input(slot::AT, AT), input(slot::DY, DY), Port::output(call.args[slot::OUT], dtype, steps[OUT])];
+        let scratch = || vectorized!(V, [(V::zero(), Sum::of(V::zero())); COLUMNS]);
+        // SAFETY: the call matches the problem, which the sweep was made from.
+        sweep.for_tiles::<V, _>(scratch, |tile, columns| unsafe {
+            match dy {
+                Some(_) => backward(&sweep, tile, &ports, log, columns),
+                None => forward(&sweep, tile, &ports, log, columns),
+            }
+        });
+    })
+}
+
+/// Each column's greatest element and its sum.
+type Columns<V> = [(V, Sum<V>); COLUMNS];
+
+unsafe fn forward<V: Vector>(
+    sweep: &Sweep<3>,
+    tile: &Tile<3>,
+    [x, _, out]: &[Port<V>; 3],
+    log: bool,
+    columns: &mut Columns<V>,
+) {
+    // SAFETY: the caller's promise.
+    vectorized!(V, unsafe {
+        let (zero, lowest) = (V::zero(), V::of(f64::NEG_INFINITY));
+        columns[..tile.columns].fill((lowest, Sum::of(zero)));
+        sweep.lines::<V>(
+            tile,
+            0..sweep.len(),
+            #[inline(always)]
+            |line| {
+                let mut greatest = columns[line.column].0;
+                for at in line.offsets() {
+                    greatest = line.only(x.load(at[AT], line.count), lowest).max(greatest);
+                }
+                columns[line.column].0 = greatest;
+            },
+        );
+        for (greatest, _) in &mut columns[..tile.columns] {
+            *greatest = sweep.settle(*greatest, V::max);
+        }
+        sweep.lines::<V>(
+            tile,
+            0..sweep.len(),
+            #[inline(always)]
+            |line| {
+                let (greatest, mut sum) = (columns[line.column].0, zero);
+                for at in line.offsets() {
+                    sum = sum + exp(x.load(at[AT], line.count) - greatest);
+                }
+                columns[line.column].1.add(line.only(sum, zero));
+            },
+        );
+        for (_, sum) in &mut columns[..tile.columns] {
+            let total = sweep.settle(sum.total(), V::add);
+            sum.rounded = if log { ln(total) } else { V::of(1.0) / total };
+        }
+        sweep.lines::<V>(
+            tile,
+            0..sweep.len(),
+            #[inline(always)]
+            |line| {
+                let (greatest, Sum { rounded: norm, .. }) = columns[line.column];
+                for at in line.offsets() {
+                    let shifted = x.load(at[AT], line.count) - greatest;
+                    out.store(at[OUT], line.count, if log { shifted - norm } else { exp(shifted) * norm });
+                }
+            },
+        );
+    });
+}
+
+unsafe fn backward<V: Vector>(
+    sweep: &Sweep<3>,
+    tile: &Tile<3>,
+    [y, dy, out]: &[Port<V>; 3],
+    log: bool,
+    columns: &mut Columns<V>,
+) {
+    // SAFETY: the caller's promise.
+    vectorized!(V, unsafe {
+        let zero = V::zero();
+        columns[..tile.columns].fill((zero, Sum::of(zero)));
+        sweep.lines::<V>(
+            tile,
+            0..sweep.len(),
+            #[inline(always)]
+            |line| {
+                let mut sum = zero;
+                for at in line.offsets() {
+                    let dy = dy.load(at[DY], line.count);
+                    sum = sum + if log { dy } else { dy * y.load(at[AT], line.count) };
+                }
+                columns[line.column].1.add(line.only(sum, zero));
+            },
+        );
+        for (_, sum) in &mut columns[..tile.columns] {
+            sum.rounded = sweep.settle(sum.total(), V::add);
+        }
+        sweep.lines::<V>(
+            tile,
+            0..sweep.len(),
+            #[inline(always)]
+            |line| {
+                let sum = columns[line.column].1.rounded;
+                for at in line.offsets() {
+                    let (y, dy) = (y.load(at[AT], line.count), dy.load(at[DY], line.count));
+                    out.store(at[OUT], line.count, if log { dy - exp(y) * sum } else { y * (dy - sum) });
+                }
+            },
+        );
+    });
+}
+
+pub(super) fn propose_loss(isa: Isa, problem: &CrossEntropyProblem) -> Proposal {
+    dispatch!(isa, problem.logits.dtype(), V => plan_loss::<V>(*problem))
+}
+
+fn plan_loss<V: Vector>(CrossEntropyProblem { logits, labels, gradient }: CrossEntropyProblem) -> Proposal {
+    let (dtype, batch, classes) = (logits.dtype(), logits.sizes()[0], logits.sizes()[1]);
+    proposal(split::seconds(2 * logits.len()), 0, move |call| {
+        let (from, to) = (logits.strides(), gradient.strides());
+        let x = Port::<V>::input(call.args[loss_slot::LOGITS], dtype, from[1]);
+        let dx = Port::<V>::output(call.args[loss_slot::GRADIENT], dtype, to[1]);
+        let losses = Port::<V>::output(call.args[loss_slot::LOSS], dtype.accumulator(), 1);
+        split::for_items(batch, classes, &|examples, _| {
+            // SAFETY: the call matches the problem, and a label is only followed if it is a class.
+            vectorized!(V, unsafe {
+                let (zero, lowest) = (V::zero(), V::of(f64::NEG_INFINITY));
+                for example in examples {
+                    let label = load_integer(
+                        call.args[loss_slot::LABELS].address,
+                        labels.dtype(),
+                        example * labels.strides()[0],
+                    );
+                    let (row, out_row) = (example * from[0], example * to[0]);
+                    let Some(label) = usize::try_from(label).ok().filter(|&label| label < classes) else {
+                        for (class, count) in vectors::<V>(classes) {
+                            dx.store(out_row + class * to[1], count, zero);
+                        }
+                        losses.store(example, 1, zero);
+                        continue;
+                    };
+                    let (mut greatest, mut sum) = (lowest, Sum::of(zero));
+                    for (class, count) in vectors::<V>(classes) {
+                        greatest =
+                            V::select(V::first(count), x.load(row + class * from[1], count), lowest).max(greatest);
+                    }
+                    let greatest = V::splat(greatest.greatest());
+                    for (class, count) in vectors::<V>(classes) {
+                        sum.add(V::select(V::first(count), exp(x.load(row + class * from[1], count) - greatest), zero));
+                    }
+                    let sum = V::splat(sum.total().sum());
+                    losses.store(example, 1, ln(sum) - (x.load(row + label * from[1], 1) - greatest));
+                    for (class, count) in vectors::<V>(classes) {
+                        let share = exp(x.load(row + class * from[1], count) - greatest) / sum;
+                        let is_label =
+                            V::mask(if (class..class + count).contains(&label) { 1 << (label - class) } else { 0 });
+                        dx.store(out_row + class * to[1], count, V::select(is_label, share - V::of(1.0), share));
+                    }
+                }
+            });
+        });
+    })
+}

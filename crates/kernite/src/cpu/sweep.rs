@@ -1,0 +1,240 @@
+//! The traversal that batch norm, softmax and reductions share: for each kept point, over all reduced points.
+//!
+//! Lanes run *across* neighbouring kept points where those are closer in memory, as for channels-last statistics, and
+//! otherwise *along* the reduced points of one. Kernels see lines of vectors either way.
+
+use std::ops::Range;
+
+use super::simd::{Vector, vectorized};
+use super::split::{self, stepped};
+use super::threads::{self, parallel_for, share};
+use crate::TensorDesc;
+use crate::backend::Address;
+use crate::op::nest::{Axes, Nest};
+
+/// The most vectors that a tile is wide.
+pub(super) const COLUMNS: usize = 64;
+
+/// The most vectors in a line, which kernels fold in registers.
+const LINE: usize = 16;
+
+/// Loops over `N` tensors, of which the first sets the sizes and the order.
+pub(super) struct Sweep<const N: usize> {
+    kept: Nest<N>,
+    reduced: Nest<N>,
+    across: bool,
+    /// The kept points of a whole tile.
+    width: usize,
+    /// Into how many tasks each tile's reduced points are cut, where tiles are too few to share out.
+    parts: usize,
+}
+
+/// Neighbouring kept points that are worked on together.
+#[derive(Clone, Copy)]
+pub(super) struct Tile<const N: usize> {
+    start: [usize; N],
+    width: usize,
+    /// Its vectors of kept points. Along the reduced points there is one, whose lanes all stand for the same point.
+    pub columns: usize,
+}
+
+/// Vectors of `count` lanes that all belong to one column.
+#[derive(Clone, Copy)]
+pub(super) struct Line<const N: usize> {
+    pub column: usize,
+    pub count: usize,
+    start: [usize; N],
+    strides: [usize; N],
+    len: usize,
+}
+
+impl<const N: usize> Line<N> {
+    /// Each tensor's offset, for each vector.
+    #[inline(always)]
+    pub fn offsets(self) -> impl Iterator<Item = [usize; N]> {
+        (0..self.len).map(move |index| stepped(self.start, self.strides, index))
+    }
+
+    /// `value` with `neutral` in the lanes that the line leaves out.
+    #[inline(always)]
+    pub fn only<V: Vector>(self, value: V, neutral: V) -> V {
+        V::select(V::first(self.count), value, neutral)
+    }
+}
+
+impl<const N: usize> Sweep<N> {
+    pub fn new<V: Vector>(tensors: [&TensorDesc; N], axes: Axes) -> Self {
+        let (kept, reduced) = (Nest::new(tensors, axes.others()), Nest::new(tensors, axes));
+        let (outer, inner) = (kept.innermost(), reduced.innermost());
+        let is_nearer = (1..inner.strides[0]).contains(&outer.strides[0]);
+        let across = is_nearer || inner.size < 4.min(outer.size);
+        let width = if across {
+            outer.size.div_ceil(outer.size.div_ceil(COLUMNS * V::LANES)).next_multiple_of(V::LANES)
+        } else {
+            1
+        };
+        let mut sweep = Self { kept, reduced, across, width, parts: 1 };
+        let (tiles, threads) = (sweep.tiles(), threads::count());
+        if !tiles.is_multiple_of(threads) && tiles < 4 * threads {
+            let tasks = split::task_count(tensors[0].len() / tiles);
+            sweep.parts = tasks.min(sweep.len().div_ceil(4 * LINE));
+        }
+        sweep
+    }
+
+    /// The reduced points of each kept one.
+    pub fn len(&self) -> usize {
+        self.reduced.len()
+    }
+
+    /// The reduced points of one line of full length.
+    pub fn line_len<V: Vector>(&self) -> usize {
+        self.len().min(if self.across { LINE } else { LINE * V::LANES })
+    }
+
+    /// The distance between the lanes of each tensor.
+    pub fn steps(&self) -> [usize; N] {
+        if self.across { &self.kept } else { &self.reduced }.innermost().strides
+    }
+
+    fn tiles_per_row(&self) -> usize {
+        self.kept.innermost().size.div_ceil(self.width)
+    }
+
+    fn tiles(&self) -> usize {
+        self.kept.len() / self.kept.innermost().size * self.tiles_per_row()
+    }
+
+    fn tile<V: Vector>(&self, index: usize) -> Tile<N> {
+        if !self.across {
+            return Tile { start: self.kept.offsets(index), width: 1, columns: 1 };
+        }
+        let (row, per_row) = (self.kept.innermost().size, self.tiles_per_row());
+        let first = index % per_row * self.width;
+        let width = self.width.min(row - first);
+        Tile { start: self.kept.offsets(index / per_row * row + first), width, columns: width.div_ceil(V::LANES) }
+    }
+
+    /// The offsets and the number of a column's kept points.
+    #[inline(always)]
+    pub fn column<V: Vector>(&self, tile: &Tile<N>, column: usize) -> ([usize; N], usize) {
+        let first = column * V::LANES;
+        (stepped(tile.start, self.kept.innermost().strides, first), V::LANES.min(tile.width - first))
+    }
+
+    /// Calls `body`, which must be inlined, on the lines that cover `points` of the tile's reduced points.
+    #[inline(always)]
+    pub fn lines<V: Vector>(&self, tile: &Tile<N>, points: Range<usize>, mut body: impl FnMut(Line<N>)) {
+        let (inner, column_strides) = (self.reduced.innermost().strides, self.kept.innermost().strides);
+        let strides = stepped([0; N], inner, if self.across { 1 } else { V::LANES });
+        // A wide tile takes few rows at a time, which keeps the order near to that of memory.
+        let rows = if tile.columns <= 4 { LINE } else { LINE / 4 };
+        for (run, run_len) in split::runs(&self.reduced, points) {
+            let mut done = 0;
+            while done < run_len {
+                let (left, start) = (run_len - done, stepped(stepped(tile.start, run, 1), inner, done));
+                let (len, lanes) = match left / V::LANES {
+                    _ if self.across => (left.min(rows), tile.width),
+                    0 => (1, left),
+                    whole => (whole.min(LINE), V::LANES),
+                };
+                for column in 0..tile.columns {
+                    let (first, column) = (column * V::LANES, column % COLUMNS);
+                    let start = stepped(start, column_strides, first);
+                    body(Line { column, count: V::LANES.min(lanes - first), start, strides, len });
+                }
+                done += if self.across { len } else { len * lanes };
+            }
+        }
+    }
+
+    /// Gives each lane the whole of its kept point's value, where lanes hold parts of it.
+    #[inline(always)]
+    pub fn settle<V: Vector>(&self, mut value: V, combine: impl Fn(V, V) -> V) -> V {
+        if !self.across {
+            for _ in 0..V::LANES.ilog2() {
+                let (even, odd) = value.deinterleave(value);
+                value = combine(even, odd);
+            }
+        }
+        value
+    }
+
+    /// Calls `body` on each tile, in parallel, with scratch that starts as `scratch()` and serves many tiles.
+    pub fn for_tiles<V: Vector, S>(&self, scratch: impl Fn() -> S + Sync, body: impl Fn(&Tile<N>, &mut S) + Sync) {
+        split::for_items(self.tiles(), self.width * self.len(), &|tiles, _| {
+            let mut scratch = scratch();
+            tiles.for_each(|index| body(&self.tile::<V>(index), &mut scratch));
+        });
+    }
+
+    /// The bytes that [`run`](Self::run) needs.
+    pub fn workspace<V: Vector, const K: usize>(&self) -> usize {
+        if self.parts == 1 {
+            0
+        } else {
+            self.tiles() * self.parts * self.width.div_ceil(V::LANES) * size_of::<[V; K]>()
+        }
+    }
+
+    /// Finds each tile's totals, and then has `passes` use them while the tile is still in the cache.
+    ///
+    /// # Safety
+    /// `workspace` has the size that [`workspace`](Self::workspace) gives, and `passes` is valid for this sweep.
+    pub unsafe fn run<V: Vector, const K: usize>(&self, workspace: Address, passes: &impl Passes<V, N, K>) {
+        if self.parts == 1 {
+            // SAFETY: the caller's promise.
+            let both = |tile: &Tile<N>, (totals, scratch): &mut ([[V; K]; COLUMNS], _)| unsafe {
+                passes.fold(tile, 0..self.len(), &mut totals[..tile.columns], scratch);
+                passes.apply(tile, 0..self.len(), &totals[..tile.columns], scratch);
+            };
+            return self.for_tiles::<V, _>(|| vectorized!(V, ([[V::zero(); K]; COLUMNS], passes.scratch())), both);
+        }
+        let (parts, pitch) = (self.parts, self.width.div_ceil(V::LANES));
+        let totals = |task: usize| workspace.pointer::<[V; K]>().wrapping_add(task * pitch);
+        let piece = |task: usize| (self.tile::<V>(task / parts), share(self.len(), parts, task % parts));
+        let tasks = self.tiles() * parts;
+        // SAFETY: each task has its own place in the workspace, and the last pass only reads it.
+        unsafe {
+            parallel_for(tasks, |task, _| {
+                let (tile, points) = piece(task);
+                totals(task).write_bytes(0, pitch);
+                let totals = std::slice::from_raw_parts_mut(totals(task), tile.columns);
+                passes.fold(&tile, points, totals, &mut passes.scratch());
+            });
+            vectorized!(
+                V,
+                for task in (0..tasks).filter(|task| task % parts > 0) {
+                    for column in 0..pitch {
+                        passes.merge(&mut *totals(task - task % parts).add(column), &*totals(task).add(column));
+                    }
+                }
+            );
+            // Each thread goes back through its own tasks, and so starts on what its cache still holds.
+            let run = tasks.div_ceil(threads::count());
+            parallel_for(tasks, |task, _| {
+                let first = task - task % run;
+                let task = (first + run).min(tasks) - 1 - (task - first);
+                let (tile, points) = piece(task);
+                let totals = std::slice::from_raw_parts(totals(task - task % parts), tile.columns);
+                passes.apply(&tile, points, totals, &mut passes.scratch());
+            });
+        }
+    }
+}
+
+/// An operation that needs `K` totals for each kept point. The tiles and points that it gets are within its operands.
+pub(super) trait Passes<V: Vector, const N: usize, const K: usize>: Sync {
+    type Scratch;
+
+    fn scratch(&self) -> Self::Scratch;
+
+    /// Sets the totals of `points`, for each column.
+    unsafe fn fold(&self, tile: &Tile<N>, points: Range<usize>, totals: &mut [[V; K]], scratch: &mut Self::Scratch);
+
+    /// Takes in the totals of later points. It must be inlined.
+    fn merge(&self, totals: &mut [V; K], later: &[V; K]);
+
+    /// Writes the results of `points`, and with the first point those of the tile as a whole.
+    unsafe fn apply(&self, tile: &Tile<N>, points: Range<usize>, totals: &[[V; K]], scratch: &mut Self::Scratch);
+}

@@ -1,0 +1,121 @@
+//! Pooling in every direction.
+
+use kernite::{DType, Result};
+use testkit::reference::Pool;
+use testkit::{Accuracy, Array, Operand, Trial, check};
+
+use crate::shapes;
+
+/// A layer, and the sizes of its input and output.
+fn layer(trial: &mut Trial, is_max: bool) -> (Pool, Vec<usize>, Vec<usize>) {
+    let random = &mut trial.random;
+    let rank = random.pick(&[1, 2, 2, 2, 3]);
+    let (mut x, window, stride, padding);
+    if random.chance(0.45) {
+        x = shapes::image(random, rank);
+        let usual = random.pick(&[[2, 2, 0], [2, 2, 0], [3, 2, 1], [3, 2, 0], [3, 1, 1], [5, 1, 2], [0, 1, 0]]);
+        let [side, steps, pads] = usual.map(|setting| vec![setting; rank]);
+        (window, stride, padding) = (if usual[0] == 0 { x[2..].to_vec() } else { side }, steps, pads);
+    } else {
+        x = [
+            vec![random.size(1..=3), random.pick(&[1, 2, 5, 16, 35, 70])],
+            random.sizes(rank, 1..=[80, 16, 7][rank - 1]),
+        ]
+        .concat();
+        (window, stride) = (random.sizes(rank, 1..=[9, 5, 3][rank - 1]), random.sizes(rank, 1..=4));
+        padding = window.iter().map(|&side| random.size(0..=side - 1)).collect();
+    }
+    (0..rank).for_each(|axis| x[axis + 2] = x[axis + 2].max(window[axis].saturating_sub(2 * padding[axis])));
+    let [ceil, count_padding, propagate_nan] = [0.3, 0.5, 0.6].map(|chance| random.chance(chance));
+    let pool = Pool { is_max, window, stride, padding, ceil, count_padding, propagate_nan };
+    let y = pool.output_sizes(&x);
+    (pool, x, y)
+}
+
+fn awkward_input(trial: &mut Trial, dtype: DType, sizes: &[usize]) -> Result<Operand> {
+    let value = shapes::awkward(&mut trial.random, 1.0);
+    trial.input_from("x", dtype, sizes, value)
+}
+
+/// The positions of some maxima, a few of which are moved: within their window, past it, or off the image.
+fn indices(trial: &mut Trial, pool: &Pool, x: &[usize], y: &[usize]) -> Result<Operand> {
+    let (desc, random) = (trial.desc(DType::I32, y)?, &mut trial.random);
+    let found = pool.indices(&Array::filled(x, 0.0).map(|_| random.real(0.0, 1.0)));
+    let moved = found.map(|at| if random.chance(0.1) { at + random.pick(&[1.0, -1.0, 7.0, 1e9, -1e9]) } else { at });
+    Ok(trial.given("indices", &desc, &moved))
+}
+
+#[test]
+fn forward() {
+    check("pool forward", 120, |trial| {
+        let (is_max, dtype) = (trial.random.chance(0.5), trial.random.float_type());
+        let (pool, x, y) = layer(trial, is_max);
+        let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
+        trial.expect(
+            &y,
+            &pool.forward(&x.values),
+            if is_max { Accuracy::EXACT } else { Accuracy::of_each(dtype, 0.2) },
+        );
+        let operation = pool.operation().forward(&x.desc)?.with_output(&y.desc)?;
+        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.write(&y)));
+        Ok(())
+    });
+}
+
+#[test]
+fn backward() {
+    check("pool backward", 120, |trial| {
+        let (is_max, dtype) = (trial.random.chance(0.5), trial.random.float_type());
+        let (pool, sizes, y) = layer(trial, is_max);
+        let (x, dy) = (awkward_input(trial, dtype, &sizes)?, trial.input("dy", dtype, &y)?);
+        let dx = trial.output("dx", dtype, &sizes)?;
+        trial.expect(
+            &dx,
+            &pool.backward(&x.values, &dy.values),
+            Accuracy::of_largest(dtype, if is_max { 1.0 } else { 0.01 }),
+        );
+        let operation = pool.operation().backward(&x.desc, &dy.desc)?.with_output(&dx.desc)?;
+        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.read(&dy), on.write(&dx)));
+        Ok(())
+    });
+}
+
+#[test]
+fn with_indices() {
+    check("pool with indices", 40, |trial| {
+        let ((pool, x, y), dtype) = (layer(trial, true), trial.random.float_type());
+        let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
+        let operation = pool.operation().with_indices(&x.desc)?.with_output(&y.desc)?;
+        let indices = trial.blank("indices", operation.indices());
+        trial.expect(&y, &pool.forward(&x.values), Accuracy::EXACT);
+        trial.expect(&indices, &pool.indices(&x.values), Accuracy::EXACT);
+        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.write(&y), on.write(&indices)));
+        Ok(())
+    });
+}
+
+#[test]
+fn unpool() {
+    check("unpool", 40, |trial| {
+        let ((pool, x, y), dtype) = (layer(trial, true), trial.random.float_type());
+        let indices = indices(trial, &pool, &x, &y)?;
+        let (y, x) = (trial.input("y", dtype, &y)?, trial.output("x", dtype, &x)?);
+        trial.expect(&x, &pool.unpool(&y.values, &indices.values, x.desc.sizes()), Accuracy::of_largest(dtype, 1.0));
+        let operation = pool.operation().unpool(&y.desc, &indices.desc, &x.desc)?;
+        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&y), on.read(&indices), on.write(&x)));
+        Ok(())
+    });
+}
+
+#[test]
+fn select() {
+    check("pool select", 40, |trial| {
+        let ((pool, x, y), dtype) = (layer(trial, true), trial.random.float_type());
+        let indices = indices(trial, &pool, &x, &y)?;
+        let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
+        trial.expect(&y, &pool.select(&x.values, &indices.values), Accuracy::EXACT);
+        let operation = pool.operation().select(&x.desc, &indices.desc)?.with_output(&y.desc)?;
+        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.read(&indices), on.write(&y)));
+        Ok(())
+    });
+}
