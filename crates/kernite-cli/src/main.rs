@@ -1,7 +1,12 @@
 //! The `kernite` command.
 
 mod bench;
+mod cluster;
 mod devices;
+mod predict;
+mod profile;
+mod time;
+mod train;
 
 use std::io;
 use std::process::ExitCode;
@@ -17,6 +22,12 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 enum Command {
     /// List the devices, and say why a back end is missing
     Devices,
+    /// Train a network, and write its weights, metrics and report to a folder
+    Train(Box<train::Arguments>),
+    /// Say what a trained network sees in pictures
+    Predict(predict::Arguments),
+    /// Time a network's training step or prediction on made-up data
+    Time(time::Arguments),
     /// Time each convolution algorithm on one problem, and check it against f64
     Bench(bench::Arguments),
 }
@@ -24,6 +35,9 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Devices => devices::run(),
+        Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
+        Command::Predict(arguments) => predict::run(&arguments),
+        Command::Time(arguments) => time::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;

@@ -1,1 +1,43 @@
-//! Layers, data, training and prediction for convolutional networks.
+//! Layers, data, training and prediction for convolutional networks, on any of Kernite's devices.
+//!
+//! ```
+//! use kernite::Device;
+//! use kernite_nn::layer::{Conv, Layer, Linear, Pool};
+//! use kernite_nn::{Dataset, Model, Precision, Predictor, Settings, Trainer};
+//!
+//! let (device, data) = (Device::open("auto")?, Dataset::sample()?);
+//! let layers = [Conv::new(8, 3).into(), Layer::relu(), Layer::max_pool(Pool::new(2)), Linear::new(10).into()];
+//! let model = Model::new([1, 28, 28], layers)?;
+//!
+//! let settings = Settings::new().batch_size(32);
+//! let mut trainer = Trainer::new(&device, &model, &model.initial_weights(0), data.train(), &settings)?;
+//! trainer.epoch()?;
+//!
+//! let mut predictor = Predictor::new(&device, &model, &trainer.weights()?, 100, Precision::F32)?;
+//! assert!(predictor.evaluate(data.test())?.accuracy > Some(0.6));
+//! # Ok::<(), kernite_nn::Error>(())
+//! ```
+
+mod data;
+mod error;
+mod exec;
+mod files;
+pub mod layer;
+mod model;
+mod predict;
+mod random;
+pub mod run;
+mod settings;
+mod train;
+mod weights;
+
+pub use data::{Dataset, Examples, Interpolation, Preprocess};
+pub use error::{Error, ErrorKind, Result};
+pub use model::{Blueprint, Loss, Model};
+pub use predict::{Evaluation, Guess, Prediction, Predictor, Verdict};
+pub use settings::{Optimizer, Precision, Schedule, Settings};
+pub use train::{Epoch, LayerProfile, Peers, Progress, State, Trainer};
+pub use weights::{Array, Weights};
+
+/// The channels, height and width of one example. A vector of `n` features is `[n, 1, 1]`.
+pub type Shape = [usize; 3];

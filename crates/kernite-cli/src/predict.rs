@@ -1,0 +1,76 @@
+//! `kernite predict`.
+
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+
+use kernite::Device;
+use kernite_nn::{Blueprint, Guess, Loss, Model, Precision, Prediction, Predictor};
+use serde_json::json;
+
+/// The pictures that are decoded and run together.
+const BATCH: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A run's folder, a timm model's folder or a Hugging Face id
+    #[arg(long)]
+    model: String,
+    /// JPEG, PNG, WebP, GIF or BMP files
+    #[arg(required = true, value_name = "PICTURE")]
+    pictures: Vec<PathBuf>,
+    /// Print one JSON object for each picture
+    #[arg(long)]
+    json: bool,
+    /// Add the model's raw output, such as its logits, to each JSON object
+    #[arg(long, requires = "json")]
+    raw: bool,
+    /// How many classes to list
+    #[arg(long, default_value = "5", value_name = "N")]
+    top: NonZero<usize>,
+    /// auto, cpu, cuda[:N] or opencl[:N]
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// f32, tf32, bf16 or f64
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
+}
+
+pub fn run(arguments: &Arguments) -> crate::Result {
+    let (device, pictures) = (Device::open(&arguments.device)?, &arguments.pictures);
+    let (model, weights) = Blueprint::find(&arguments.model)?.load()?;
+    // Even batches leave the least of the last one empty.
+    let batch = pictures.len().div_ceil(pictures.len().div_ceil(BATCH));
+    let mut predictor = Predictor::new(&device, &model, &weights, batch, arguments.precision)?;
+    let mut unread = 0;
+    for paths in pictures.chunks(batch) {
+        for (path, prediction) in paths.iter().zip(predictor.predict(paths)?) {
+            match prediction {
+                Ok(prediction) => writeln!(io::stdout(), "{}", describe(arguments, &model, path, &prediction))?,
+                Err(error) if pictures.len() == 1 => return Err(error.into()),
+                Err(error) => {
+                    eprintln!("warning: skipping {error}");
+                    unread += 1;
+                }
+            }
+        }
+    }
+    if unread == 0 { Ok(()) } else { Err(format!("{unread} of {} pictures could not be read", pictures.len()).into()) }
+}
+
+fn describe(arguments: &Arguments, model: &Model, path: &Path, prediction: &Prediction) -> String {
+    let top = (model.loss() == Loss::CrossEntropy).then(|| prediction.top(arguments.top.get()));
+    if !arguments.json {
+        let line = |guess: &Guess| format!("\n  {:5.1}%  {}", 100.0 * guess.probability, model.class(guess.index));
+        let error = prediction.squared_error.map(|error| format!("\n  squared error {error:.5}"));
+        return [path.display().to_string()].into_iter().chain(top.iter().flatten().map(line)).chain(error).collect();
+    }
+    let entry = |&Guess { index, probability, .. }: &Guess| json!({ "index": index, "label": model.class(index), "probability": probability });
+    let fields = [
+        ("file", Some(json!(path.to_string_lossy()))),
+        ("top", top.map(|top| top.iter().map(entry).collect())),
+        ("squared_error", prediction.squared_error.map(|error| json!(error))),
+        ("output", arguments.raw.then(|| json!(prediction.output))),
+    ];
+    fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<serde_json::Value>().to_string()
+}

@@ -1,0 +1,181 @@
+//! `kernite train`.
+
+use std::io::{self, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use kernite_nn::run::{Destination, Environment, Metrics, Recipe, Run};
+use kernite_nn::{Optimizer, Precision, Progress, Schedule};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::cluster::{self, Cluster};
+use crate::profile;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub struct Arguments {
+    /// cnn (the default), alexnet, resnet18, resnet50, autoencoder, a TOML file, a run's folder or a Hugging Face id
+    #[arg(long)]
+    model: Option<String>,
+    /// A safetensors file to start from
+    #[arg(long, value_name = "FILE")]
+    weights: Option<PathBuf>,
+    /// A folder of IDX files, or of pictures with a subfolder for each class [default: a sample of Fashion-MNIST]
+    #[arg(long, value_name = "PATH")]
+    data: Option<PathBuf>,
+    /// auto, cpu, cuda[:N] or opencl[:N]
+    #[arg(long, default_value = "auto")]
+    device: String,
+    /// The folder for the run [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Continue the run in --out, with the options that it began with
+    #[arg(long, requires = "out", conflicts_with = "overwrite")]
+    resume: bool,
+    /// Replace the run in --out
+    #[arg(long, requires = "out")]
+    overwrite: bool,
+    /// Passes over the data [default: 5]
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// Examples in a batch, on each process [default: 128, or 32 for pictures]
+    #[arg(long, value_name = "N")]
+    batch_size: Option<usize>,
+    /// Fixes the first weights, the split, the order, the crops and dropout [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// f32 (the default), tf32 or bf16
+    #[arg(long, value_parser = stored_precision)]
+    precision: Option<Precision>,
+    /// adam (the default), adamw, amsgrad, sgd or adadelta
+    #[arg(long)]
+    optimizer: Option<Optimizer>,
+    /// The learning rate [default: 0.001, or 0.01 for sgd and 1 for adadelta; a tenth of that from trained weights]
+    #[arg(long, alias = "lr")]
+    rate: Option<f64>,
+    /// A factor on the last layer's rate [default: 10 where it replaces a trained one, else 1]
+    #[arg(long, value_name = "FACTOR")]
+    head_rate_factor: Option<f64>,
+    /// SGD's momentum [default: 0.9]
+    #[arg(long)]
+    momentum: Option<f64>,
+    /// [default: 0.01 for adamw, else 0]
+    #[arg(long, value_name = "DECAY")]
+    weight_decay: Option<f64>,
+    /// constant (the default), cosine, linear or step:EPOCHS:FACTOR
+    #[arg(long)]
+    schedule: Option<Schedule>,
+    /// Raise the rate from 0 over this long at the start
+    #[arg(long, value_name = "EPOCHS")]
+    warmup: Option<f64>,
+    /// Update the weights once in so many batches
+    #[arg(long, value_name = "N")]
+    accumulate: Option<usize>,
+    /// Layers or blocks to keep as they are, such as conv1,bn1,layer1
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',')]
+    freeze: Option<Vec<String>>,
+    /// The side that pictures are brought to [default: the model's own]
+    #[arg(long, value_name = "PIXELS")]
+    image_size: Option<usize>,
+    /// Train on central crops, with no random crop or flip
+    #[arg(long)]
+    no_augment: bool,
+    /// Print each layer's time, gradient and weight change after each epoch
+    #[arg(long)]
+    profile: bool,
+}
+
+/// A checkpoint holds f32, so a run in f64 could not resume exactly.
+fn stored_precision(text: &str) -> Result<Precision, &'static str> {
+    text.parse().ok().filter(|&precision| precision != Precision::F64).ok_or("expected f32, tf32 or bf16")
+}
+
+impl Arguments {
+    fn destination(&self) -> Destination {
+        match self.out.clone() {
+            Some(folder) if self.resume => Destination::Resume(folder),
+            Some(folder) if self.overwrite => Destination::Overwrite(folder),
+            Some(folder) => Destination::New(folder),
+            None => Destination::Within("runs".into()),
+        }
+    }
+
+    fn recipe(self) -> Recipe {
+        let mut recipe = Recipe::default();
+        macro_rules! copy {
+            ($($option:ident),*) => { $(recipe.$option = self.$option;)* };
+        }
+        copy!(model, weights, data, image_size, epochs, batch_size, seed, precision, optimizer, rate, head_rate_factor);
+        copy!(momentum, weight_decay, schedule, warmup, accumulate, freeze);
+        recipe.augment = self.no_augment.then_some(false);
+        recipe
+    }
+}
+
+pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
+    let (device, destination) = (cluster::open_device(&arguments.device)?, arguments.destination());
+    let speaks = cluster.as_ref().is_none_or(|peers| peers.rank() == 0);
+    let mut environment = Environment::default();
+    (environment.peers, environment.profile) = (cluster, arguments.profile);
+    // A reader that goes away must not end the training.
+    let say = |text: String| drop(speaks.then(|| writeln!(io::stdout(), "{text}")));
+    let mut warn = |warning| drop(speaks.then(|| writeln!(io::stderr(), "warning: {warning}")));
+    let mut run = Run::open(&device, arguments.recipe(), &destination, &environment, &mut warn)?;
+
+    let stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    let folder = run.folder().map(|folder| folder.display().to_string()).unwrap_or_default();
+    let [parameters, trained, tested] =
+        [run.model().parameter_count(), run.data().train().len(), run.data().test().len()]
+            .map(|count| HumanCount(count as u64));
+    say(format!(
+        "Training {parameters} parameters on {} ({}) with {trained} pictures, and {tested} to test on",
+        device.name(),
+        device.model()
+    ));
+
+    let style = ProgressStyle::with_template("{prefix}  [{bar:30}] {human_pos}/{human_len}  {msg}  {eta} left")?
+        .progress_chars("=> ");
+    while let (done, epochs) = run.epochs()
+        && done < epochs
+    {
+        let bar = if speaks { ProgressBar::new(run.data().train().len() as u64) } else { ProgressBar::hidden() };
+        let bar = bar.with_style(style.clone()).with_prefix(format!("epoch {}/{epochs}", done + 1));
+        let mut shown = f64::NAN;
+        let outcome = run.epoch(&mut |&Progress { done, loss, .. }| {
+            if loss != std::mem::replace(&mut shown, loss) {
+                bar.set_message(format!("loss {loss:.4}"));
+            }
+            bar.set_position(done as u64);
+            if stop.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        bar.finish_and_clear();
+        let is_whole = outcome?.is_continue();
+        if let Some(metrics) = run.history().last().filter(|_| is_whole) {
+            say(format!("{}  {}", bar.prefix(), summary(metrics)));
+            if environment.profile {
+                say(profile::table(&run.take_profile()?));
+            }
+        }
+        // Peers may stop only together, which the trainer arranges within an epoch.
+        let stops_alone = environment.peers.is_none() && stop.load(Ordering::Relaxed) && done + 1 < epochs;
+        if !is_whole || stops_alone {
+            let advice =
+                format!("interrupted; the run is saved, and `kernite train --resume --out {folder}` continues it");
+            return if speaks { Err(advice.into()) } else { Ok(()) };
+        }
+    }
+    say(format!("The weights, metrics and report.html are in {folder}"));
+    Ok(())
+}
+
+fn summary(&Metrics { train_loss, test_loss, test_accuracy, images_per_s, .. }: &Metrics) -> String {
+    let test = test_accuracy
+        .map_or(format!("test loss {test_loss:.4}"), |share| format!("test accuracy {:.2}%", 100.0 * share));
+    format!("train loss {train_loss:.4}  {test}  {} images/s", HumanCount(images_per_s.round() as u64))
+}

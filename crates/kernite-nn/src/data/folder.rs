@@ -1,0 +1,124 @@
+//! Folders of pictures, as people have them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::{Dataset, Examples, in_parallel, picture};
+use crate::error::{Result, cannot, ensure, error};
+use crate::random::Random;
+
+/// Files that are meant as pictures, so that one that cannot be read deserves a warning.
+const EXTENSIONS: [&str; 15] =
+    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"];
+const TRAIN_FOLDERS: [&str; 2] = ["train", "training"];
+/// In order of preference.
+const TEST_FOLDERS: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
+const HELD_OUT: f64 = 0.2;
+
+/// The readable pictures of each class. Without labels there is one class, with no name.
+type Classes = BTreeMap<String, Vec<PathBuf>>;
+
+/// What is in a folder, sorted, without hidden files or the folders that archivers and file servers add.
+pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<_> = listed.map_err(cannot("read the folder", folder))?;
+    paths.retain(|path| !name(path).starts_with('.') && !["__MACOSX", "@eaDir"].contains(&&*name(path)));
+    paths.sort();
+    Ok(paths)
+}
+
+pub(super) fn open(
+    folder: &Path,
+    entries: &[PathBuf],
+    is_labelled: bool,
+    seed: u64,
+    warn: &mut dyn FnMut(String),
+) -> Result<Dataset> {
+    let find = |names: &[&str]| {
+        names
+            .iter()
+            .find_map(|wanted| entries.iter().find(|path| path.is_dir() && name(path).eq_ignore_ascii_case(wanted)))
+    };
+    // Alone among other folders, `train` is a class, as in a set of vehicles.
+    let folders = entries.iter().filter(|path| path.is_dir()).count();
+    let (train_folder, test_folder) = match (find(&TRAIN_FOLDERS), find(&TEST_FOLDERS)) {
+        (Some(train), test) if test.is_some() || folders == 1 => (&**train, test),
+        _ => (folder, None),
+    };
+    let mut train = scan(train_folder, is_labelled, warn)?;
+    let test = match test_folder {
+        Some(test_folder) => scan(test_folder, is_labelled, warn)?,
+        None => train.iter_mut().map(|(class, paths)| (class.clone(), hold_out(paths, seed, class))).collect(),
+    };
+    ensure!(Data: test.values().any(|paths| !paths.is_empty()), "{} has too few pictures to hold any out for testing", folder.display());
+    let classes: Vec<_> = train.keys().cloned().collect();
+    let examples = |split: Classes| {
+        let (mut all, mut labels) = (Vec::new(), Vec::new());
+        for (class, paths) in split {
+            let label = classes.binary_search(&class).map_err(|_| {
+                error!(Data, "the class {class:?} is tested on, but {} has no pictures of it", train_folder.display())
+            })?;
+            all.extend(paths);
+            labels.resize(all.len(), label);
+        }
+        Examples::from_files(all).with_labels(&labels)
+    };
+    Ok(Dataset {
+        train: examples(train)?,
+        test: examples(test)?,
+        classes: if is_labelled { classes } else { Vec::new() },
+    })
+}
+
+/// Takes a share of a class away, and leaves at least one picture.
+fn hold_out(paths: &mut Vec<PathBuf>, seed: u64, class: &str) -> Vec<PathBuf> {
+    Random::new(seed, &format!("split {class}")).shuffle(paths);
+    let count = ((paths.len() as f64 * HELD_OUT).round() as usize).max(1).min(paths.len() - 1);
+    let mut held = paths.split_off(paths.len() - count);
+    held.sort();
+    held
+}
+
+fn scan(folder: &Path, is_labelled: bool, warn: &mut dyn FnMut(String)) -> Result<Classes> {
+    let (mut found, mut loose) = (Vec::new(), Vec::new());
+    for entry in entries(folder)? {
+        let mut paths = Vec::new();
+        collect(&entry, &mut HashSet::from_iter(folder.canonicalize().ok()), &mut paths)?;
+        match (is_labelled, entry.is_dir()) {
+            (true, false) => loose.extend(paths),
+            (true, true) if paths.is_empty() => warn(format!("skipping {}: it has no pictures", entry.display())),
+            _ => found
+                .extend(paths.into_iter().map(|path| (if is_labelled { name(&entry) } else { String::new() }, path))),
+        }
+    }
+    ensure!(Data: !found.is_empty() || loose.is_empty(), "the pictures in {} are not in subfolders; a classifier needs one for each class", folder.display());
+    loose.iter().for_each(|path| warn(format!("skipping {}: it is in no class's folder", path.display())));
+
+    let mut classes = Classes::new();
+    let outcomes = in_parallel(&found, |(_, path)| picture::read(path).map(drop));
+    for ((class, path), outcome) in found.into_iter().zip(outcomes) {
+        match outcome {
+            Ok(()) => classes.entry(class).or_default().push(path),
+            Err(error) => warn(format!("skipping {error}")),
+        }
+    }
+    ensure!(Data: !classes.is_empty(), "{} has neither IDX files nor pictures that can be read", folder.display());
+    Ok(classes)
+}
+
+/// Adds the pictures at or under `path`. `seen` keeps a link from leading round in a circle.
+fn collect(path: &Path, seen: &mut HashSet<PathBuf>, pictures: &mut Vec<PathBuf>) -> Result<()> {
+    if !path.is_dir() {
+        let is_picture =
+            path.extension().is_some_and(|found| EXTENSIONS.iter().any(|known| found.eq_ignore_ascii_case(known)));
+        pictures.extend(is_picture.then(|| path.to_owned()));
+    } else if seen.insert(path.canonicalize().map_err(cannot("read the folder", path))?) {
+        entries(path)?.iter().try_for_each(|entry| collect(entry, seen, pictures))?;
+    }
+    Ok(())
+}
+
+fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into()
+}

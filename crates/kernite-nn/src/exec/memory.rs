@@ -1,0 +1,169 @@
+//! Shared handles to device memory, and a pool that reuses it once the last handle is gone.
+
+use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use kernite::op::{Binary, BinaryFn, Convert, Fill};
+use kernite::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut, bf16};
+
+use crate::Result;
+
+const IN_BOUNDS: &str = "a slot lies within its buffer";
+const UNSHARED: &str = "no operation reads a buffer that it writes";
+
+/// A gapless tensor within a flat buffer. Clones share the memory.
+#[derive(Clone)]
+pub(crate) struct Slot {
+    buffer: Arc<RwLock<Tensor>>,
+    offset: usize,
+    pub desc: TensorDesc,
+}
+
+pub(crate) struct Reading<'a>(RwLockReadGuard<'a, Tensor>, &'a Slot);
+pub(crate) struct Writing<'a>(RwLockWriteGuard<'a, Tensor>, &'a Slot);
+
+impl Slot {
+    pub fn zeros(device: &Device, dtype: DType, sizes: &[usize]) -> Result<Self> {
+        let desc = TensorDesc::new(dtype, sizes)?;
+        let buffer = Tensor::zeros(device, &desc.reshape(&[desc.len()])?)?;
+        Ok(Self { buffer: Arc::new(buffer.into()), offset: 0, desc })
+    }
+
+    pub fn holding<T: Element>(device: &Device, sizes: &[usize], values: &[T]) -> Result<Self> {
+        let slot = Self::zeros(device, T::DTYPE, sizes)?;
+        slot.store(values)?;
+        Ok(slot)
+    }
+
+    /// The indices `0..count`.
+    pub fn counting(device: &Device, count: usize) -> Result<Self> {
+        Self::holding(device, &[count], &(0..count as i32).collect::<Vec<_>>())
+    }
+
+    /// The same memory under another description.
+    pub fn seen_as(&self, desc: TensorDesc) -> Self {
+        Self { desc, ..self.clone() }
+    }
+
+    /// A row-major part, from `offset` elements into the memory.
+    pub fn part(&self, offset: usize, sizes: &[usize]) -> Result<Self> {
+        Ok(Self { offset: self.offset + offset, ..self.seen_as(TensorDesc::new(self.desc.dtype(), sizes)?) })
+    }
+
+    /// The memory as a row-major matrix of so many rows.
+    pub fn rows(&self, rows: usize) -> Result<Self> {
+        self.part(0, &[rows, self.desc.len() / rows])
+    }
+
+    pub fn read(&self) -> Reading<'_> {
+        Reading(self.buffer.try_read().expect(UNSHARED), self)
+    }
+
+    pub fn write(&self) -> Writing<'_> {
+        Writing(self.buffer.try_write().expect(UNSHARED), self)
+    }
+
+    /// Copies from the host to the start of the memory.
+    pub fn store<T: Element>(&self, values: &[T]) -> Result<()> {
+        Ok(self.part(0, &[values.len()])?.write().view().write(values)?)
+    }
+
+    /// As [`store`](Self::store), into any floating-point type.
+    pub fn upload(&self, values: &[f32]) -> Result<()> {
+        match self.desc.dtype() {
+            DType::F64 => self.store(&values.iter().copied().map(f64::from).collect::<Vec<_>>()),
+            DType::BF16 => self.store(&values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>()),
+            _ => self.store(values),
+        }
+    }
+
+    /// The elements in the order of the memory.
+    pub fn load<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.rows(1)?.read().view().to_vec()?)
+    }
+
+    /// As [`load`](Self::load), from any floating-point type.
+    pub fn download(&self) -> Result<Vec<f32>> {
+        Ok(match self.desc.dtype() {
+            DType::F64 => self.load::<f64>()?.into_iter().map(|value| value as f32).collect(),
+            DType::BF16 => self.load()?.into_iter().map(bf16::to_f32).collect(),
+            _ => self.load()?,
+        })
+    }
+
+    /// Queues `self = alpha * source + beta * self`, between any types and layouts.
+    pub fn blend(&self, source: &Self, alpha: f64, beta: f64) -> Result<()> {
+        let plan = self.device().plan(&Convert::new(&source.desc, &self.desc)?)?;
+        Ok(plan.run(source.read().view(), self.write().view().blend(alpha, beta))?)
+    }
+
+    /// Queues `self += addend`, which may be integers and may broadcast.
+    pub fn add(&self, addend: &Self) -> Result<()> {
+        let plan = self.device().plan(&Binary::new(BinaryFn::Add, &self.desc, &addend.desc, &self.desc)?)?;
+        Ok(plan.run_in_place(self.write().view(), addend.read().view())?)
+    }
+
+    /// Queues `self = 0`.
+    pub fn clear(&self) -> Result<()> {
+        Ok(self.device().plan(&Fill::new(&self.desc, 0.0)?)?.run(self.write().view())?)
+    }
+
+    fn device(&self) -> Device {
+        self.read().0.device().clone()
+    }
+}
+
+impl Reading<'_> {
+    pub fn view(&self) -> View<'_> {
+        self.0.view().part(&self.1.desc, self.1.offset).expect(IN_BOUNDS)
+    }
+}
+
+impl Writing<'_> {
+    pub fn view(&mut self) -> ViewMut<'_> {
+        self.0.view_mut().part(&self.1.desc, self.1.offset).expect(IN_BOUNDS)
+    }
+
+    /// This slot and others that follow it in the same buffer, all at once.
+    pub fn with(&mut self, later: &[Slot]) -> Vec<ViewMut<'_>> {
+        let (mut rest, mut start, mut views) = (self.0.view_mut(), 0, Vec::new());
+        for slot in [self.1].into_iter().chain(later) {
+            let end = slot.offset + slot.desc.len();
+            let (head, tail) = rest.split_at(0, end - start).expect(IN_BOUNDS);
+            views.push(head.part(&slot.desc, slot.offset - start).expect(IN_BOUNDS));
+            (rest, start) = (tail, end);
+        }
+        views
+    }
+
+    /// This slot and one that follows it in the same buffer.
+    pub fn and(&mut self, later: &Slot) -> (ViewMut<'_>, ViewMut<'_>) {
+        <[_; 2]>::try_from(self.with(std::slice::from_ref(later))).expect("one view for each slot").into()
+    }
+}
+
+/// Buffers for what lives no longer than a pass. Recordings that never run at once may share a pool.
+pub(crate) struct Pool {
+    device: Device,
+    buffers: Vec<Slot>,
+}
+
+impl Pool {
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), buffers: Vec::new() }
+    }
+
+    /// A slot with any contents, which is the caller's until its last clone is dropped.
+    pub fn take(&mut self, desc: &TensorDesc) -> Result<Slot> {
+        // A small tensor that lives long must not hold a large buffer.
+        let fits = |buffer: &&Slot| {
+            buffer.desc.dtype() == desc.dtype() && (desc.len()..=4 * desc.len()).contains(&buffer.desc.len())
+        };
+        let free = self.buffers.iter().filter(|slot| Arc::strong_count(&slot.buffer) == 1);
+        if let Some(buffer) = free.filter(fits).min_by_key(|buffer| buffer.desc.len()) {
+            return Ok(buffer.seen_as(*desc));
+        }
+        let buffer = Slot::zeros(&self.device, desc.dtype(), &[desc.len()])?;
+        self.buffers.push(buffer.clone());
+        Ok(buffer.seen_as(*desc))
+    }
+}

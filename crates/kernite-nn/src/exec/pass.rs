@@ -1,0 +1,160 @@
+//! One forward pass through the stages, and the backward pass that it leaves behind.
+
+use std::collections::HashMap;
+
+use kernite::op::ConvFused;
+use kernite::{Device, PackedFilter, Plan};
+
+use super::{Parameters, Pool, Slot, Stage};
+use crate::layer::Kind;
+use crate::model::{Graph, image_desc};
+use crate::{Precision, Result, Shape};
+
+/// Filters in their plans' own form, by the stage's output.
+pub(crate) type Packed = HashMap<usize, (Plan<ConvFused>, PackedFilter)>;
+
+pub(crate) enum Mode<'a> {
+    /// With the random state of each dropout layer, by its output.
+    Training(&'a HashMap<usize, Slot>),
+    /// The first pass, which cannot be recorded, packs the filters.
+    Predicting(&'a mut Packed),
+}
+
+/// Turns the gradient of a stage's output, which it may overwrite, into those of its inputs and parameters.
+pub(super) type Backward<'a> = Box<dyn FnOnce(&mut Pass<'a>, Slot) -> Result<()> + 'a>;
+
+/// The backward step of each stage that needs one. It holds the buffers that those read.
+#[derive(Default)]
+pub(crate) struct Tape<'a>(HashMap<usize, Backward<'a>>);
+
+impl Tape<'_> {
+    pub fn has(&self, stage: &Stage<'_>) -> bool {
+        self.0.contains_key(&stage.output)
+    }
+}
+
+pub(crate) struct Pass<'a> {
+    pub(super) device: &'a Device,
+    pub(super) graph: &'a Graph,
+    pub(super) parameters: &'a Parameters,
+    pub(super) precision: Precision,
+    pub(super) mode: Mode<'a>,
+    pub(super) pool: &'a mut Pool,
+    pub(super) batch: usize,
+    /// The values that a later stage will read.
+    values: HashMap<usize, Slot>,
+    /// Where the maxima were, by the pool's output.
+    pub(super) indices: HashMap<usize, Slot>,
+    /// Whether each value depends on something that learns.
+    wanted: Vec<bool>,
+    /// No two share memory, so each may be changed in place.
+    gradients: HashMap<usize, Slot>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        device: &'a Device,
+        graph: &'a Graph,
+        parameters: &'a Parameters,
+        precision: Precision,
+        mode: Mode<'a>,
+        pool: &'a mut Pool,
+        input: Slot,
+    ) -> Self {
+        let mut wanted = vec![false; graph.last().output + 1];
+        for node in &graph.nodes {
+            wanted[node.output] = node.learns() || node.reads().any(|value| wanted[value]);
+        }
+        let (batch, indices, gradients) = (input.desc.sizes()[0], HashMap::new(), HashMap::new());
+        Self {
+            device,
+            graph,
+            parameters,
+            precision,
+            mode,
+            pool,
+            batch,
+            values: [(0, input)].into(),
+            indices,
+            wanted,
+            gradients,
+        }
+    }
+
+    /// Runs the stage at `index`, after those before it.
+    pub fn forward(&mut self, stages: &[Stage<'a>], index: usize, tape: &mut Tape<'a>) -> Result<()> {
+        let stage = stages[index];
+        let (x, addend) = (self.values[&stage.input].clone(), stage.addend.map(|value| self.values[&value].clone()));
+        self.values.retain(|&value, _| stages[index + 1..].iter().flat_map(Stage::reads).any(|read| read == value));
+        let result = match &stage.node.kind {
+            Kind::Conv(conv) => self.conv(stage, Some(conv), x, addend),
+            Kind::Linear(_) => self.conv(stage, None, x, addend),
+            Kind::ConvTranspose(conv) => self.transposed_conv(stage, conv, x),
+            Kind::BatchNorm(norm) => self.batch_norm(stage, norm, x, addend),
+            Kind::Lrn(lrn) => self.lrn(stage, lrn.operation(), x),
+            Kind::Unpool {} => self.unpool(stage, x),
+            Kind::Upsample { factor } => self.upsample(stage, factor.0, x),
+            Kind::Dropout { probability } => self.dropout(stage, *probability, x),
+            Kind::Flatten {} | Kind::Reshape { .. } => self.reshape(stage, x),
+            Kind::Softmax {} => self.softmax(stage, x),
+            Kind::Custom(custom) => self.custom(stage, &**custom, x),
+            kind => match (kind.pool(), kind.activation(), addend) {
+                (Some(pool), ..) => self.pooling(stage, pool, x),
+                (_, Some(activation), _) => self.activation(stage, activation, x),
+                (.., addend) => self.sum(stage, x, addend.expect("a residual is all that is left")),
+            },
+        };
+        let (y, backward) = result.map_err(|error| error.within(stage.node))?;
+        self.values.insert(stage.output, y);
+        if self.wanted[stage.output] {
+            tape.0.insert(stage.output, backward);
+        }
+        Ok(())
+    }
+
+    /// The model's output, after the last stage.
+    pub fn output(&mut self) -> Slot {
+        self.values.remove(&self.graph.last().output).expect("the last stage has run")
+    }
+
+    /// The gradient that has reached a stage, after the backward steps of those after it.
+    pub fn incoming(&self, stage: &Stage<'a>) -> Option<Slot> {
+        self.gradients.get(&stage.output).cloned()
+    }
+
+    pub fn backward(&mut self, stage: &Stage<'a>, tape: &mut Tape<'a>) -> Result<()> {
+        match (tape.0.remove(&stage.output), self.gradients.remove(&stage.output)) {
+            (Some(backward), Some(dy)) => backward(self, dy).map_err(|error| error.within(stage.node)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Room for a batch of this shape.
+    pub(super) fn fresh(&mut self, shape: Shape) -> Result<Slot> {
+        self.pool.take(&image_desc(self.precision.dtype(), self.batch, shape)?)
+    }
+
+    pub(super) fn wants(&self, value: usize) -> bool {
+        self.wanted[value]
+    }
+
+    /// Where to write a gradient of `value`, and the `beta` that keeps what other readers have written there.
+    pub(super) fn target(&mut self, value: usize) -> Result<(Slot, f64)> {
+        if let Some(gradient) = self.gradients.get(&value) {
+            return Ok((gradient.clone(), 1.0));
+        }
+        let gradient = self.fresh(if value == 0 { self.graph.nodes[0].from } else { self.graph.maker(value).to })?;
+        self.gradients.insert(value, gradient.clone());
+        Ok((gradient, 0.0))
+    }
+
+    /// Makes `gradient` that of `value`, or adds it to the one that is there.
+    pub(super) fn hand_on(&mut self, value: usize, gradient: Slot) -> Result<()> {
+        match self.gradients.get(&value) {
+            Some(sum) => return sum.add(&gradient),
+            None if self.wanted[value] => drop(self.gradients.insert(value, gradient)),
+            None => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! Models: layers checked against each other, and where they come from.
+
+mod blueprint;
+mod fold;
+mod graph;
+mod hub;
+mod text;
+mod timm;
+mod zoo;
+
+pub use blueprint::Blueprint;
+pub(crate) use fold::folded;
+pub(crate) use graph::{Graph, Node, image_desc};
+
+use crate::error::{Result, ensure, error};
+use crate::layer::{Layer, Role};
+use crate::settings::{named, not_negative};
+use crate::weights::BATCH_COUNT;
+use crate::{Preprocess, Shape, Weights};
+
+/// The names of a model's two files in a folder.
+pub(crate) const DESCRIPTION_FILE: &str = "model.toml";
+pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+
+named! {
+    /// What training minimises. Both are means over the batch.
+    Loss, "loss" {
+        /// Softmax cross-entropy between the outputs and each example's label.
+        #[default]
+        CrossEntropy = "cross-entropy",
+        /// The mean squared difference from each example's target, which is its input unless it has another.
+        SquaredError = "squared-error",
+    }
+}
+
+/// A sequence of layers whose shapes fit, with its loss and the preparation of its input. It holds no weights.
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub(crate) input: Shape,
+    layers: Vec<Layer>,
+    pub(crate) graph: Graph,
+    pub(crate) loss: Loss,
+    pub(crate) preprocess: Preprocess,
+    classes: Vec<String>,
+}
+
+impl Model {
+    /// A classifier of inputs of this shape. A layer that does not fit is an error that names it.
+    pub fn new(input: Shape, layers: impl IntoIterator<Item = Layer>) -> Result<Self> {
+        let layers: Vec<_> = layers.into_iter().collect();
+        let graph = Graph::new(input, &layers)?;
+        Ok(Self { input, layers, graph, loss: Loss::default(), preprocess: Preprocess::default(), classes: Vec::new() })
+    }
+
+    /// Trains it for another loss.
+    #[must_use]
+    pub fn with_loss(self, loss: Loss) -> Self {
+        Self { loss, ..self }
+    }
+
+    /// Says how pictures become inputs.
+    pub fn with_preprocess(self, preprocess: Preprocess) -> Result<Self> {
+        preprocess.check(self.input[0])?;
+        Ok(Self { preprocess, ..self })
+    }
+
+    /// Names the outputs. Those past the last name go by their numbers.
+    pub fn with_classes(self, classes: Vec<String>) -> Result<Self> {
+        self.check_classes(classes.len())?;
+        Ok(Self { classes, ..self })
+    }
+
+    /// Freezes the layer or block of this name: see [`Layer::frozen`].
+    pub fn freeze(&mut self, name: &str) -> Result<()> {
+        self.named(name)?.for_each(|node| node.tuning.frozen = Some(true));
+        Ok(())
+    }
+
+    /// Multiplies the learning rate of the layer or block of this name.
+    pub fn scale_rate(&mut self, name: &str, factor: f64) -> Result<()> {
+        not_negative("the rate factor", factor)?;
+        self.named(name)?.for_each(|node| *node.tuning.rate_factor.get_or_insert(1.0) *= factor);
+        Ok(())
+    }
+
+    /// The shape of one input.
+    pub fn input(&self) -> Shape {
+        self.input
+    }
+
+    /// The shape of one output.
+    pub fn output(&self) -> Shape {
+        self.graph.last().to
+    }
+
+    /// What training minimises.
+    pub fn loss(&self) -> Loss {
+        self.loss
+    }
+
+    /// The name of the class with this index.
+    pub fn class(&self, index: usize) -> String {
+        self.classes.get(index).cloned().unwrap_or_else(|| index.to_string())
+    }
+
+    /// How many values it learns, frozen ones included.
+    pub fn parameter_count(&self) -> usize {
+        self.graph
+            .parameters()
+            .filter(|parameter| parameter.role != Role::Statistic)
+            .map(|parameter| parameter.len())
+            .sum()
+    }
+
+    /// Weights drawn as PyTorch draws them, from a generator that is the same on every machine.
+    pub fn initial_weights(&self, seed: u64) -> Weights {
+        Weights(self.graph.parameters().map(|parameter| (parameter.name.clone(), parameter.draw(seed))).collect())
+    }
+
+    /// Refuses weights that lack an array, or have one too many, since those are another model's.
+    pub(crate) fn check_weights(&self, weights: &Weights) -> Result<()> {
+        self.graph
+            .parameters()
+            .try_for_each(|parameter| weights.values(&parameter.name, &parameter.sizes).map(drop))?;
+        let is_used = |name: &str| name.ends_with(BATCH_COUNT) || self.graph.parameters().any(|used| used.name == name);
+        let unused = weights.iter().find(|(name, _)| !is_used(name));
+        unused.map_or(Ok(()), |(name, _)| Err(error!(Model, "the weights have {name}, but no layer of the model does")))
+    }
+
+    /// Refuses an output that is not a score for each of `classes`.
+    pub(crate) fn check_classes(&self, classes: usize) -> Result<()> {
+        let last = self.graph.last();
+        ensure!(
+            Model: last.to[1..] == [1, 1] && last.to[0] >= classes,
+            "{last} gives {:?}, but cross-entropy needs a score for each of {classes} classes", last.to
+        );
+        Ok(())
+    }
+
+    /// The last layer that has weights.
+    pub(crate) fn head(&self) -> Option<&Node> {
+        self.graph.nodes.iter().rfind(|node| !node.parameters.is_empty())
+    }
+
+    fn named<'a>(&'a mut self, name: &'a str) -> Result<impl Iterator<Item = &'a mut Node>> {
+        let is_named = move |node: &Node| {
+            node.name.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        if !self.graph.nodes.iter().any(is_named) {
+            let learned = self.graph.nodes.iter().filter(|node| !node.parameters.is_empty());
+            let mut known: Vec<_> = learned.filter_map(|node| node.name.split('.').next()).collect();
+            known.dedup();
+            return Err(error!(Settings, "no layer is named {name:?}; the model has {}", known.join(", ")));
+        }
+        Ok(self.graph.nodes.iter_mut().filter(move |node| is_named(node)))
+    }
+}

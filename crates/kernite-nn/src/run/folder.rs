@@ -1,0 +1,122 @@
+//! The folder of a run, which one process holds at a time.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Result, cannot, ensure, error};
+use crate::files;
+use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
+
+pub(super) const RECIPE_FILE: &str = "run.json";
+pub(super) const CHECKPOINT_FILE: &str = "checkpoint.safetensors";
+pub(super) const METRICS_FILE: &str = "metrics.jsonl";
+pub(super) const REPORT_FILE: &str = "report.html";
+const LOCK_FILE: &str = ".lock";
+
+/// In the order of removal, so that no crash leaves a new run with an old checkpoint.
+const FILES: [&str; 6] = [CHECKPOINT_FILE, WEIGHTS_FILE, METRICS_FILE, REPORT_FILE, RECIPE_FILE, DESCRIPTION_FILE];
+
+/// Where a run goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Destination {
+    /// A new folder within this one, numbered after those that are there.
+    Within(PathBuf),
+    /// This folder, unless it holds a run.
+    New(PathBuf),
+    /// This folder, in place of any run that it holds.
+    Overwrite(PathBuf),
+    /// The run in this folder, from its last checkpoint.
+    Resume(PathBuf),
+}
+
+#[derive(Debug)]
+pub(super) struct Folder {
+    path: PathBuf,
+    /// The system frees it however the process ends.
+    _lock: File,
+}
+
+impl Folder {
+    /// Refuses a destination before the slow work. Only the folder of a run to resume is taken now.
+    pub fn inspect(destination: &Destination) -> Result<Option<Self>> {
+        match destination {
+            Destination::New(path) => check_vacant(path).map(|()| None),
+            Destination::Resume(path) => {
+                ensure!(Settings: path.join(RECIPE_FILE).exists(), "{} has no run to resume", path.display());
+                Self::lock(path.clone()).map(Some)
+            }
+            Destination::Within(_) | Destination::Overwrite(_) => Ok(None),
+        }
+    }
+
+    /// The folder, ready to be written. `held` is what [`inspect`](Self::inspect) gave.
+    pub fn claim(destination: &Destination, held: Option<Self>) -> Result<Self> {
+        let (Destination::Within(path)
+        | Destination::New(path)
+        | Destination::Overwrite(path)
+        | Destination::Resume(path)) = destination;
+        fs::create_dir_all(path).map_err(cannot("create the folder", path))?;
+        let path = if matches!(destination, Destination::Within(_)) { numbered(path)? } else { path.clone() };
+        let folder = held.map_or_else(|| Self::lock(path), Ok)?;
+        match destination {
+            Destination::Overwrite(_) => {
+                let mut present = FILES.map(|name| folder.file(name)).into_iter().filter(|file| file.exists());
+                present.try_for_each(|file| fs::remove_file(&file).map_err(cannot("remove", &file)))?;
+            }
+            Destination::New(path) => check_vacant(path)?,
+            Destination::Within(_) | Destination::Resume(_) => {}
+        }
+        Ok(folder)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    /// Nothing, if the file is not there.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let file = self.file(name);
+        let bytes = if file.exists() { files::read(&file)? } else { return Ok(Vec::new()) };
+        ensure!(Io: !bytes.is_empty(), "{} is empty", file.display());
+        Ok(bytes)
+    }
+
+    fn lock(path: PathBuf) -> Result<Self> {
+        let lock = File::create(path.join(LOCK_FILE)).map_err(cannot("write to the folder", &path))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(error!(Io, "another run is using {}", path.display())),
+            // Some network file systems have no locks, which is no reason to refuse them.
+            _ => Ok(Self { path, _lock: lock }),
+        }
+    }
+}
+
+fn check_vacant(path: &Path) -> Result<()> {
+    FILES.into_iter().find(|name| path.join(name).exists()).map_or(Ok(()), |name| {
+        Err(error!(
+            Settings,
+            "{} already has a {name}; pass --resume to continue its run or --overwrite to replace it",
+            path.display()
+        ))
+    })
+}
+
+fn numbered(parent: &Path) -> Result<PathBuf> {
+    let entries = fs::read_dir(parent).map_err(cannot("read the folder", parent))?;
+    let last = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<u32>().ok()).max();
+    let mut number = u64::from(last.unwrap_or(0));
+    loop {
+        number += 1;
+        let path = parent.join(number.to_string());
+        match fs::create_dir(&path) {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            outcome => return outcome.map_err(cannot("create the folder", &path)).map(|()| path.clone()),
+        }
+    }
+}

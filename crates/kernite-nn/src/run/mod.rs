@@ -1,0 +1,242 @@
+//! A training run in a folder, with its metrics, checkpoints and report. This is `kernite train`.
+
+mod chart;
+mod checkpoint;
+mod folder;
+mod recipe;
+mod report;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+
+use kernite::Device;
+use serde::{Deserialize, Serialize};
+
+pub use folder::Destination;
+pub use recipe::Recipe;
+
+use self::checkpoint::Checkpoint;
+use self::folder::{CHECKPOINT_FILE, Folder, METRICS_FILE, RECIPE_FILE, REPORT_FILE};
+use crate::error::{Result, ensure, error};
+use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
+use crate::train::share;
+use crate::{
+    Blueprint, Dataset, LayerProfile, Model, Peers, Predictor, Progress, Settings, State, Trainer, Weights, files,
+};
+
+/// One line of `metrics.jsonl`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// From 1.
+    pub epoch: usize,
+    /// The mean loss over the epoch's training examples.
+    pub train_loss: f64,
+    /// The mean loss on the held-out examples, after the epoch.
+    pub test_loss: f64,
+    /// From 0 to 1, for a classifier.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test_accuracy: Option<f64>,
+    /// Training alone, without compiling, testing or saving.
+    pub images_per_s: f64,
+}
+
+/// What a run is made with, beside what decides its result.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Environment {
+    /// See [`Settings::peers`]. Rank 0 alone tests, and reads and writes the folder.
+    pub peers: Option<Arc<dyn Peers>>,
+    /// See [`Settings::profile`].
+    pub profile: bool,
+}
+
+/// A run that has passed every check, and holds its folder.
+#[derive(Debug)]
+pub struct Run {
+    device: Device,
+    recipe: Recipe,
+    settings: Settings,
+    data: Dataset,
+    model: Model,
+    trainer: Trainer,
+    /// On rank 0.
+    folder: Option<Folder>,
+    history: Vec<Metrics>,
+    fingerprint: String,
+    epochs_done: usize,
+}
+
+impl Run {
+    /// Reads the data and the model, compiles the step, and only then writes to the folder.
+    pub fn open(
+        device: &Device,
+        recipe: Recipe,
+        destination: &Destination,
+        environment: &Environment,
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Self> {
+        let peers = environment.peers.as_deref();
+        let (is_writer, processes) = peers.map_or((true, 1), |peers| (peers.rank() == 0, peers.count()));
+        let mut folder = if is_writer { Folder::inspect(destination)? } else { None };
+        let stored = |name: &str| share(peers, || folder.as_ref().map_or(Ok(Vec::new()), |folder| folder.read(name)));
+        let (mut recipe, mut resumed) = (recipe.anchored(), None);
+        if let Destination::Resume(path) = destination {
+            let in_file = |name: &'static str| move |error: crate::Error| error.within(path.join(name).display());
+            recipe = recipe
+                .continuing(&Recipe::from_bytes(&stored(RECIPE_FILE)?, processes).map_err(in_file(RECIPE_FILE))?)?;
+            // A run that stopped within its first epoch has no checkpoint, and starts again.
+            if let bytes @ [_, ..] = &stored(CHECKPOINT_FILE)?[..] {
+                let blueprint = Blueprint::from_toml(&String::from_utf8_lossy(&stored(DESCRIPTION_FILE)?));
+                resumed = Some((
+                    blueprint.map_err(in_file(DESCRIPTION_FILE))?,
+                    Checkpoint::from_bytes(bytes).map_err(in_file(CHECKPOINT_FILE))?,
+                ));
+            }
+        }
+        recipe.settings().check()?;
+
+        let (data, mut model, weights) = match &resumed {
+            Some((blueprint, checkpoint)) => {
+                (recipe.data(blueprint, warn)?, blueprint.described()?, checkpoint.state.weights.clone())
+            }
+            None => recipe.begin(warn)?,
+        };
+        recipe.adjust(&mut model)?;
+        data.test().check(&model)?;
+        let settings =
+            environment.peers.iter().cloned().fold(recipe.settings().profile(environment.profile), Settings::peers);
+        let fingerprint = data.fingerprint();
+        let on_rank_0 = share(peers, || Ok(fingerprint.clone().into()))?;
+        ensure!(Data: on_rank_0 == fingerprint.as_bytes(), "rank {} has other data than rank 0", settings.rank().0);
+        let mut trainer = Trainer::new(device, &model, &weights, data.train(), &settings)?;
+        let mut history = Vec::new();
+        if let Some((_, checkpoint)) = resumed {
+            ensure!(Data: checkpoint.fingerprint == fingerprint, "the data has changed since the run began, so it cannot go on");
+            trainer.restore(&checkpoint.state)?;
+            history = checkpoint.history;
+        }
+
+        if is_writer {
+            let claimed = Folder::claim(destination, folder.take())?;
+            let folder = folder.insert(claimed);
+            files::replace(&folder.file(DESCRIPTION_FILE), model.to_toml()?.as_bytes())?;
+            files::replace(&folder.file(RECIPE_FILE), &recipe.to_bytes(processes)?)?;
+        }
+        let epochs_done = history.len();
+        Ok(Self {
+            device: device.clone(),
+            recipe,
+            settings,
+            data,
+            model,
+            trainer,
+            folder,
+            history,
+            fingerprint,
+            epochs_done,
+        })
+    }
+
+    /// The folder, on rank 0.
+    pub fn folder(&self) -> Option<&Path> {
+        self.folder.as_ref().map(Folder::path)
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The data.
+    pub fn data(&self) -> &Dataset {
+        &self.data
+    }
+
+    /// The epochs that are done, and how many there are to be.
+    pub fn epochs(&self) -> (usize, usize) {
+        (self.epochs_done, self.recipe.epoch_count())
+    }
+
+    /// The metrics of each finished epoch, on rank 0.
+    pub fn history(&self) -> &[Metrics] {
+        &self.history
+    }
+
+    /// See [`Trainer::take_profile`].
+    pub fn take_profile(&mut self) -> Result<Vec<LayerProfile>> {
+        self.trainer.take_profile()
+    }
+
+    /// Trains to the end of the epoch, tests, and writes every file. If `watch` breaks, it saves a checkpoint and does too.
+    ///
+    /// After an error the folder still has its last good checkpoint.
+    pub fn epoch(&mut self, watch: &mut dyn FnMut(&Progress) -> ControlFlow<()>) -> Result<ControlFlow<()>> {
+        self.train_and_save(watch).map_err(|error| match &self.folder {
+            Some(folder) if folder.file(CHECKPOINT_FILE).exists() => crate::Error::new(
+                error.kind(),
+                format_args!("{error}. The last good checkpoint is still in {}", folder.path().display()),
+            ),
+            _ => error,
+        })
+    }
+
+    fn train_and_save(&mut self, watch: &mut dyn FnMut(&Progress) -> ControlFlow<()>) -> Result<ControlFlow<()>> {
+        let (epoch, state) = (self.trainer.epoch_with(watch)?, self.trainer.state()?);
+        check_finite(&state, self.epochs_done + 1)?;
+        if let Some(folder) = &self.folder {
+            let mut history = self.history.clone();
+            if let Some(epoch) = epoch {
+                let batch = self.settings.batch_size.min(self.data.test().len());
+                let mut predictor =
+                    Predictor::new(&self.device, &self.model, &state.weights, batch, self.settings.precision)?;
+                let test = predictor.evaluate(self.data.test())?;
+                let number = self.epochs_done + 1;
+                ensure!(Diverged: test.loss.is_finite(), "the test loss became {} in epoch {number}; a lower rate may help", test.loss);
+                history.push(Metrics {
+                    epoch: number,
+                    train_loss: epoch.loss,
+                    test_loss: test.loss,
+                    test_accuracy: test.accuracy,
+                    images_per_s: epoch.examples_per_second,
+                });
+                let report = report::page(self, &history, &test, &predictor)?;
+                state.weights.save(folder.file(WEIGHTS_FILE))?;
+                files::replace(&folder.file(METRICS_FILE), lines(&history)?.as_bytes())?;
+                files::replace(&folder.file(REPORT_FILE), report.as_bytes())?;
+            }
+            // Last, so that an epoch with a checkpoint has all its other files.
+            let checkpoint = Checkpoint { state, history, fingerprint: self.fingerprint.clone() };
+            files::replace(&folder.file(CHECKPOINT_FILE), &checkpoint.to_bytes()?)?;
+            self.history = checkpoint.history;
+        }
+        self.epochs_done += usize::from(epoch.is_some());
+        Ok(epoch.map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(())))
+    }
+}
+
+/// The last update of an epoch can ruin the weights with no loss to show it.
+fn check_finite(state: &State, epoch: usize) -> Result<()> {
+    let mut arrays = [&state.weights].into_iter().chain(&state.moments).flat_map(Weights::iter);
+    let ruined = arrays.find(|(_, array)| !array.values().iter().all(|value| value.is_finite()));
+    ruined.map_or(Ok(()), |(name, _)| {
+        Err(error!(Diverged, "{name} became NaN or infinite in epoch {epoch}; a lower rate may help"))
+    })
+}
+
+fn lines(history: &[Metrics]) -> Result<String> {
+    history.iter().map(|metrics| Ok(to_json(metrics)? + "\n")).collect()
+}
+
+fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|cause| error!(Io, "cannot write JSON: {cause}"))
+}
+
+/// Reads JSON whose `version` must be this one, which is checked before the rest.
+fn from_json<T: serde::de::DeserializeOwned>(text: &[u8], version: u64) -> Result<T> {
+    let damaged = |cause| error!(Settings, "the file is damaged: {cause}");
+    let value: serde_json::Value = serde_json::from_slice(text).map_err(damaged)?;
+    ensure!(Settings: value["version"] == version, "version is {}, but this release reads version {version}", value["version"]);
+    serde_json::from_value(value).map_err(damaged)
+}

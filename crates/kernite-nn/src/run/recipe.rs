@@ -1,0 +1,169 @@
+//! The options that decide a run's result, their defaults, and `run.json`.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{from_json, to_json};
+use crate::error::{Result, ensure, error};
+use crate::{Blueprint, Dataset, Model, Optimizer, Precision, Schedule, Settings, Weights};
+
+const VERSION: u64 = 1;
+const DEFAULT_MODEL: &str = "cnn";
+const DEFAULT_EPOCHS: usize = 5;
+/// Trained layers start this much slower than usual, and a new last layer this much faster than they.
+const FINE_TUNING: f64 = 10.0;
+
+/// The options of `kernite train`. What is left as `None` takes its default, or on resuming the value that it had.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Recipe {
+    /// See [`Blueprint::find`]. The default is `cnn`.
+    pub model: Option<String>,
+    /// A safetensors file to start from.
+    pub weights: Option<PathBuf>,
+    /// See [`Dataset::open`]. The default is [`Dataset::sample`].
+    pub data: Option<PathBuf>,
+    /// The side that pictures are brought to.
+    pub image_size: Option<usize>,
+    /// 5 by default.
+    pub epochs: Option<usize>,
+    /// By default 128 for examples in memory that fit the model, and otherwise 32.
+    pub batch_size: Option<usize>,
+    /// 0 by default.
+    pub seed: Option<u64>,
+    /// See [`Settings::precision`].
+    pub precision: Option<Precision>,
+    /// See [`Settings::optimizer`].
+    pub optimizer: Option<Optimizer>,
+    /// By default the optimiser's usual rate, or a tenth of it from trained weights.
+    pub rate: Option<f64>,
+    /// A factor on the rate of the last layer with weights: by default 10 if that layer replaces a trained one.
+    pub head_rate_factor: Option<f64>,
+    /// See [`Settings::momentum`].
+    pub momentum: Option<f64>,
+    /// See [`Settings::weight_decay`].
+    pub weight_decay: Option<f64>,
+    /// See [`Settings::schedule`].
+    pub schedule: Option<Schedule>,
+    /// See [`Settings::warmup`].
+    pub warmup: Option<f64>,
+    /// See [`Settings::accumulate`].
+    pub accumulate: Option<usize>,
+    /// The layers and blocks to freeze.
+    pub freeze: Option<Vec<String>>,
+    /// See [`Settings::augment`].
+    pub augment: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct File {
+    version: u64,
+    processes: usize,
+    options: Recipe,
+}
+
+impl Recipe {
+    /// The model that it names.
+    pub fn blueprint(&self) -> Result<Blueprint> {
+        let blueprint = Blueprint::find(self.model.as_deref().unwrap_or(DEFAULT_MODEL))?;
+        self.weights.iter().try_fold(blueprint, Blueprint::with_weights)
+    }
+
+    /// The trainer's settings.
+    pub fn settings(&self) -> Settings {
+        fn with<T>(settings: Settings, option: Option<T>, set: fn(Settings, T) -> Settings) -> Settings {
+            option.into_iter().fold(settings, set)
+        }
+        let mut settings = Settings::new().schedule(self.schedule.unwrap_or_default(), self.epoch_count());
+        settings = with(settings, self.batch_size, Settings::batch_size);
+        settings = with(settings, self.seed, Settings::seed);
+        settings = with(settings, self.precision, Settings::precision);
+        settings = with(settings, self.optimizer, Settings::optimizer);
+        settings = with(settings, self.rate, Settings::rate);
+        settings = with(settings, self.momentum, Settings::momentum);
+        settings = with(settings, self.weight_decay, Settings::weight_decay);
+        settings = with(settings, self.warmup, Settings::warmup);
+        settings = with(settings, self.accumulate, Settings::accumulate);
+        with(settings, self.augment, Settings::augment)
+    }
+
+    pub(super) fn epoch_count(&self) -> usize {
+        self.epochs.unwrap_or(DEFAULT_EPOCHS)
+    }
+
+    /// With paths that mean the same from any working folder.
+    pub(super) fn anchored(self) -> Self {
+        let anchor = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        let is_path = |model: &String| Path::new(model).exists() && Blueprint::built_in(model).is_none();
+        let model =
+            self.model.map(|model| if is_path(&model) { anchor(model.into()).display().to_string() } else { model });
+        Self { model, weights: self.weights.map(anchor), data: self.data.map(anchor), ..self }
+    }
+
+    pub(super) fn data(&self, blueprint: &Blueprint, warn: &mut dyn FnMut(String)) -> Result<Dataset> {
+        self.data
+            .as_ref()
+            .map_or_else(Dataset::sample, |path| Dataset::open(path, blueprint.loss(), self.seed.unwrap_or(0), warn))
+    }
+
+    /// What a new run starts from. The defaults are filled in, so that a resumed run never depends on them.
+    pub(super) fn begin(&mut self, warn: &mut dyn FnMut(String)) -> Result<(Dataset, Model, Weights)> {
+        let blueprint = self.blueprint()?;
+        let (data, slowdown) = (self.data(&blueprint, warn)?, if blueprint.is_trained() { FINE_TUNING } else { 1.0 });
+        let usual = Settings::new();
+        let (model, weights, has_new_head) =
+            blueprint.fit_head(&data, self.image_size, *self.seed.get_or_insert(usual.seed))?;
+        self.model.get_or_insert(DEFAULT_MODEL.into());
+        self.epochs.get_or_insert(DEFAULT_EPOCHS);
+        self.batch_size.get_or_insert(if data.train().shape() == Some(model.input) { usual.batch_size } else { 32 });
+        self.precision.get_or_insert(usual.precision);
+        self.rate.get_or_insert(self.optimizer.get_or_insert(usual.optimizer).usual_rate() / slowdown);
+        self.head_rate_factor.get_or_insert(if has_new_head { FINE_TUNING } else { 1.0 });
+        self.momentum.get_or_insert(usual.momentum);
+        self.schedule.get_or_insert_default();
+        self.warmup.get_or_insert_default();
+        self.accumulate.get_or_insert(usual.accumulate);
+        self.augment.get_or_insert(usual.augment);
+        Ok((data, model, weights))
+    }
+
+    pub(super) fn adjust(&self, model: &mut Model) -> Result<()> {
+        if let Some((head, factor)) = model.head().map(|head| head.name.clone()).zip(self.head_rate_factor) {
+            model.scale_rate(&head, factor)?;
+        }
+        self.freeze.iter().flatten().try_for_each(|name| model.freeze(name.trim()))
+    }
+
+    /// The stored recipe, which this one may only give more epochs, or the new place of its data.
+    pub(super) fn continuing(self, stored: &Self) -> Result<Self> {
+        let (given, kept) = (Self { epochs: None, data: None, ..self.clone() }.options(), stored.options());
+        if let Some((name, value)) = given.iter().find(|(name, value)| kept.get(*name) != Some(value)) {
+            let (flag, old) = (name.replace('_', "-"), kept.get(name).map_or("none".into(), Value::to_string));
+            return Err(error!(
+                Settings,
+                "{flag} is {value}, but the run began with {old}; a resumed run keeps its options"
+            ));
+        }
+        Ok(Self { epochs: self.epochs.or(stored.epochs), data: self.data.or(stored.data.clone()), ..stored.clone() })
+    }
+
+    /// Those that are set.
+    pub(super) fn options(&self) -> serde_json::Map<String, Value> {
+        let Ok(Value::Object(mut options)) = serde_json::to_value(self) else { return Default::default() };
+        options.retain(|_, value| !value.is_null());
+        options
+    }
+
+    pub(super) fn to_bytes(&self, processes: usize) -> Result<Vec<u8>> {
+        Ok((to_json(&File { version: VERSION, processes, options: self.clone() })? + "\n").into())
+    }
+
+    pub(super) fn from_bytes(bytes: &[u8], processes: usize) -> Result<Self> {
+        let file: File = from_json(bytes, VERSION)?;
+        ensure!(Settings: file.processes == processes, "the run began with {} processes, but now has {processes}", file.processes);
+        Ok(file.options)
+    }
+}
