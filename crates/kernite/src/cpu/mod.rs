@@ -4,6 +4,7 @@
 
 mod activation;
 mod batch_norm;
+pub(crate) mod custom;
 mod dropout;
 mod gather;
 mod host;
@@ -54,6 +55,7 @@ impl Backend for Cpu {
 
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
             Problem::CrossEntropy(problem) => only("cross-entropy", softmax::propose_loss(isa, problem)),
+            Problem::Custom(problem) => only("custom", custom::propose(isa, problem)),
             Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
             Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
             Problem::Lrn(problem) => only("lrn", lrn::propose(isa, problem)),

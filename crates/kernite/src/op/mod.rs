@@ -43,6 +43,7 @@ pub(crate) enum Problem {
     BatchNorm(batch_norm::BatchNormProblem),
     Conv(conv::ConvProblem),
     CrossEntropy(softmax::CrossEntropyProblem),
+    Custom(std::sync::Arc<crate::custom::CustomProblem>),
     Dropout(dropout::DropoutProblem),
     Gather(gather::GatherProblem),
     Lrn(lrn::LrnProblem),

@@ -167,6 +167,10 @@ impl<O> Plan<O> {
         self.core.choice().map_or(Ok(std::time::Duration::ZERO), time)
     }
 
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.core.spec
+    }
+
     pub(crate) fn launch(&self, launch: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
         self.core.launch(launch, operands)
     }

@@ -4,6 +4,7 @@ mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
 mod conv;
+mod custom;
 mod fold;
 mod lrn;
 mod map;
@@ -52,6 +53,7 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
         Problem::MatMul(problem) => conv::matmul_bids(problem, context),
         Problem::BatchNorm(problem) => batch_norm::bids(problem, context),
         Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
+        Problem::Custom(problem) => custom::bids(&problem.kernel),
         Problem::Dropout(problem) => training::dropout_bids(problem, context),
         Problem::Gather(problem) => training::gather_bids(problem, context),
         Problem::Lrn(problem) => lrn::bids(problem, context),

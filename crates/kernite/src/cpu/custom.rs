@@ -1,0 +1,72 @@
+//! Running the Rust body of a custom operation.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::simd::{Isa, dispatch, vectorized};
+use super::threads::parallel_for;
+use crate::Element;
+use crate::backend::{Call, Kernel, MAX_SLOTS, Proposal, Queue};
+use crate::custom::CustomProblem;
+use crate::error::{Result, ensure, error};
+use crate::op::spec::Operand;
+
+/// What the CPU body of a custom operation is given: its tensors as slices, and the device's threads and vectors.
+pub struct Host<'a> {
+    operands: &'a [Operand],
+    call: &'a Call,
+    isa: Isa,
+    is_taken: [Cell<bool>; MAX_SLOTS],
+}
+
+impl Host<'_> {
+    /// The span of the input `name`, as it lies in memory.
+    pub fn input<T: Element>(&self, name: &str) -> Result<&[T]> {
+        let (slot, len) = self.find::<T>(name, false)?;
+        // SAFETY: the run checked the view, which is borrowed for as long as `self` lives.
+        Ok(unsafe { std::slice::from_raw_parts(self.call.args[slot].address.pointer(), len) })
+    }
+
+    /// The span of the output `name`. A run can take each output once.
+    #[expect(clippy::mut_from_ref, reason = "each output is handed out once")]
+    pub fn output<T: Element>(&self, name: &str) -> Result<&mut [T]> {
+        let (slot, len) = self.find::<T>(name, true)?;
+        ensure!(!self.is_taken[slot].replace(true), "the output {name} is taken twice");
+        // SAFETY: as above; the view is a unique borrow, and this is the only slice of it.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.call.args[slot].address.pointer(), len) })
+    }
+
+    /// Calls `body` on each of `parts`, spread over the device's threads. It allocates nothing.
+    ///
+    /// Mark `body`, and what it calls, `#[inline(always)]`, and it is compiled for the processor's widest vectors.
+    pub fn parallel<I: ExactSizeIterator + Send>(&self, parts: I, body: impl Fn(I::Item) + Sync) {
+        let (isa, body, count, parts) = (self.isa, &body, parts.len(), Mutex::new(parts));
+        parallel_for(count, |_, _| {
+            let Some(part) = parts.lock().unwrap_or_else(PoisonError::into_inner).next() else { return };
+            dispatch!(isa, f32, V => vectorized!(V, body(part)))
+        });
+    }
+
+    fn find<T: Element>(&self, name: &str, is_output: bool) -> Result<(usize, usize)> {
+        let slot = self.operands.iter().position(|operand| operand.name == name && operand.is_output() == is_output);
+        let kind = if is_output { "output" } else { "input" };
+        let slot = slot.ok_or_else(|| error!(InvalidArgument, "the kernel has no {kind} named {name}"))?;
+        let desc = &self.operands[slot].desc;
+        ensure!(desc.dtype() == T::DTYPE, "{name} is {desc}, but the CPU body takes it as {}", T::DTYPE);
+        Ok((slot, desc.span()))
+    }
+}
+
+struct Body(Isa, Arc<CustomProblem>);
+
+impl Kernel for Body {
+    unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
+        let Self(isa, problem) = self;
+        (problem.on_cpu)(&Host { operands: &problem.kernel.operands, call, isa: *isa, is_taken: Default::default() })
+    }
+}
+
+/// The only engine needs no estimate.
+pub(super) fn propose(isa: Isa, problem: &Arc<CustomProblem>) -> Proposal {
+    Proposal { seconds: 0.0, pack_seconds: 0.0, workspace: 0, packed: 0, kernel: Arc::new(Body(isa, problem.clone())) }
+}

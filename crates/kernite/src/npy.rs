@@ -1,0 +1,111 @@
+//! NumPy's `.npy` format.
+
+use crate::error::{Result, ensure, error};
+use crate::{DType, Device, Element, Tensor, TensorDesc, View, f16};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+const QUOTES: [char; 2] = ['\'', '"'];
+const NATIVE_ORDER: char = if cfg!(target_endian = "little") { '<' } else { '>' };
+const CODES: [(&str, DType); 6] = [
+    ("f2", DType::F16),
+    ("f4", DType::F32),
+    ("f8", DType::F64),
+    ("u1", DType::U8),
+    ("i4", DType::I32),
+    ("i8", DType::I64),
+];
+
+impl Tensor {
+    /// Reads the bytes of a `.npy` file, in C or Fortran order and in either byte order. The layout is the file's.
+    ///
+    /// The payload must have exactly the length that the header implies, which is checked before any allocation.
+    pub fn from_npy(device: &Device, file: &[u8]) -> Result<Self> {
+        let (header, payload) = split(file)?;
+        let code = field(header, "descr", &[',', '}'])?.trim_matches(QUOTES);
+        let known = CODES.iter().find(|(known, _)| code.strip_prefix(['<', '>', '|', '=']) == Some(known));
+        let &(_, dtype) = known.ok_or_else(|| {
+            error!(Unsupported, "the .npy type is {code:?}; expected float16, float32, float64, uint8, int32 or int64")
+        })?;
+        let shape = field(header, "shape", &[')'])?.trim_start_matches('(');
+        let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
+        let sizes: Vec<usize> = (sizes.map(|size| size.trim_end_matches('L').parse()).collect::<Result<_, _>>())
+            .map_err(|_| error!(InvalidArgument, "the .npy shape is ({shape}); expected sizes of 0 or more"))?;
+        let desc = match field(header, "fortran_order", &[',', '}'])? {
+            "False" => TensorDesc::new(dtype, &sizes)?,
+            "True" => reversed(&reversed(&TensorDesc::new(dtype, &sizes)?)?.contiguous())?,
+            _ => return Err(error!(InvalidArgument, "the .npy header's fortran_order is neither True nor False")),
+        };
+        Self::from_payload(device, &desc, payload, code.starts_with(['<', '>']) && !code.starts_with(NATIVE_ORDER))
+    }
+
+    /// A gapless tensor from its bytes in memory order, which `is_swapped` if each element's are to be reversed.
+    pub(crate) fn from_payload(device: &Device, desc: &TensorDesc, payload: &[u8], is_swapped: bool) -> Result<Self> {
+        let (given, needed) = (payload.len(), desc.span_bytes());
+        ensure!(
+            given == needed,
+            "the payload has {given} bytes, but {}{:?} takes {needed}",
+            desc.dtype(),
+            desc.sizes()
+        );
+        let mut payload = std::borrow::Cow::Borrowed(payload);
+        if is_swapped {
+            payload.to_mut().chunks_mut(desc.dtype().size()).for_each(<[u8]>::reverse);
+        }
+        let mut tensor = Self::zeros(device, desc)?;
+        tensor.view_mut().write_bytes(device.stream(), &payload)?;
+        Ok(tensor)
+    }
+}
+
+impl View<'_> {
+    /// The bytes of a `.npy` file: in Fortran order if the view is laid out so, and otherwise in C order.
+    pub fn to_npy(&self) -> Result<Vec<u8>> {
+        let (desc, dtype) = (self.desc(), self.desc().dtype());
+        let code = CODES.iter().find(|&&(_, known)| known == dtype);
+        let (code, _) = code.ok_or_else(|| error!(Unsupported, ".npy has no {dtype}; convert it first"))?;
+        let is_fortran = !desc.is_contiguous() && reversed(desc)?.is_contiguous();
+        let shape: String = desc.sizes().iter().map(|size| format!("{size}, ")).collect();
+        let order = if is_fortran { "True" } else { "False" };
+        let header = format!("{{'descr': '{NATIVE_ORDER}{code}', 'fortran_order': {order}, 'shape': ({shape})}}");
+        // The payload starts on a multiple of 64 bytes, after the magic, the version, this length and a line feed.
+        let length = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
+        let header = format!("{header:<0$}\n", length - 1);
+        let mut file = [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat();
+
+        fn append<T: Element>(file: &mut Vec<u8>, view: &View<'_>) -> Result<()> {
+            view.to_vec::<T>().map(|values| file.extend_from_slice(bytemuck::cast_slice(&values)))
+        }
+        let append = match dtype {
+            DType::F16 => append::<f16>,
+            DType::F32 => append::<f32>,
+            DType::F64 => append::<f64>,
+            DType::U8 => append::<u8>,
+            DType::I32 => append::<i32>,
+            _ => append::<i64>,
+        };
+        append(&mut file, &if is_fortran { self.part(&reversed(desc)?, 0)? } else { *self })?;
+        Ok(file)
+    }
+}
+
+fn reversed(desc: &TensorDesc) -> Result<TensorDesc> {
+    desc.permute(&Vec::from_iter((0..desc.rank()).rev()))
+}
+
+/// The header's text, and the payload.
+fn split(file: &[u8]) -> Result<(&str, &[u8])> {
+    let (length, rest) = match file.strip_prefix(MAGIC) {
+        Some(&[1, 0, a, b, ref rest @ ..]) => (u32::from_le_bytes([a, b, 0, 0]), rest),
+        Some(&[2 | 3, 0, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]), rest),
+        _ => return Err(error!(InvalidArgument, "these bytes do not start as a .npy file of version 1, 2 or 3 does")),
+    };
+    let parts = rest.split_at_checked(length as usize);
+    let (header, payload) = parts.ok_or_else(|| error!(InvalidArgument, "the .npy file ends within its header"))?;
+    Ok((str::from_utf8(header).map_err(|_| error!(InvalidArgument, "the .npy header is not text"))?, payload))
+}
+
+/// The value of `key` in the header's dictionary, up to one of `ends`.
+fn field<'a>(header: &'a str, key: &str, ends: &[char]) -> Result<&'a str> {
+    let value = || header.split_once(key)?.1.strip_prefix(QUOTES)?.trim_start().strip_prefix(':')?.split_once(ends);
+    value().map(|(value, _)| value.trim()).ok_or_else(|| error!(InvalidArgument, "the .npy header has no {key}"))
+}
