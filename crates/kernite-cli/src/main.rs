@@ -5,6 +5,7 @@ mod cluster;
 mod devices;
 mod predict;
 mod profile;
+mod simulate;
 mod time;
 mod train;
 
@@ -30,6 +31,8 @@ enum Command {
     Time(time::Arguments),
     /// Time each convolution algorithm on one problem, and check it against f64
     Bench(bench::Arguments),
+    /// Simulate a network of spiking cells, and write its spikes, probes and report to a folder
+    Simulate(simulate::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Predict(arguments) => predict::run(&arguments),
         Command::Time(arguments) => time::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        Command::Simulate(arguments) => simulate::run(&arguments),
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match outcome {

@@ -1,0 +1,63 @@
+//! The state on the device, and the kernels that step it.
+//!
+//! The kernels trust the indices in their tensors, which are private to this module and come from checked networks.
+
+#![allow(unsafe_code)]
+
+/// Passes each named field of `constants` to a kernel, as a scalar of that name.
+macro_rules! with_scalars {
+    ($kernel:ident, $constants:ident: $($name:ident)+) => {
+        $kernel$(.scalar(stringify!($name), $constants.$name.into()))+
+    };
+}
+
+pub(crate) mod field;
+pub(crate) mod lif;
+pub(crate) mod probes;
+
+use kernite::custom::Kernel;
+use kernite::{DType, Device, Element, Result, Tensor, TensorDesc};
+
+/// The threads of a block.
+const THREADS: usize = 256;
+
+/// A step's spikes are one bit for each cell, in words of this many.
+pub(crate) const WORD: usize = 32;
+
+/// A kernel with one thread for each of `items`, which takes the number of the step and marks `cells` that spike.
+fn stepping(name: &'static str, source: &str, cells: usize, items: usize) -> Result<Kernel> {
+    let kernel = Kernel::new(name, [include_str!("spikes.h"), "#line 1\n", source].concat());
+    let kernel = kernel.input("now", &TensorDesc::new(DType::I32, &[1])?).index("cells", cells);
+    Ok(kernel.output("spikes", &TensorDesc::new(DType::I32, &[cells.div_ceil(WORD)])?).cover(items, THREADS))
+}
+
+/// A kernel takes no empty tensor, so one that would be gets an element that nothing reads.
+pub(crate) fn upload<T: Element>(device: &Device, values: &[T]) -> Result<Tensor> {
+    let filler = [T::default()];
+    let values = if values.is_empty() { &filler } else { values };
+    Tensor::from_slice(device, &TensorDesc::new(T::DTYPE, &[values.len()])?, values)
+}
+
+fn upload_indices<'a>(device: &Device, indices: impl IntoIterator<Item = &'a u32>) -> Result<Tensor> {
+    upload(device, &Vec::from_iter(indices.into_iter().map(|&index| index as i32)))
+}
+
+fn zeros(device: &Device, dtype: DType, len: usize) -> Result<Tensor> {
+    Tensor::zeros(device, &TensorDesc::new(dtype, &[len])?)
+}
+
+/// The buffer that a step reads, and the one that it writes. They swap each step.
+fn turn([even, odd]: &mut [Tensor; 2], step: usize) -> (&mut Tensor, &mut Tensor) {
+    if step.is_multiple_of(2) { (even, odd) } else { (odd, even) }
+}
+
+/// Calls `visit` with the number of each set bit.
+pub(crate) fn for_each_spike(words: &[i32], mut visit: impl FnMut(usize)) {
+    for (index, &word) in words.iter().enumerate() {
+        let mut word = word as u32;
+        while word != 0 {
+            visit(index * WORD + word.trailing_zeros() as usize);
+            word &= word - 1;
+        }
+    }
+}

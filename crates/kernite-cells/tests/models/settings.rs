@@ -1,0 +1,67 @@
+use kernite::Device;
+use kernite_cells::field::{self, Field, Signal};
+use kernite_cells::{Config, ErrorKind, Model, Network, Result, Run};
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let error = outcome.err().expect(words);
+    assert!(error.kind() == kind && error.to_string().contains(words), "no {words:?} in {error:?}");
+}
+
+fn start(model: Model, text: &str) -> Result<Run> {
+    Run::new(&Device::open("cpu")?, model, &text.parse()?, 10, 0)
+}
+
+#[test]
+fn a_file_changes_only_what_it_names() -> Result {
+    let text = "\u{feff}# From Notepad\r\n[field.dynamics]\r\npeak = 2\r\n\r\n\
+        [[field.receptors]]\r\ncentre = [0, 0, 0.5]\r\nsignal = { period = 10, on = 2 }\r\n";
+    let (config, usual) = (text.parse::<Config>()?, Config::default());
+    assert_eq!((config.field.dynamics.peak, config.field.dynamics.trough), (2.0, -0.25));
+    assert_eq!((config.field.receptors.len(), &config.field.receptors[0].signal), (1, &Signal::pulsed(10, 2)));
+    assert_eq!((config.field.probes, config.cuba), (usual.field.probes, usual.cuba));
+    Ok(())
+}
+
+#[test]
+fn each_mistake_in_a_file_is_named() {
+    let mistakes = [
+        ("[field]\n\nraech = 0.2", "line 3: unknown field `raech`"),
+        ("cells = 10", "unknown field `cells`"),
+        ("[cuba]\ncells = -4", "line 2"),
+        ("[cuba]\nprobability = 0,5", "line 2"),
+        ("[cuba]\nprobability = 2", "probability is 2"),
+        ("[cuba.dynamics]\nstep_ms = 0", "step_ms is 0"),
+        ("[field.dynamics]\npeak = nan", "peak is NaN"),
+        ("[[field.receptors]]\nsignal.period = 0", "period is 0"),
+        ("version = 2", "version is 2"),
+    ];
+    mistakes.into_iter().for_each(|(text, words)| assert_refused(text.parse::<Config>(), ErrorKind::Settings, words));
+    assert_refused(start(Model::Cuba, "cuba.probes = [4000]"), ErrorKind::Settings, "names cell 4000");
+    assert_refused(start(Model::Cuba, "cuba.cells = 0"), ErrorKind::Settings, "cells is 0");
+    assert_refused(start(Model::Field, "field.cells = 3"), ErrorKind::Settings, "each needs 3 others");
+    assert_refused(start(Model::Field, "field.reach = 0.001"), ErrorKind::Settings, "raise reach");
+}
+
+#[test]
+fn a_network_too_large_for_memory_is_refused_before_it_is_built() {
+    let huge = [
+        (Model::Field, "field.cells = 100_000_000_000"),
+        (Model::Field, "field = { cells = 5_000_000, reach = 1 }"),
+        (Model::Field, "field.receptors = [{ count = 9_000_000_000_000_000_000 }]"),
+        (Model::Cuba, "cuba.cells = 1_000_000_000"),
+        (Model::Cuba, "cuba = { cells = 1_000_000, probability = 0.5 }"),
+    ];
+    huge.into_iter().for_each(|(model, text)| assert_refused(start(model, text), ErrorKind::TooLarge, "synapses"));
+}
+
+#[test]
+fn edges_are_sorted_and_checked() -> Result {
+    let network = Network::from_edges(3, [(2, 0, 0.5), (0, 2, 1.0), (2, 0, 0.25)])?;
+    assert!(network.edges().eq([(0, 2, 1.0), (2, 0, 0.5), (2, 0, 0.25)]));
+    assert_refused(Network::from_edges(3, [(0, 1, 1.0), (0, 3, 1.0)]), ErrorKind::Settings, "edge 1 runs from 0 to 3");
+    assert_refused(Network::from_edges(3, [(0, 1, f32::NAN)]), ErrorKind::Settings, "weight NaN");
+    let listening_receptor = Field::new(network, field::Dynamics::default(), vec![Signal::default()], 0);
+    assert_refused(listening_receptor, ErrorKind::Settings, "cell 2 is a receptor");
+    Ok(())
+}
