@@ -103,6 +103,13 @@ fn backward_filter(trial: &mut Trial, layer: &Layer) -> Result<()> {
     Ok(())
 }
 
+/// Checks all three passes of one layer, in a few layouts and types.
+pub fn each_pass(name: &str, layer: &Layer) {
+    check(&format!("forward of {name}"), 2, |trial| forward(trial, layer));
+    check(&format!("data gradient of {name}"), 2, |trial| backward_data(trial, layer));
+    check(&format!("filter gradient of {name}"), 2, |trial| backward_filter(trial, layer));
+}
+
 macro_rules! passes {
     ($($kind:ident: $cases:literal),*) => {$(
         mod $kind {

@@ -1,6 +1,7 @@
 //! Every engine of every device against the naive reference. `testkit` lists the settings.
 
 mod activation;
+mod api;
 mod batch_norm;
 mod conv;
 mod dropout;

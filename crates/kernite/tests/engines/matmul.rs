@@ -14,10 +14,15 @@ fn matrix(trial: &mut Trial, dtype: DType, batch: Option<usize>, rows: usize, co
     }
 }
 
-fn product(trial: &mut Trial, batch: usize, [m, n, k]: [usize; 3]) -> Result<()> {
-    let (dtype, tf32) = (trial.random.float_type(), trial.random.chance(0.35));
+fn product(trial: &mut Trial, batch: usize, sizes: [usize; 3]) -> Result<()> {
     let batches = [(None, None), (None, None), (Some(batch), Some(batch)), (Some(batch), None), (Some(1), Some(batch))];
-    let (a_batch, b_batch) = trial.random.pick(&batches);
+    let batches = trial.random.pick(&batches);
+    batch_of(trial, batches.into(), sizes)
+}
+
+/// Each operand has a batch axis of the given size, or none.
+pub fn batch_of(trial: &mut Trial, [a_batch, b_batch]: [Option<usize>; 2], [m, n, k]: [usize; 3]) -> Result<()> {
+    let (dtype, tf32) = (trial.random.float_type(), trial.random.chance(0.35));
     let (a, b) = (matrix(trial, dtype, a_batch, m, k)?, matrix(trial, dtype, b_batch, k, n)?);
     let c = matrix(trial, dtype, a_batch.max(b_batch), m, n)?;
     let [a, b] = [("a", a), ("b", b)].map(|(name, desc)| trial.generated(name, &desc, |random| random.real(-1.0, 1.0)));
