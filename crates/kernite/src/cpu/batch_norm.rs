@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::activation::{activate, gradient};
 use super::math::Sum;
-use super::port::Port;
+use super::port::{Place, Port, for_vectors};
 use super::simd::{Isa, Vector, dispatch, vectorized};
-use super::sweep::{COLUMNS, Passes, Sweep, Tile};
+use super::sweep::{COLUMNS, Passes, Row, Sweep, Tile, for_line};
 use super::{proposal, split};
 use crate::backend::{Call, Proposal};
+use crate::op::Activation;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
 
 // The tensors of the sweep.
@@ -38,6 +39,13 @@ struct Norm<'a, V: Vector> {
     sweep: &'a Sweep<6>,
     call: &'a Call,
     ports: [Port<V>; 5],
+    fused: Fused,
+}
+
+#[derive(Clone, Copy)]
+struct Fused {
+    has_residual: bool,
+    activation: Option<Activation>,
 }
 
 /// The value before the activation is `(x - mean) * gain + bias`.
@@ -52,6 +60,8 @@ struct Affine<V> {
 struct Scratch<V> {
     sums: [[Sum<V>; 2]; COLUMNS],
     affines: [Affine<V>; COLUMNS],
+    /// What the gradient loses through the statistics: a constant, and a factor on `x - mean`.
+    corrections: [[V; 2]; COLUMNS],
 }
 
 impl<'a, V: Vector> Norm<'a, V> {
@@ -61,8 +71,16 @@ impl<'a, V: Vector> Norm<'a, V> {
         let output = |tensor: usize, slot: usize| Port::output(call.args[slot], dtype, steps[tensor]);
         let residual =
             if problem.dy.is_some() { output(RESIDUAL, slot::RESIDUAL) } else { input(RESIDUAL, slot::RESIDUAL) };
-        let ports = [input(X, slot::X), output(OUT, slot::OUT), residual, input(DY, slot::DY), input(Y, slot::Y)];
-        Self { problem, sweep, call, ports }
+        let inputs = [slot::X, slot::DY, slot::RESIDUAL].map(|slot| call.args[slot]);
+        let out = output(OUT, slot::OUT).streaming(problem.x.len(), &inputs);
+        let ports = [input(X, slot::X), out, residual, input(DY, slot::DY), input(Y, slot::Y)];
+        Self {
+            problem,
+            sweep,
+            call,
+            ports,
+            fused: Fused { has_residual: problem.residual.is_some(), activation: problem.activation },
+        }
     }
 
     /// A column of the parameter or statistic in `slot`.
@@ -119,15 +137,13 @@ impl<'a, V: Vector> Norm<'a, V> {
 
     /// `x - mean`, and the gradient of the value before the activation.
     #[inline(always)]
-    unsafe fn backward_terms(&self, at: [usize; 6], count: usize, affine: Affine<V>) -> (V, V) {
+    unsafe fn terms(fused: Fused, affine: &Affine<V>, [x, dy, y]: [Place<'_, V>; 3]) -> (V, V) {
         // SAFETY: the caller's promise.
         unsafe {
-            let (centred, dy) = (self.ports[X].load(at[X], count) - affine.mean, self.ports[DY].load(at[DY], count));
-            let Some(activation) = self.problem.activation else { return (centred, dy) };
-            let from_output = self.problem.y.is_some();
-            let point =
-                if from_output { self.ports[Y].load(at[Y], count) } else { centred.mul_add(affine.gain, affine.bias) };
-            (centred, gradient(activation, from_output, point, dy))
+            let (centred, dy) = (x.load() - affine.mean, dy.load());
+            let Some(activation) = fused.activation else { return (centred, dy) };
+            let point = if fused.has_residual { y.load() } else { centred.mul_add(affine.gain, affine.bias) };
+            (centred, gradient(activation, fused.has_residual, point, dy))
         }
     }
 
@@ -141,30 +157,33 @@ impl<'a, V: Vector> Norm<'a, V> {
         totals: &mut [[V; 3]],
         scratch: &mut Scratch<V>,
     ) {
-        let (Scratch { sums, affines }, x) = (scratch, self.ports[X]);
+        let (Scratch { sums, affines, .. }, [x, out, _, dy, y], fused) = (scratch, &self.ports, self.fused);
+        let has_short_runs = self.sweep.has_short_runs();
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
             let zero = V::zero();
             sums[..tile.columns].fill([Sum::of(zero); 2]);
-            self.sweep.lines::<V>(
-                tile,
-                points,
-                #[inline(always)]
-                |line| {
-                    let (affine, mut plain, mut weighted) = (affines[line.column], zero, zero);
-                    for at in line.offsets() {
-                        let (centred, term) = if BACKWARD {
-                            self.backward_terms(at, line.count, affine)
-                        } else {
-                            let centred = x.load(at[X], line.count) - affine.mean;
-                            (centred, centred)
-                        };
+            for line in self.sweep.lines::<V>(tile, points) {
+                let (affine, mut plain, mut weighted) = (affines[line.column], zero, zero);
+                line.prefetch(x, X);
+                if has_short_runs {
+                    line.prefetch(out, OUT);
+                }
+                if BACKWARD {
+                    line.prefetch(dy, DY);
+                    for_line!(V, [x = X, dy = DY, y = Y], line, {
+                        let (centred, term) = Self::terms(fused, &affine, [x, dy, y]);
                         (plain, weighted) = (plain + term, term.mul_add(centred, weighted));
-                    }
-                    sums[line.column][0].add(line.only(plain, zero));
-                    sums[line.column][1].add(line.only(weighted, zero));
-                },
-            );
+                    });
+                } else {
+                    for_line!(V, [x = X], line, {
+                        let centred = x.load() - affine.mean;
+                        (plain, weighted) = (plain + centred, centred.mul_add(centred, weighted));
+                    });
+                }
+                sums[line.column][0].add(line.only(plain, zero));
+                sums[line.column][1].add(line.only(weighted, zero));
+            }
             for (totals, sums) in totals.iter_mut().zip(sums) {
                 totals[1] = self.sweep.settle(sums[0].total(), V::add);
                 totals[2] = self.sweep.settle(sums[1].total(), V::add);
@@ -193,65 +212,56 @@ impl<'a, V: Vector> Norm<'a, V> {
     }
 
     unsafe fn forward(&self, tile: &Tile<6>, points: Range<usize>, affines: &[Affine<V>; COLUMNS]) {
-        let ([x, out, residual, ..], activation, has_residual) =
-            (self.ports, self.problem.activation, self.problem.residual.is_some());
-        // SAFETY: the caller's promise.
-        vectorized!(
-            V,
-            self.sweep.lines::<V>(
-                tile,
-                points,
-                #[inline(always)]
-                |line| unsafe {
-                    let Affine { mean, gain, bias, .. } = affines[line.column];
-                    for at in line.offsets() {
-                        let mut value = (x.load(at[X], line.count) - mean).mul_add(gain, bias);
-                        if has_residual {
-                            value = value + residual.load(at[RESIDUAL], line.count);
-                        }
-                        if let Some(activation) = activation {
-                            value = activate(activation, value);
-                        }
-                        out.store(at[OUT], line.count, value);
-                    }
-                }
-            )
-        );
-    }
-
-    unsafe fn backward(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], affines: &[Affine<V>; COLUMNS]) {
-        let (is_frozen, has_residual) = (self.problem.mode == Mode::BackwardFrozen, self.problem.residual.is_some());
-        let share = -1.0 / self.sweep.len() as f64;
+        let ([x, out, residual, ..], fused, tile) = (&self.ports, self.fused, *tile);
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
-            if points.start == 0 {
-                for (column, &[_, plain, weighted]) in totals.iter().enumerate() {
-                    self.write(
-                        [slot::DSCALE, slot::DBIAS],
-                        tile,
-                        column,
-                        [weighted * affines[column].inverse_deviation, plain],
-                    );
+            for Row { start, len } in self.sweep.rows(&tile, points) {
+                let mut column = 0;
+                for_vectors!(V, [x = start[X], out = start[OUT], residual = start[RESIDUAL]], len, |_| {
+                    let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
+                    let mut value = (x.load() - mean).mul_add(gain, bias);
+                    if fused.has_residual {
+                        value = value + residual.load();
+                    }
+                    if let Some(activation) = fused.activation {
+                        value = activate(activation, value);
+                    }
+                    out.store(value);
+                });
+            }
+        });
+    }
+
+    unsafe fn backward(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
+        let (is_frozen, fused, tile) = (self.problem.mode == Mode::BackwardFrozen, self.fused, *tile);
+        let (Scratch { affines, corrections, .. }, share) = (scratch, -1.0 / self.sweep.len() as f64);
+        let [x, out, residual, dy, y] = &self.ports;
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            for (column, &[_, plain, weighted]) in totals.iter().enumerate() {
+                let inverse = affines[column].inverse_deviation;
+                corrections[column] = [plain * V::of(share), weighted * V::of(share) * inverse * inverse];
+                if points.start == 0 {
+                    self.write([slot::DSCALE, slot::DBIAS], &tile, column, [weighted * inverse, plain]);
                 }
             }
-            self.sweep.lines::<V>(
-                tile,
-                points,
-                #[inline(always)]
-                |line| {
-                    let (affine, [_, plain, weighted]) = (affines[line.column], totals[line.column]);
-                    let offset = plain * V::of(share);
-                    let slope = weighted * V::of(share) * affine.inverse_deviation * affine.inverse_deviation;
-                    for at in line.offsets() {
-                        let (centred, term) = self.backward_terms(at, line.count, affine);
-                        let dx = if is_frozen { term } else { centred.mul_add(slope, term + offset) };
-                        self.ports[OUT].store(at[OUT], line.count, dx * affine.gain);
-                        if has_residual {
-                            self.ports[RESIDUAL].store(at[RESIDUAL], line.count, term);
+            for Row { start: at, len } in self.sweep.rows(&tile, points) {
+                let mut next = 0;
+                for_vectors!(
+                    V,
+                    [x = at[X], dy = at[DY], y = at[Y], out = at[OUT], residual = at[RESIDUAL]],
+                    len,
+                    |_| {
+                        let column = tile.turn(&mut next);
+                        let (affine, [offset, slope]) = (&affines[column], corrections[column]);
+                        let (centred, term) = Self::terms(fused, affine, [x, dy, y]);
+                        out.store(affine.gain * if is_frozen { term } else { centred.mul_add(slope, term + offset) });
+                        if fused.has_residual {
+                            residual.store(term);
                         }
                     }
-                },
-            );
+                );
+            }
         });
     }
 }
@@ -265,7 +275,11 @@ impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
         vectorized!(V, {
             let zero = V::zero();
             let affine = Affine { mean: zero, inverse_deviation: zero, gain: zero, bias: zero };
-            Scratch { sums: [[Sum::of(zero); 2]; COLUMNS], affines: [affine; COLUMNS] }
+            Scratch {
+                sums: [[Sum::of(zero); 2]; COLUMNS],
+                affines: [affine; COLUMNS],
+                corrections: [[zero; 2]; COLUMNS],
+            }
         })
     }
 
@@ -275,13 +289,17 @@ impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
             match self.problem.mode {
                 Mode::Inference => {}
                 Mode::Training => {
-                    let sample = self.sweep.line_len::<V>();
-                    scratch.affines[..tile.columns].iter_mut().for_each(|affine| affine.mean = V::zero());
-                    self.sum::<false>(tile, 0..sample, totals, scratch);
-                    for (totals, affine) in totals.iter_mut().zip(&mut scratch.affines) {
-                        affine.mean = totals[1] / V::of(sample as f64);
-                        totals[0] = affine.mean;
-                    }
+                    let (sample, affines) = (self.sweep.sample::<V>(), &mut scratch.affines[..tile.columns]);
+                    vectorized!(V, affines.iter_mut().for_each(|affine| affine.mean = V::zero()));
+                    self.sum::<false>(tile, sample.clone(), totals, scratch);
+                    let guesses = totals.iter_mut().zip(&mut scratch.affines);
+                    vectorized!(
+                        V,
+                        for (totals, affine) in guesses {
+                            affine.mean = totals[1] / V::of(sample.len() as f64);
+                            totals[0] = affine.mean;
+                        }
+                    );
                     self.sum::<false>(tile, points, totals, scratch);
                 }
                 Mode::Backward | Mode::BackwardFrozen => {
@@ -305,9 +323,10 @@ impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
                 _ => self.read_affines(tile, &mut scratch.affines),
             }
             match self.problem.dy {
-                Some(_) => self.backward(tile, points, totals, &scratch.affines),
+                Some(_) => self.backward(tile, points, totals, scratch),
                 None => self.forward(tile, points, &scratch.affines),
             }
+            self.ports[OUT].finish();
         }
     }
 }

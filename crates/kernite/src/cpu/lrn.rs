@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::math::{exp, ln};
-use super::port::{Port, vectors};
+use super::port::{Port, for_vectors};
 use super::simd::{Isa, Vector, dispatch, vectorized};
 use super::{proposal, split, threads};
 use crate::backend::{Call, Proposal};
@@ -15,7 +15,7 @@ use crate::op::lrn::{LrnProblem, slot};
 use crate::op::nest::{Axes, Axis, Nest};
 
 /// What the rows of one ring should fit in, when they are of pixels.
-const RING_BYTES: usize = 6 << 10;
+const RING_BYTES: usize = 8 << 10;
 
 // The tensors of the nests.
 const X: usize = 0;
@@ -87,13 +87,7 @@ impl Rows {
         // SAFETY: the caller's promise.
         let strip = |start, width, count| unsafe {
             scratch.cast::<u8>().write_bytes(0, self.scratch_bytes::<V>());
-            self.strip(
-                &ports,
-                start,
-                Axis { size: width, ..lanes },
-                Axis { size: count, ..rows },
-                scratch.add(self.pitch),
-            );
+            self.strip(&ports, start, width, Axis { size: count, ..rows }, scratch.add(self.pitch));
         };
         if self.rows_are_pixels {
             return split::runs(&self.pixels, items).for_each(|(start, count)| strip(start, self.width, count));
@@ -109,12 +103,12 @@ impl Rows {
         }
     }
 
-    /// Takes `rows` of `lanes` through the stages. The rings start as zeros.
+    /// Takes `rows` of `width` lanes through the stages. The rings start as zeros.
     unsafe fn strip<V: Vector>(
         &self,
         [x, dy, out]: &[Port<V>; 3],
         start: [usize; 3],
-        lanes: Axis<3>,
+        width: usize,
         rows: Axis<3>,
         rings: *mut V::Real,
     ) {
@@ -125,54 +119,61 @@ impl Rows {
         let (second_lag, third_lag) = if rows_are_pixels { (1, 2) } else { (above, above + below) };
         let tap_pitch = if rows_are_pixels { 1 } else { pitch };
         let [squares, pulls, scaled] = [0, 1, 2].map(|ring| rings.wrapping_add(ring * depth * pitch));
-        let slot = |ring: *mut V::Real, row: usize| ring.wrapping_add(row % depth * pitch);
         // A ring of channels holds exactly one window, in some order.
-        let first_tap = |ring, row, reach| if rows_are_pixels { slot(ring, row).wrapping_sub(reach) } else { ring };
+        let first_tap = |ring: *mut V::Real, place: usize, reach| {
+            if rows_are_pixels { ring.wrapping_add(place).wrapping_sub(reach) } else { ring }
+        };
+        let quarters = [0.5, 0.75, 1.0].iter().position(|&usual| usual == beta).map_or(0, |index| index + 2);
+        // Where in its ring each stage's row is.
+        let mut places = [0, second_lag, third_lag].map(|lag| (depth - lag) % depth * pitch);
+
         // SAFETY: rows are within the operands, and each ring's rows have room for whole vectors and their windows.
         vectorized!(V, unsafe {
             for step in 0..rows.size + if is_backward { third_lag } else { second_lag } {
-                let (row, to) = (split::stepped(start, rows.strides, step), slot(squares, step));
+                for place in &mut places {
+                    *place =
+                        if *place + pitch >= depth * pitch { *place + pitch - depth * pitch } else { *place + pitch };
+                }
+                let (row, to) = (split::stepped(start, rows.strides, step), squares.add(places[0]));
                 if step < rows.size {
-                    for (lane, count) in vectors::<V>(lanes.size) {
-                        let x = V::select(V::first(count), x.load(row[X] + lane * lanes.strides[X], count), V::zero());
+                    for_vectors!(V, [x = row[X]], width, |lane| {
+                        let x = x.only(x.load());
                         (x * x).store(to.add(lane));
-                    }
+                    });
                 } else if !rows_are_pixels {
                     to.write_bytes(0, pitch);
                 }
 
                 let Some(second) = step.checked_sub(second_lag) else { continue };
-                let (row, sums) = (split::stepped(start, rows.strides, second), first_tap(squares, second, below));
-                let (pulls_row, scaled_row) = (slot(pulls, second), slot(scaled, second));
+                let (row, sums) = (split::stepped(start, rows.strides, second), first_tap(squares, places[1], below));
+                let (pulls_row, scaled_row) = (pulls.add(places[1]), scaled.add(places[1]));
                 if second < rows.size {
-                    for (lane, count) in vectors::<V>(lanes.size) {
-                        let at = split::stepped(row, lanes.strides, lane);
-                        x.prefetch(at[X] + (second_lag + 2) * rows.strides[X]);
-                        out.prefetch(at[OUT] + 2 * rows.strides[OUT]);
-                        let base = window_sum::<V>(sums.add(lane), taps, tap_pitch).mul_add(V::of(weight), V::of(k));
-                        let (inverse, x) = (V::of(1.0) / base, x.load(at[X], count));
-                        let factor = power(inverse, beta);
-                        if is_backward {
-                            dy.prefetch(at[DY] + 2 * rows.strides[DY]);
-                            let direct = dy.load(at[DY], count) * factor;
-                            direct.store(scaled_row.add(lane));
-                            V::select(V::first(count), direct * x * inverse, V::zero()).store(pulls_row.add(lane));
-                        } else {
-                            out.store(at[OUT], count, x * factor);
+                    for_vectors!(V, [x = row[X], dy = row[DY], out = row[OUT]], width, |lane| {
+                        if !rows_are_pixels {
+                            x.prefetch((second_lag + 1) * rows.strides[X]);
+                            out.prefetch(rows.strides[OUT]);
                         }
-                    }
+                        let base = window_sum::<V>(sums.add(lane), taps, tap_pitch).mul_add(V::of(weight), V::of(k));
+                        let (factor, inverse) = powers(base, beta, quarters);
+                        if is_backward {
+                            dy.prefetch(rows.strides[DY]);
+                            let direct = dy.load() * factor;
+                            direct.store(scaled_row.add(lane));
+                            x.only(direct * x.load() * inverse).store(pulls_row.add(lane));
+                        } else {
+                            out.store(x.load() * factor);
+                        }
+                    });
                 } else if !rows_are_pixels {
                     pulls_row.write_bytes(0, pitch);
                 }
 
                 let Some(third) = step.checked_sub(third_lag).filter(|_| is_backward) else { continue };
-                let (row, sums, direct) =
-                    (split::stepped(start, rows.strides, third), first_tap(pulls, third, above), slot(scaled, third));
-                for (lane, count) in vectors::<V>(lanes.size) {
-                    let at = split::stepped(row, lanes.strides, lane);
-                    let pull = window_sum::<V>(sums.add(lane), taps, tap_pitch) * x.load(at[X], count);
-                    out.store(at[OUT], count, pull.mul_add(V::of(-2.0 * beta * weight), V::load(direct.add(lane))));
-                }
+                let (row, sums) = (split::stepped(start, rows.strides, third), first_tap(pulls, places[2], above));
+                for_vectors!(V, [x = row[X], out = row[OUT]], width, |lane| {
+                    let pull = window_sum::<V>(sums.add(lane), taps, tap_pitch) * x.load();
+                    out.store(pull.mul_add(V::of(-2.0 * beta * weight), V::load(scaled.add(places[2] + lane))));
+                });
             }
         });
     }
@@ -182,23 +183,40 @@ impl Rows {
 unsafe fn window_sum<V: Vector>(first: *const V::Real, taps: usize, pitch: usize) -> V {
     // SAFETY: the caller's promise.
     unsafe {
-        let mut sum = V::load(first);
-        for tap in 1..taps {
-            sum = sum + V::load(first.add(tap * pitch));
+        let (mut sum, mut next, mut left) = (V::load(first), first.wrapping_add(pitch), taps - 1);
+        while left >= 4 {
+            let pairs =
+                [V::load(next) + V::load(next.add(pitch)), V::load(next.add(2 * pitch)) + V::load(next.add(3 * pitch))];
+            (sum, next, left) = (sum + (pairs[0] + pairs[1]), next.wrapping_add(4 * pitch), left - 4);
+        }
+        for tap in 0..left {
+            sum = sum + V::load(next.add(tap * pitch));
         }
         sum
     }
 }
 
-/// The usual exponents are square roots.
+/// `base^-beta` and `1 / base`. The usual `beta` is 2 to 4 `quarters`, which need only the fourth root.
 #[inline(always)]
-fn power<V: Vector>(base: V, exponent: f64) -> V {
-    if exponent == 0.75 || exponent == 0.5 {
-        let root = base.sqrt();
-        if exponent == 0.5 { root } else { root * root.sqrt() }
-    } else if exponent == 1.0 {
-        base
-    } else {
-        exp(ln(base) * V::of(exponent))
+fn powers<V: Vector>(base: V, beta: f64, quarters: usize) -> (V, V) {
+    if quarters == 0 {
+        return (exp(ln(base) * V::of(-beta)), V::of(1.0) / base);
     }
+    // A square that has overflowed should still give next to nothing, and not NaN.
+    let base = V::of(if size_of::<V::Real>() == 4 { 1e37 } else { 1e307 }).min(base);
+    let half = base.rough_inverse_sqrt();
+    let rough = half * half.rough_inverse_sqrt();
+    let root = rough * (base * V::of(-0.25)).mul_add((rough * rough) * (rough * rough), V::of(1.25));
+    let square = root * root;
+    let inverse = square * square;
+    (
+        if quarters == 3 {
+            square * root
+        } else if quarters == 2 {
+            square
+        } else {
+            inverse
+        },
+        inverse,
+    )
 }

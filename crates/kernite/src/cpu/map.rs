@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::activation::{activate, gradient};
 use super::math::{maximum, minimum};
-use super::port::{Port, load_integer, store_integer, transpose, vectors};
+use super::port::{Port, for_vectors, load_integer, store_integer, transpose};
 use super::simd::{Isa, Vector, dispatch, vectorized};
 use super::{proposal, split};
 use crate::DType;
@@ -76,18 +76,18 @@ impl Map {
 
     unsafe fn floats<V: Vector>(&self, args: &[Arg; 3], elements: Range<usize>) {
         let steps = self.nest.innermost().strides;
-        let out = Port::<V>::output(args[0], self.dtypes[0], steps[0]);
+        let out = Port::<V>::output(args[0], self.dtypes[0], steps[0]).streaming(self.nest.len(), &args[1..]);
         let [a, b] = [1, 2].map(|input| Port::<V>::input(args[input], self.dtypes[input], steps[input]));
+        let factors = args.map(|arg| arg.alpha);
         macro_rules! each {
             ([$($input:ident: $index:literal),*] => $result:expr) => {
-                vectorized!(V, for (start, len) in split::runs(&self.nest, elements) {
-                    for (lane, count) in vectors::<V>(len) {
-                        let at = split::stepped(start, steps, lane);
-                        // SAFETY: the offsets come from the operands' own nest.
-                        unsafe {
-                            $(let $input = $input.load(at[$index], count) * V::of(args[$index].alpha);)*
-                            out.store(at[0], count, $result);
-                        }
+                // SAFETY: the offsets come from the operands' own nest.
+                vectorized!(V, unsafe {
+                    for (start, len) in split::runs(&self.nest, elements) {
+                        for_vectors!(V, [out = start[0] $(, $input = start[$index])*], len, |_| {
+                            $(let $input = $input.load() * V::of(factors[$index]);)*
+                            out.store($result);
+                        });
                     }
                 })
             };
@@ -104,6 +104,7 @@ impl Map {
                 each!([a: 1, b: 2] => gradient(activation, from_output, b, a))
             }
         }
+        out.finish();
     }
 
     unsafe fn squares<V: Vector>(&self, args: &[Arg; 3], squares: Range<usize>) {

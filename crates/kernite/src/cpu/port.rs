@@ -4,14 +4,19 @@
 
 use half::{bf16, f16};
 
-use super::simd::{MAX_LANES, Stored, Vector, prefetch, vectorized};
+use super::simd::{MAX_LANES, Stored, Vector, order_streams, prefetch, vectorized};
 use crate::backend::{Address, Arg};
 use crate::{DType, Element};
+
+/// With an input of its size, an output this large overflows a usual last-level cache.
+pub(super) const STREAMED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
     /// Neighbours in the vector's own type.
     Direct,
+    /// As `Direct`, for an output too large to stay in the cache.
+    Streamed,
     /// One element of the vector's own type, for every lane.
     Repeated,
     /// Another type or step, or a blend.
@@ -49,6 +54,23 @@ impl<V: Vector> Port<V> {
         if (arg.alpha, arg.beta) == (1.0, 0.0) { port } else { Self { access: Access::Converted, ..port } }
     }
 
+    /// Has an output of `len` elements bypass the cache if it would not stay there, which saves reading it first.
+    ///
+    /// Each task then ends with [`finish`](Self::finish).
+    #[inline(always)]
+    pub fn streaming(self, len: usize, inputs: &[Arg]) -> Self {
+        let is_in_place = inputs.iter().any(|input| input.address == self.address);
+        let streams = self.access == Access::Direct && len * size_of::<V::Real>() >= STREAMED_BYTES && !is_in_place;
+        if streams { Self { access: Access::Streamed, ..self } } else { self }
+    }
+
+    /// Puts streamed stores in order with what the thread does next.
+    pub fn finish(&self) {
+        if self.access == Access::Streamed {
+            order_streams();
+        }
+    }
+
     /// Scratch memory, to load or store.
     #[inline(always)]
     pub fn plain(memory: *mut V::Real) -> Self {
@@ -58,12 +80,27 @@ impl<V: Vector> Port<V> {
     /// The first element, if lanes are plain neighbours of the vector's own type.
     #[inline(always)]
     pub fn direct(&self) -> Option<*mut V::Real> {
-        (self.access == Access::Direct).then(|| self.address.pointer())
+        matches!(self.access, Access::Direct | Access::Streamed).then(|| self.address.pointer())
+    }
+
+    /// This port with what [`direct`](Self::direct) has shown made plain to the compiler, which then drops the rest.
+    #[inline(always)]
+    pub fn known_direct(&self) -> Self {
+        let access = if self.access == Access::Streamed { Access::Streamed } else { Access::Direct };
+        Self { access, step: 1, dtype: V::Real::DTYPE, ..*self }
+    }
+
+    /// `count` lanes, from `lane` lanes past the offset `start`.
+    #[inline(always)]
+    pub fn place(&self, start: usize, lane: usize, count: usize) -> Place<'_, V> {
+        Place { port: self, offset: start + lane * self.step, count }
     }
 
     #[inline(always)]
     pub fn prefetch(&self, offset: usize) {
-        prefetch(self.address.pointer::<u8>().wrapping_add(offset * self.dtype.size()));
+        if self.access != Access::Streamed {
+            prefetch(self.address.pointer::<u8>().wrapping_add(offset * self.dtype.size()));
+        }
     }
 
     /// The lanes past `count` hold anything.
@@ -72,7 +109,7 @@ impl<V: Vector> Port<V> {
         let own = self.address.pointer::<V::Real>().wrapping_add(offset);
         // SAFETY: the caller's promise.
         unsafe {
-            if self.access == Access::Direct {
+            if matches!(self.access, Access::Direct | Access::Streamed) {
                 Stored::load_first(own, count)
             } else if self.access == Access::Repeated {
                 V::splat(*own)
@@ -89,6 +126,8 @@ impl<V: Vector> Port<V> {
         unsafe {
             if self.access == Access::Direct {
                 Stored::store_first(result, own, count);
+            } else if self.access == Access::Streamed {
+                store_streamed(result, own, count);
             } else {
                 self.store_converted(offset, count, &result.lanes());
             }
@@ -162,6 +201,72 @@ impl<V: Vector> Port<V> {
     }
 }
 
+/// One vector of an operand.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a, V: Vector> {
+    port: &'a Port<V>,
+    offset: usize,
+    count: usize,
+}
+
+impl<V: Vector> Place<'_, V> {
+    #[inline(always)]
+    pub unsafe fn load(self) -> V {
+        // SAFETY: the caller's promise.
+        unsafe { self.port.load(self.offset, self.count) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn store(self, result: V) {
+        // SAFETY: the caller's promise.
+        unsafe { self.port.store(self.offset, self.count, result) }
+    }
+
+    /// Asks for what lies `distance` elements on.
+    #[inline(always)]
+    pub fn prefetch(self, distance: usize) {
+        self.port.prefetch(self.offset + distance);
+    }
+
+    /// `value` with 0 in the lanes that are not part of the operand.
+    #[inline(always)]
+    pub fn only(self, value: V) -> V {
+        if self.count == V::LANES { value } else { V::select(V::first(self.count), value, V::zero()) }
+    }
+}
+
+/// Evaluates the body for each vector of `len` lanes, with each named port standing for its [`Place`] there.
+///
+/// The ports come with their first offsets. Whole vectors of direct ports get a loop of their own, with no tests.
+macro_rules! for_vectors {
+    ($V:ty, [$($port:ident = $start:expr),+], $len:expr, |$lane:pat_param| $body:expr) => {{
+        let (len, mut done) = ($len, 0);
+        if $($port.direct().is_some())&&+ {
+            $(let $port = $port.known_direct();)+
+            while done + <$V>::LANES <= len {
+                let ($lane, $($port),+) = (done, $($port.place($start, done, <$V>::LANES)),+);
+                $body;
+                done += <$V>::LANES;
+            }
+        }
+        while done < len {
+            let ($lane, $($port),+) = (done, $($port.place($start, done, <$V>::LANES.min(len - done))),+);
+            $body;
+            done += <$V>::LANES;
+        }
+    }};
+}
+
+pub(super) use for_vectors;
+
+#[inline(always)]
+unsafe fn store_streamed<V: Vector>(value: V, to: *mut V::Real, count: usize) {
+    // SAFETY: the caller's promise, and the test of alignment.
+    unsafe {
+        if count == V::LANES && to.cast::<V>().is_aligned() { value.stream(to) } else { value.store_first(to, count) }
+    }
+}
+
 #[inline(always)]
 unsafe fn read_each<V: Vector, T: Element>(at: Address, step: usize, count: usize, widen: impl Fn(T) -> f64) -> V {
     let mut lanes = [V::Real::default(); MAX_LANES];
@@ -224,7 +329,8 @@ pub(super) unsafe fn transpose<V: Vector>(
 ) {
     // SAFETY: the caller's promise.
     vectorized!(V, unsafe {
-        let (source, target) = (from.direct(), to.direct());
+        let (source, target, streams) =
+            (from.direct(), to.direct(), to.access == Access::Streamed && V::LANES * size_of::<V::Real>() == 64);
         for (row, height) in vectors::<V>(rows) {
             for (column, width) in vectors::<V>(columns) {
                 let read = from_start + row * from_pitch + column * from.step;
@@ -242,6 +348,7 @@ pub(super) unsafe fn transpose<V: Vector>(
                     for (line, vector) in block[..V::LANES].iter().enumerate() {
                         let at = target.wrapping_add(write + line * to_pitch);
                         match line < width {
+                            true if streams => store_streamed(*vector, at, height),
                             true if height == V::LANES => vector.store(at),
                             true => vector.store_masked(at, down),
                             false => {}

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::math::{Sum, maximum, minimum};
 use super::port::{Port, store_integer, vectors};
 use super::simd::{Isa, Mask, Stored, Vector, dispatch, vectorized};
-use super::sweep::{COLUMNS, Passes, Sweep, Tile};
+use super::sweep::{COLUMNS, Passes, Sweep, Tile, for_line};
 use super::{proposal, split};
 use crate::backend::Proposal;
 use crate::op::Reduction::{
@@ -78,25 +78,21 @@ impl<V: Vector> Passes<V, 2, 1> for Values<'_, V> {
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
             folded[..tile.columns].fill(Sum::of(V::of(neutral)));
-            sweep.lines::<V>(
-                tile,
-                points,
-                #[inline(always)]
-                |line| {
-                    let mut value = V::of(neutral);
-                    for at in line.offsets() {
-                        let x = x.load(at[0], line.count);
-                        let is_plain_sum = matches!(reduction, Reduction::Sum | Mean);
-                        value = if is_plain_sum { value + x } else { combine(reduction, value, term(reduction, x)) };
-                    }
-                    let (value, folded) = (line.only(value, V::of(neutral)), &mut folded[line.column]);
-                    if neutral == 0.0 {
-                        folded.add(value)
-                    } else {
-                        folded.rounded = combine(reduction, folded.rounded, value)
-                    }
-                },
-            );
+            for line in sweep.lines::<V>(tile, points) {
+                line.prefetch(&x, 0);
+                let mut value = V::of(neutral);
+                for_line!(V, [x = 0], line, {
+                    let x = x.load();
+                    let is_plain_sum = matches!(reduction, Reduction::Sum | Mean);
+                    value = if is_plain_sum { value + x } else { combine(reduction, value, term(reduction, x)) };
+                });
+                let (value, folded) = (line.only(value, V::of(neutral)), &mut folded[line.column]);
+                if neutral == 0.0 {
+                    folded.add(value)
+                } else {
+                    folded.rounded = combine(reduction, folded.rounded, value)
+                }
+            }
             for (total, folded) in totals.iter_mut().zip(folded) {
                 *total = [sweep.settle(
                     folded.total(),

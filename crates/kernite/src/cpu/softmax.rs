@@ -1,9 +1,9 @@
 //! Softmax, and the cross-entropy loss.
 
 use super::math::{Sum, exp, ln};
-use super::port::{Port, load_integer, vectors};
+use super::port::{Port, for_vectors, load_integer, vectors};
 use super::simd::{Isa, Vector, dispatch, vectorized};
-use super::sweep::{COLUMNS, Sweep, Tile};
+use super::sweep::{COLUMNS, Row, Sweep, Tile, for_line};
 use super::{proposal, split};
 use crate::backend::Proposal;
 use crate::op::softmax::{CrossEntropyProblem, SoftmaxProblem, loss_slot, slot};
@@ -48,49 +48,32 @@ unsafe fn forward<V: Vector>(
     vectorized!(V, unsafe {
         let (zero, lowest) = (V::zero(), V::of(f64::NEG_INFINITY));
         columns[..tile.columns].fill((lowest, Sum::of(zero)));
-        sweep.lines::<V>(
-            tile,
-            0..sweep.len(),
-            #[inline(always)]
-            |line| {
-                let mut greatest = columns[line.column].0;
-                for at in line.offsets() {
-                    greatest = line.only(x.load(at[AT], line.count), lowest).max(greatest);
-                }
-                columns[line.column].0 = greatest;
-            },
-        );
+        for line in sweep.lines::<V>(tile, 0..sweep.len()) {
+            line.prefetch(x, AT);
+            let mut greatest = columns[line.column].0;
+            for_line!(V, [x = AT], line, greatest = line.only(x.load(), lowest).max(greatest));
+            columns[line.column].0 = greatest;
+        }
         for (greatest, _) in &mut columns[..tile.columns] {
             *greatest = sweep.settle(*greatest, V::max);
         }
-        sweep.lines::<V>(
-            tile,
-            0..sweep.len(),
-            #[inline(always)]
-            |line| {
-                let (greatest, mut sum) = (columns[line.column].0, zero);
-                for at in line.offsets() {
-                    sum = sum + exp(x.load(at[AT], line.count) - greatest);
-                }
-                columns[line.column].1.add(line.only(sum, zero));
-            },
-        );
+        for line in sweep.lines::<V>(tile, 0..sweep.len()) {
+            let (greatest, mut sum) = (columns[line.column].0, zero);
+            for_line!(V, [x = AT], line, sum = sum + exp(x.load() - greatest));
+            columns[line.column].1.add(line.only(sum, zero));
+        }
         for (_, sum) in &mut columns[..tile.columns] {
             let total = sweep.settle(sum.total(), V::add);
             sum.rounded = if log { ln(total) } else { V::of(1.0) / total };
         }
-        sweep.lines::<V>(
-            tile,
-            0..sweep.len(),
-            #[inline(always)]
-            |line| {
-                let (greatest, Sum { rounded: norm, .. }) = columns[line.column];
-                for at in line.offsets() {
-                    let shifted = x.load(at[AT], line.count) - greatest;
-                    out.store(at[OUT], line.count, if log { shifted - norm } else { exp(shifted) * norm });
-                }
-            },
-        );
+        for Row { start, len } in sweep.rows(tile, 0..sweep.len()) {
+            let mut column = 0;
+            for_vectors!(V, [x = start[AT], out = start[OUT]], len, |_| {
+                let (greatest, Sum { rounded: norm, .. }) = columns[tile.turn(&mut column)];
+                let shifted = x.load() - greatest;
+                out.store(if log { shifted - norm } else { exp(shifted) * norm });
+            });
+        }
     });
 }
 
@@ -105,34 +88,23 @@ unsafe fn backward<V: Vector>(
     vectorized!(V, unsafe {
         let zero = V::zero();
         columns[..tile.columns].fill((zero, Sum::of(zero)));
-        sweep.lines::<V>(
-            tile,
-            0..sweep.len(),
-            #[inline(always)]
-            |line| {
-                let mut sum = zero;
-                for at in line.offsets() {
-                    let dy = dy.load(at[DY], line.count);
-                    sum = sum + if log { dy } else { dy * y.load(at[AT], line.count) };
-                }
-                columns[line.column].1.add(line.only(sum, zero));
-            },
-        );
+        for line in sweep.lines::<V>(tile, 0..sweep.len()) {
+            line.prefetch(dy, DY);
+            line.prefetch(y, AT);
+            let mut sum = zero;
+            for_line!(V, [y = AT, dy = DY], line, sum = sum + if log { dy.load() } else { dy.load() * y.load() });
+            columns[line.column].1.add(line.only(sum, zero));
+        }
         for (_, sum) in &mut columns[..tile.columns] {
             sum.rounded = sweep.settle(sum.total(), V::add);
         }
-        sweep.lines::<V>(
-            tile,
-            0..sweep.len(),
-            #[inline(always)]
-            |line| {
-                let sum = columns[line.column].1.rounded;
-                for at in line.offsets() {
-                    let (y, dy) = (y.load(at[AT], line.count), dy.load(at[DY], line.count));
-                    out.store(at[OUT], line.count, if log { dy - exp(y) * sum } else { y * (dy - sum) });
-                }
-            },
-        );
+        for Row { start, len } in sweep.rows(tile, 0..sweep.len()) {
+            let mut column = 0;
+            for_vectors!(V, [y = start[AT], dy = start[DY], out = start[OUT]], len, |_| {
+                let (y, dy, sum) = (y.load(), dy.load(), columns[tile.turn(&mut column)].1.rounded);
+                out.store(if log { dy - exp(y) * sum } else { y * (dy - sum) });
+            });
+        }
     });
 }
 

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::port::Port;
 use super::simd::{Vector, vectorized};
 use super::split::{self, stepped};
 use super::threads::{self, parallel_for, share};
@@ -23,6 +24,8 @@ pub(super) struct Sweep<const N: usize> {
     kept: Nest<N>,
     reduced: Nest<N>,
     across: bool,
+    /// Whether a tile's kept points at one reduced point run on into those at the next.
+    is_flat: bool,
     /// The kept points of a whole tile.
     width: usize,
     /// Into how many tasks each tile's reduced points are cut, where tiles are too few to share out.
@@ -43,16 +46,55 @@ pub(super) struct Tile<const N: usize> {
 pub(super) struct Line<const N: usize> {
     pub column: usize,
     pub count: usize,
-    start: [usize; N],
-    strides: [usize; N],
-    len: usize,
+    pub start: [usize; N],
+    pub strides: [usize; N],
+    pub len: usize,
+    /// As much memory that comes later: a share of the next rows, or this line in the next tile.
+    ahead: Option<[usize; N]>,
 }
 
-impl<const N: usize> Line<N> {
-    /// Each tensor's offset, for each vector.
+/// Neighbours in memory. Their vectors take the tile's columns in turn.
+#[derive(Clone, Copy)]
+pub(super) struct Row<const N: usize> {
+    pub start: [usize; N],
+    pub len: usize,
+}
+
+impl<const N: usize> Tile<N> {
+    /// Gives `column`, and moves it on to that of a row's next vector.
     #[inline(always)]
-    pub fn offsets(self) -> impl Iterator<Item = [usize; N]> {
-        (0..self.len).map(move |index| stepped(self.start, self.strides, index))
+    pub fn turn(&self, column: &mut usize) -> usize {
+        std::mem::replace(column, if *column + 1 == self.columns { 0 } else { *column + 1 }) % COLUMNS
+    }
+}
+
+/// Evaluates the body for each vector of a [`Line`], with each named port standing for its place in that tensor.
+macro_rules! for_line {
+    ($V:ty, [$($port:ident = $tensor:expr),+], $line:ident, $body:expr) => {
+        if $line.count == <$V>::LANES $(&& $port.direct().is_some())+ {
+            $(let $port = $port.known_direct();)+
+            for_line!(@loop [$($port = $tensor),+], $line, <$V>::LANES, $body)
+        } else {
+            for_line!(@loop [$($port = $tensor),+], $line, $line.count, $body)
+        }
+    };
+    (@loop [$($port:ident = $tensor:expr),+], $line:ident, $count:expr, $body:expr) => {
+        for index in 0..$line.len {
+            $(let $port = $port.place($line.start[$tensor] + index * $line.strides[$tensor], 0, $count);)+
+            $body;
+        }
+    };
+}
+
+pub(super) use for_line;
+
+impl<const N: usize> Line<N> {
+    /// Asks for what comes later, where lines jump about too much for the processor to foresee it.
+    #[inline(always)]
+    pub fn prefetch<V: Vector>(self, port: &Port<V>, tensor: usize) {
+        if let Some(ahead) = self.ahead {
+            (0..self.len).for_each(|vector| port.prefetch(ahead[tensor] + vector * V::LANES));
+        }
     }
 
     /// `value` with `neutral` in the lanes that the line leaves out.
@@ -73,7 +115,11 @@ impl<const N: usize> Sweep<N> {
         } else {
             1
         };
-        let mut sweep = Self { kept, reduced, across, width, parts: 1 };
+        let runs_on = |tensor: usize| {
+            tensors[tensor].len() < tensors[0].len() || inner.strides[tensor] == width * outer.strides[tensor]
+        };
+        let is_flat = !across || width == outer.size && (0..N).all(runs_on);
+        let mut sweep = Self { kept, reduced, across, is_flat, width, parts: 1 };
         let (tiles, threads) = (sweep.tiles(), threads::count());
         if !tiles.is_multiple_of(threads) && tiles < 4 * threads {
             let tasks = split::task_count(tensors[0].len() / tiles);
@@ -87,14 +133,19 @@ impl<const N: usize> Sweep<N> {
         self.reduced.len()
     }
 
-    /// The reduced points of one line of full length.
-    pub fn line_len<V: Vector>(&self) -> usize {
-        self.len().min(if self.across { LINE } else { LINE * V::LANES })
+    /// A few reduced points that make whole vectors.
+    pub fn sample<V: Vector>(&self) -> Range<usize> {
+        0..self.len().min(if self.across { LINE } else { 4 * V::LANES })
     }
 
     /// The distance between the lanes of each tensor.
     pub fn steps(&self) -> [usize; N] {
         if self.across { &self.kept } else { &self.reduced }.innermost().strides
+    }
+
+    /// Whether lanes go along runs that end before the processor has learnt to fetch them.
+    pub fn has_short_runs(&self) -> bool {
+        !self.across && self.reduced.innermost().size < 1024 && self.reduced.axes.len() > 1
     }
 
     fn tiles_per_row(&self) -> usize {
@@ -122,30 +173,71 @@ impl<const N: usize> Sweep<N> {
         (stepped(tile.start, self.kept.innermost().strides, first), V::LANES.min(tile.width - first))
     }
 
-    /// Calls `body`, which must be inlined, on the lines that cover `points` of the tile's reduced points.
+    /// The lines that cover `points` of the tile's reduced points, for passes that fold them.
     #[inline(always)]
-    pub fn lines<V: Vector>(&self, tile: &Tile<N>, points: Range<usize>, mut body: impl FnMut(Line<N>)) {
+    pub fn lines<V: Vector>(&self, tile: &Tile<N>, points: Range<usize>) -> impl Iterator<Item = Line<N>> {
+        let (across, Tile { start: corner, width, columns }) = (self.across, *tile);
         let (inner, column_strides) = (self.reduced.innermost().strides, self.kept.innermost().strides);
-        let strides = stepped([0; N], inner, if self.across { 1 } else { V::LANES });
+        let strides = stepped([0; N], inner, if across { 1 } else { V::LANES });
         // A wide tile takes few rows at a time, which keeps the order near to that of memory.
-        let rows = if tile.columns <= 4 { LINE } else { LINE / 4 };
-        for (run, run_len) in split::runs(&self.reduced, points) {
-            let mut done = 0;
-            while done < run_len {
-                let (left, start) = (run_len - done, stepped(stepped(tile.start, run, 1), inner, done));
-                let (len, lanes) = match left / V::LANES {
-                    _ if self.across => (left.min(rows), tile.width),
+        let rows = if columns <= 4 { LINE } else { LINE / 2 };
+        let has_short_runs = self.has_short_runs();
+        let (mut runs, mut start, mut left, mut column) = (split::runs(&self.reduced, points), corner, 0, 0);
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                if left == 0 {
+                    let (run, len) = runs.next()?;
+                    (start, left) = (stepped(corner, run, 1), len);
+                }
+                let (len, count) = match left / V::LANES {
+                    _ if across => (left.min(rows), V::LANES.min(width - column * V::LANES)),
                     0 => (1, left),
                     whole => (whole.min(LINE), V::LANES),
                 };
-                for column in 0..tile.columns {
-                    let (first, column) = (column * V::LANES, column % COLUMNS);
-                    let start = stepped(start, column_strides, first);
-                    body(Line { column, count: V::LANES.min(lanes - first), start, strides, len });
+                let ahead = match across {
+                    true => {
+                        Some(stepped(stepped(start, inner, len), column_strides, (COLUMNS + column * len) * V::LANES))
+                    }
+                    false => has_short_runs.then(|| stepped(start, column_strides, 1)),
+                };
+                let line = Line {
+                    column,
+                    count,
+                    start: stepped(start, column_strides, column * V::LANES),
+                    strides,
+                    len,
+                    ahead,
+                };
+                column += 1;
+                if column == columns {
+                    let done = if across { len } else { len * count };
+                    (start, left, column) = (stepped(start, inner, done), left - done, 0);
                 }
-                done += if self.across { len } else { len * lanes };
-            }
-        }
+                Some(line)
+            },
+        )
+    }
+
+    /// The same points in the order of memory, which stores need to be fast.
+    #[inline(always)]
+    pub fn rows(&self, tile: &Tile<N>, points: Range<usize>) -> impl Iterator<Item = Row<N>> {
+        let (is_flat, Tile { start: corner, width, .. }, inner) =
+            (self.is_flat, *tile, self.reduced.innermost().strides);
+        let (mut runs, mut start, mut left) = (split::runs(&self.reduced, points), corner, 0);
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                if left == 0 {
+                    let (run, len) = runs.next()?;
+                    (start, left) = (stepped(corner, run, 1), len);
+                }
+                let points = if is_flat { left } else { 1 };
+                let row = Row { start, len: points * width };
+                (start, left) = (stepped(start, inner, 1), left - points);
+                Some(row)
+            },
+        )
     }
 
     /// Gives each lane the whole of its kept point's value, where lanes hold parts of it.

@@ -71,9 +71,11 @@ struct Tiling {
 impl Tiling {
     fn new<V: Vector>(problem: &PoolProblem) -> Self {
         let PoolProblem { kind, direction, dtype, mut batch, mut channels, mut geometry, x, y, guide } = *problem;
-        let operand = |slot, dtype, strides| Some(Operand { slot, dtype, strides });
-        let (large, small) = (operand(slot::X, dtype, x), operand(slot::Y, dtype, y));
-        let guide = |dtype| operand(slot::GUIDE, dtype, guide?);
+        let operand =
+            |slot, dtype, strides, pixels| Some(Operand { slot, dtype, strides, len: batch * channels * pixels });
+        let (large, small) =
+            (operand(slot::X, dtype, x, geometry.input_pixels()), operand(slot::Y, dtype, y, geometry.output_pixels()));
+        let guide = |dtype| operand(slot::GUIDE, dtype, guide?, 0);
         let mut operands = match direction {
             Direction::Forward | Direction::ForwardWithIndices | Direction::Select => {
                 [large, small, guide(DType::I32), None]
@@ -123,7 +125,9 @@ impl Tiling {
         let elements = self.batch * self.channels * self.geometry.input_pixels();
         let budget = (TILE_BYTES / size).min(elements / split::task_count(elements));
         let is_channels_last = self.operands[large].is_some_and(|operand| operand.strides.channel == 1);
-        let blocks = self.channels.div_ceil(V::LANES * if is_channels_last { COLUMNS } else { 1 });
+        let small_images = (TILE_BYTES / 8 / size / V::LANES / self.geometry.input_pixels()).clamp(1, COLUMNS);
+        let blocks =
+            self.channels.div_ceil(V::LANES * if is_channels_last { COLUMNS } else { 1 << small_images.ilog2() });
         (self.width, self.sides) =
             (self.channels.div_ceil(blocks).next_multiple_of(V::LANES).min(self.channels), self.written());
         for axis in 0..3 {
@@ -136,7 +140,8 @@ impl Tiling {
                 self.sides[axis] = self.sides[axis].min(units * unit);
             }
         }
-        while self.pixels()[large] * self.width > 2 * budget && self.width > V::LANES {
+        let widest = if self.tiles() < split::task_count(elements) { budget } else { 4 * TILE_BYTES / size };
+        while self.pixels()[large] * self.width > widest && self.width > V::LANES {
             self.width = (self.width / 2).next_multiple_of(V::LANES);
         }
         // An output may come with a blend, and then needs scratch in any layout.

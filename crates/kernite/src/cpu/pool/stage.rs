@@ -2,7 +2,7 @@
 
 use super::Block;
 use crate::backend::{Address, Arg, Call};
-use crate::cpu::port::{Port, transpose, vectors};
+use crate::cpu::port::{Port, STREAMED_BYTES, transpose, vectors};
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::op::window::ImageStrides;
 use crate::{DType, Element};
@@ -12,6 +12,8 @@ pub(super) struct Operand {
     pub slot: usize,
     pub dtype: DType,
     pub strides: ImageStrides,
+    /// Its elements, if it is worth streaming once they are many.
+    pub len: usize,
 }
 
 /// Pixels whose channels are neighbours. `origin` is where the image's first pixel would be, even outside the block.
@@ -60,7 +62,8 @@ impl Operand {
     ) -> Piece<'a, V> {
         let (arg, start) = (call.args[self.slot], image * self.strides.batch + channel * self.strides.channel);
         let arg = Arg { address: arg.address.plus(start * self.dtype.size()), ..arg };
-        let is_staged = !self.is_direct::<V>() || is_written && (arg.alpha, arg.beta) != (1.0, 0.0);
+        let streams = self.len * self.dtype.size() >= STREAMED_BYTES;
+        let is_staged = !self.is_direct::<V>() || is_written && (streams || (arg.alpha, arg.beta) != (1.0, 0.0));
         let plane = if is_staged {
             let strides = [block[1].len() * block[2].len() * width, block[2].len() * width, width];
             let corner = offset(block.each_ref().map(|range| range.start), strides);
@@ -123,8 +126,11 @@ impl<V: Vector> Piece<'_, V> {
         }
         let (Operand { dtype, strides: ImageStrides { channel, spatial, .. }, .. }, width) = (self.operand, self.width);
         let transposes = channel != 1 && spatial[2] == 1;
-        let make = if outwards { Port::<V>::output } else { Port::input };
-        let port = make(self.arg, dtype, if transposes { 1 } else { channel });
+        let step = if transposes { 1 } else { channel };
+        let port = match outwards {
+            true => Port::<V>::output(self.arg, dtype, step).streaming(self.operand.len, &[]),
+            false => Port::input(self.arg, dtype, step),
+        };
         // SAFETY: the block lies within the operand and within the scratch.
         self.stretches(|pixel, len| unsafe {
             let (start, copy) = (offset(pixel, spatial), self.plane.at(pixel));
@@ -146,5 +152,6 @@ impl<V: Vector> Piece<'_, V> {
                 ),
             }
         });
+        port.finish();
     }
 }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::stage::{Plane, offset};
 use super::{Block, INDICES, SMALL, SOURCE, TARGET};
-use crate::cpu::port::vectors;
+
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::op::pool::{Direction, PoolKind};
 use crate::op::window::Geometry;
@@ -12,6 +12,7 @@ use crate::op::window::Geometry;
 /// The vectors that go through a window together, to hide latency and share the loops' cost.
 const GROUP: usize = 4;
 
+#[derive(Clone, Copy)]
 pub(super) struct Work<V: Vector> {
     pub geometry: Geometry,
     pub kind: PoolKind,
@@ -98,7 +99,7 @@ impl<V: Vector> Work<V> {
         Span { read_start: start, read: end - start, write_start, write: write_end - write_start, counted }
     }
 
-    unsafe fn rows<const MAX: bool, const BACKWARD: bool>(&self, windows: &Block, written: &Block) {
+    unsafe fn rows<const MAX: bool, const BACKWARD: bool>(self, windows: &Block, written: &Block) {
         let Geometry { input, window, stride, pad, .. } = self.geometry;
         let positions = [input[1] * input[2], input[2], 1];
         // The outputs of a row before this one have windows that end within what may be touched.
@@ -142,35 +143,42 @@ impl<V: Vector> Work<V> {
         });
     }
 
-    /// Does all channels of `pixels` neighbours: in whole groups along each pixel, and the rest along the row.
+    /// Does all channels of `pixels` neighbours, a few at a time so that the order stays near to that of memory.
     #[inline(always)]
     unsafe fn stretch<const MAX: bool, const BACKWARD: bool>(
         &self,
         shape: Shape<V>,
-        along_pixels: Batch<V::Real>,
-        pixels: usize,
+        mut along_pixels: Batch<V::Real>,
+        mut pixels: usize,
     ) {
-        let grouped = self.width / (GROUP * V::LANES) * GROUP;
+        let (grouped, columns) = (self.width / (GROUP * V::LANES) * GROUP, self.width.div_ceil(V::LANES));
         let along_channels = |batch: Batch<V::Real>| Batch { steps: [V::LANES; 4], position_step: 0, ..batch };
-        let whole =
-            (0..if grouped > 0 { pixels } else { 0 }).map(|pixel| (along_channels(along_pixels.skip(pixel)), grouped));
-        let rest = vectors::<V>(self.width - grouped * V::LANES).map(|(lane, count)| {
-            (
-                Batch { at: along_channels(along_pixels).skip(grouped + lane / V::LANES).at, count, ..along_pixels },
-                pixels,
-            )
-        });
-        for (mut batch, mut left) in whole.chain(rest) {
-            // SAFETY: the caller's promise.
-            unsafe {
-                while left >= GROUP && batch.count == V::LANES {
-                    self.windows::<MAX, BACKWARD, GROUP>(shape, &batch, V::LANES);
-                    (batch, left) = (batch.skip(GROUP), left - GROUP);
-                }
-                for vector in 0..left {
-                    self.windows::<MAX, BACKWARD, 1>(shape, &batch.skip(vector), batch.count);
+        while pixels > 0 {
+            // Whole groups go along the channels of each pixel, and the other columns along the pixels.
+            let few = pixels.min(GROUP);
+            for job in if grouped > 0 { 0 } else { few }..few + columns - grouped {
+                let (mut batch, mut left) = match job.checked_sub(few) {
+                    None => (along_channels(along_pixels.skip(job)), grouped),
+                    Some(rest) => {
+                        let (at, count) = (
+                            along_channels(along_pixels).skip(grouped + rest).at,
+                            self.width - (grouped + rest) * V::LANES,
+                        );
+                        (Batch { at, count: count.min(V::LANES), ..along_pixels }, few)
+                    }
+                };
+                // SAFETY: the caller's promise.
+                unsafe {
+                    while left >= GROUP && batch.count == V::LANES {
+                        self.windows::<MAX, BACKWARD, GROUP>(shape, &batch, V::LANES);
+                        (batch, left) = (batch.skip(GROUP), left - GROUP);
+                    }
+                    for vector in 0..left {
+                        self.windows::<MAX, BACKWARD, 1>(shape, &batch.skip(vector), batch.count);
+                    }
                 }
             }
+            (along_pixels, pixels) = (along_pixels.skip(few), pixels - few);
         }
     }
 

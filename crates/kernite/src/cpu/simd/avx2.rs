@@ -47,6 +47,8 @@ impl Vector for Singles {
         fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
         unsafe fn load(from: *const f32) -> Self = Self(_mm256_loadu_ps(from));
         unsafe fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.0);
+        unsafe fn stream(self, to: *mut f32) = _mm256_stream_ps(to, self.0);
+        fn rough_inverse_sqrt(self) -> Self = Self(_mm256_rsqrt_ps(self.0));
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
         fn min(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
         fn max(self, other: Self) -> Self = Self(_mm256_max_ps(self.0, other.0));
@@ -138,6 +140,7 @@ impl Vector for Doubles {
         fn splat(value: f64) -> Self = Self(_mm256_set1_pd(value));
         unsafe fn load(from: *const f64) -> Self = Self(_mm256_loadu_pd(from));
         unsafe fn store(self, to: *mut f64) = _mm256_storeu_pd(to, self.0);
+        unsafe fn stream(self, to: *mut f64) = _mm256_stream_pd(to, self.0);
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_pd(self.0, factor.0, addend.0));
         fn min(self, other: Self) -> Self = Self(_mm256_min_pd(self.0, other.0));
         fn max(self, other: Self) -> Self = Self(_mm256_max_pd(self.0, other.0));

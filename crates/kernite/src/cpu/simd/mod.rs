@@ -211,6 +211,19 @@ pub(super) trait Vector:
         unsafe { self.store_masked(to, Self::first(count)) }
     }
 
+    /// Stores a whole aligned vector past the cache, where the processor can. [`order_streams`] must follow.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut Self::Real) {
+        // SAFETY: the caller's promise.
+        unsafe { self.store(to) }
+    }
+
+    /// `1 / sqrt(self)`, to at least 11 bits for f32 and in full for f64.
+    #[inline(always)]
+    fn rough_inverse_sqrt(self) -> Self {
+        Self::of(1.0) / self.sqrt()
+    }
+
     #[inline(always)]
     unsafe fn load_f16(from: *const f16, count: usize) -> Self {
         // SAFETY: the caller's promise.
@@ -326,5 +339,15 @@ pub(super) fn prefetch<T>(_address: *const T) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// Makes this thread's [streamed](Vector::stream) stores precede whatever it does next.
+#[inline(always)]
+pub(super) fn order_streams() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
     }
 }
