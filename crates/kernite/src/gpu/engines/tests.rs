@@ -1,15 +1,16 @@
-//! The memory-bound kernels compile as CUDA, with no warning and no spill.
+//! The portable kernels compile as CUDA, with no warning and no spill.
 
 use super::compile_tests::Compiler;
 use crate::gpu::capabilities::Level;
+use crate::op::Operation;
 use crate::op::{
-    Activation, BatchNorm, Binary, BinaryFn, Convert, CrossEntropy, Dropout, Fill, Gather, Lrn, Optimizer, Pool,
+    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Fill, Gather, Lrn, Optimizer, Pool,
     Reduce, Reduction, Softmax,
 };
 use crate::{DType, Result, TensorDesc};
 
 /// A batch of 128 square images in three common pairs of type and layout.
-pub(super) fn images(channels: usize, side: usize) -> Result<[TensorDesc; 3]> {
+fn images(channels: usize, side: usize) -> Result<[TensorDesc; 3]> {
     let desc = TensorDesc::new(DType::F32, &[128, channels, side, side])?;
     Ok([desc.with_dtype(DType::F16).channels_last(), desc, desc.with_dtype(DType::F64)])
 }
@@ -60,5 +61,43 @@ fn the_small_steps_compile_for_an_old_card() -> Result<()> {
     compiler.check_best(&Dropout::new(&packed, 0.5)?, level);
     compiler.check_best(&Gather::new(&planar.with_dtype(DType::U8), &labels, &planar)?.with_start()?, level);
     compiler.check_best(&Optimizer::adam().step(&planar, &planar)?, level);
+    Ok(())
+}
+
+/// Compiles the best engine whose name starts with `family`, for each pass.
+fn check_passes(compiler: &mut Compiler, family: &str, conv: &Conv, x: &TensorDesc, filter: [usize; 4]) -> Result<()> {
+    fn check(compiler: &mut Compiler, family: &str, operation: &impl Operation) {
+        let ranked = Compiler::ranked(operation, Level::Sm90);
+        let (_, recipe) = ranked.iter().find(|(engine, _)| engine.starts_with(family)).expect(family);
+        compiler.check(recipe, Level::Sm90);
+    }
+    let w = x.resized(&filter)?;
+    let forward = conv.forward(x, &w)?;
+    check(compiler, family, &forward);
+    check(compiler, family, &conv.backward_data(forward.output(), &w, x)?);
+    check(compiler, family, &conv.backward_filter(x, forward.output(), &w)?);
+    Ok(())
+}
+
+#[test]
+fn depthwise_layers_compile() -> Result<()> {
+    let mut compiler = Compiler::new();
+    for (channels, side, taps, stride) in [(144, 56, 3, 1), (96, 112, 3, 2), (384, 14, 7, 1)] {
+        let conv = Conv::new().groups(channels).stride([stride; 2]).padding([taps / 2; 2]);
+        for x in images(channels, side)? {
+            check_passes(&mut compiler, "depthwise", &conv, &x, [channels, 1, taps, taps])?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn transforms_compile() -> Result<()> {
+    let mut compiler = Compiler::new();
+    for x in &images(32, 48)?[1..] {
+        for (family, taps) in [("winograd-fused", 3), ("winograd-4x4", 5), ("fft", 13)] {
+            check_passes(&mut compiler, family, &Conv::new().padding([taps / 2; 2]), x, [32, 32, taps, taps])?;
+        }
+    }
     Ok(())
 }

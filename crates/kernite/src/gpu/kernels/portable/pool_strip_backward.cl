@@ -31,7 +31,7 @@ KERNEL {
       LOAD_VECTOR(guide, PIXEL(guide, cell_d, tap_h, tap_w), LANES, taps);
       EACH(l, LANES) {
         const bool takes = t + s == 0 || beats(taps[l], best[l]);
-        best[l] = takes ? taps[l] : best[l];
+        best[l] = t + s == 0 ? taps[l] : winner(best[l], taps[l]);
         winners[l] = takes ? MARK(cell_d, tap_h, tap_w) : winners[l];
       }
     }

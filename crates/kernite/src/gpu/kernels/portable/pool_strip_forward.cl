@@ -19,7 +19,8 @@ KERNEL {
       LOAD_VECTOR(x, PIXEL(x, cell_d, h, w), LANES, values);
       EACH(l, LANES) {
         const bool takes = IS_MAX ? s == 0 || beats(values[l], across[r][l]) : h == top + r && w == left + s;
-        across[r][l] = !takes ? across[r][l] : IS_MAX ? values[l] : across[r][l] + values[l];
+        if (IS_MAX) across[r][l] = s == 0 ? values[l] : winner(across[r][l], values[l]);
+        else across[r][l] = takes ? across[r][l] + values[l] : across[r][l];
         across_winners[r][l] = s == 0 || takes ? MARK(cell_d, h, w) : across_winners[r][l];
       }
     }
@@ -33,7 +34,7 @@ KERNEL {
       EACH(t, window_h - 1) {
         const int r = o * stride_h + t + 1;
         const bool takes = beats(across[r][l], results[l]);
-        results[l] = !IS_MAX ? results[l] + across[r][l] : takes ? across[r][l] : results[l];
+        results[l] = IS_MAX ? winner(results[l], across[r][l]) : results[l] + across[r][l];
         winners[l] = takes ? across_winners[r][l] : winners[l];
       }
     }

@@ -1,0 +1,217 @@
+//! Depthwise convolution: one input and one output channel in each group.
+
+use super::picture::{Picture, Target, kernel, pair, require_two_dimensions};
+use super::schedule::overlapped;
+use crate::DType;
+use crate::gpu::engines::walk::Cells;
+use crate::gpu::engines::{Bid, Context, best, require};
+use crate::gpu::launch::Launch;
+use crate::gpu::recipe::{Binding, Recipe};
+use crate::op::Problem;
+use crate::op::conv::{ConvProblem, Pass, slot};
+use crate::op::map::{self, MapFn, MapProblem};
+
+const DATA: &str = include_str!("../../kernels/portable/depthwise.cl");
+const FILTER: &str = include_str!("../../kernels/portable/depthwise_filter.cl");
+
+const THREADS: usize = 128;
+
+/// The registers of one unit, and the most of them that a thread can have.
+const UNIT_REGISTERS: usize = 65_536;
+const THREAD_REGISTERS: usize = 248;
+
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let recipe = Layer::new(problem, context).and_then(|layer| {
+        let quickest = layer.tiles().min_by(|&a, &b| layer.seconds(a).total_cmp(&layer.seconds(b)));
+        layer.recipe(quickest.ok_or("needs a window that fits in registers")?)
+    });
+    vec![Bid::new("depthwise", recipe)]
+}
+
+/// What one thread takes.
+#[derive(Clone, Copy, Debug)]
+struct Tile {
+    size: [usize; 2],
+    lanes: usize,
+}
+
+struct Layer<'a> {
+    problem: &'a ConvProblem,
+    context: Context<'a>,
+    /// The picture that the window slides over, and the one that is cut into tiles.
+    source: Picture,
+    tiled: Picture,
+}
+
+impl<'a> Layer<'a> {
+    fn new(problem: &'a ConvProblem, context: Context<'a>) -> Result<Self, String> {
+        require!(problem.channels == 1 && problem.filters == 1, "needs one input and one output channel in each group");
+        require_two_dimensions(problem)?;
+        let geometry = &problem.geometry;
+        require!(
+            geometry.stride.iter().chain(&geometry.dilation).all(|&step| step <= 4),
+            "needs strides and dilations up to 4"
+        );
+        require!(geometry.taps() <= 128, "needs at most 128 taps");
+        let [x, y] = [slot::X, slot::Y].map(|slot| Picture::of(problem, slot).depthwise(context));
+        let (source, tiled) = if problem.pass == Pass::BackwardData { (y, x) } else { (x, y) };
+        Ok(Self { problem, context, source, tiled })
+    }
+
+    fn real(&self) -> DType {
+        self.problem.dtype.accumulator()
+    }
+
+    fn tiles(&self) -> impl Iterator<Item = Tile> {
+        let most = if self.context.aligned { 16 / self.problem.dtype.size() } else { 1 };
+        let most = self.source.channel_lanes(self.tiled.channel_lanes(most));
+        let unit = if self.problem.pass == Pass::BackwardData { pair(self.problem.geometry.stride) } else { [1; 2] };
+        // A processor gains nothing from a large tile, and is slow to compile one.
+        let sides: &[usize] = if self.context.device.is_processor() { &[2] } else { &[1, 2, 4, 7, 8] };
+        let sizes =
+            sides.iter().flat_map(move |&rows| sides.iter().map(move |&columns| [rows * unit[0], columns * unit[1]]));
+        let tiles = sizes.flat_map(move |size| (0..=most.ilog2()).map(move |power| Tile { size, lanes: 1 << power }));
+        tiles.filter(|&tile| self.registers(tile) <= THREAD_REGISTERS)
+    }
+
+    /// The rows and columns of the source that a tile reads.
+    fn inputs(&self, tile: Tile) -> [usize; 2] {
+        let geometry = &self.problem.geometry;
+        [0, 1].map(|axis| {
+            let (size, stride, extent) = (tile.size[axis], geometry.stride[axis + 1], geometry.extent(axis + 1));
+            match self.problem.pass {
+                Pass::BackwardData => (size + extent - 1).div_ceil(stride),
+                _ => (size - 1) * stride + extent,
+            }
+        })
+    }
+
+    fn registers(&self, tile: Tile) -> usize {
+        let held = tile.size[0] * tile.size[1] + self.problem.geometry.taps() + 2 * self.inputs(tile)[1];
+        held * tile.lanes * self.real().size() / 4 + 32
+    }
+
+    /// The blocks that one unit holds.
+    fn resident(&self, tile: Tile) -> usize {
+        (UNIT_REGISTERS / (THREADS * self.registers(tile).next_multiple_of(8))).min(6)
+    }
+
+    fn cells(&self, tile: Tile) -> Cells {
+        let Picture { images, channels, size, .. } = self.tiled;
+        Cells {
+            batch: images,
+            vectors: channels / tile.lanes,
+            lanes: tile.lanes,
+            counts: [1, size[0].div_ceil(tile.size[0]), size[1].div_ceil(tile.size[1])],
+            channels_are_inner: self.source.channels_are_inner(),
+        }
+    }
+
+    /// From the instructions that are issued, the cache lines that they touch, and the memory that is moved.
+    fn seconds(&self, tile: Tile) -> f64 {
+        let (ConvProblem { dtype, geometry, pass, .. }, device) = (self.problem, self.context.device);
+        let (cells, inputs, outputs) = (self.cells(tile), self.inputs(tile), tile.size[0] * tile.size[1]);
+        let (loads, filter_loads) =
+            (inputs[0] * inputs[1], if *pass == Pass::BackwardFilter { 0 } else { geometry.taps() });
+        let skipped = if *pass == Pass::BackwardData { geometry.stride[1] * geometry.stride[2] } else { 1 };
+        let penalty = if *dtype == DType::F64 { device.f64_penalty } else { 1 };
+        let conversions = if dtype.size() == 2 { tile.lanes } else { 0 };
+        let instructions = outputs * geometry.taps() * tile.lanes * penalty / skipped
+            + loads * (4 + conversions)
+            + filter_loads * 2
+            + outputs * (6 + tile.lanes + conversions)
+            + 80;
+
+        // The 128-byte lines that a warp touches at once, when neighbouring threads are `step` columns apart.
+        let lines = |step: usize| match cells.channels_are_inner {
+            true => (tile.lanes * dtype.size()).div_ceil(4),
+            false => step * dtype.size() / 4 + 32_usize.div_ceil(cells.counts[2]),
+        };
+        let source_step = (tile.size[1] * self.source.size[1]).div_ceil(self.tiled.size[1]);
+        let is_gathered = *pass == Pass::BackwardFilter || cells.channels_are_inner;
+        let stores = outputs / if is_gathered { 1 } else { self.tiled.column_lanes(tile.size[1], self.context) };
+        let touched = loads * lines(source_step) + 2 * stores * lines(tile.size[1]) + filter_loads * tile.lanes;
+
+        let threads = cells.len().max(device.units * 2 * THREADS) as f64;
+        let cycles = overlapped(1.2 * instructions as f64, 4.0 * touched as f64) / device.lanes as f64;
+        let working = threads * cycles / (device.units as f64 * device.clock);
+        // Rows that two tiles share come a second time, from the second-level cache.
+        let reread = cells.len() * tile.lanes * inputs[0] * source_step * dtype.size();
+        let moving = device.memory_seconds((self.source.bytes() + self.tiled.bytes() + reread / 5) as f64);
+        overlapped(working, moving) * (1.0 + 0.5 / self.resident(tile) as f64)
+    }
+
+    fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> Launch {
+        let (geometry, is_transposed) = (&self.problem.geometry, self.problem.pass == Pass::BackwardData);
+        let phase = [1, 2].map(|axis| if is_transposed { geometry.pad[axis] % geometry.stride[axis] } else { 0 });
+        let launch = kernel(name, text, self.problem.dtype)
+            .header(include_str!("../../kernels/depthwise.h"))
+            .flag("TRANSPOSED", is_transposed)
+            .define_pair("TILE", tile.size)
+            .define_pair("WINDOW", pair(geometry.window))
+            .define_pair("STRIDE", pair(geometry.stride))
+            .define_pair("DILATION", pair(geometry.dilation))
+            .define_pair("PHASE", phase)
+            .per_axis("pad", geometry.pad)
+            .resident_blocks(self.resident(tile));
+        self.source.bind("in", launch)
+    }
+
+    fn recipe(&self, tile: Tile) -> Result<Recipe, String> {
+        if self.problem.pass == Pass::BackwardFilter { self.filter_gradient(tile) } else { self.image(tile) }
+    }
+
+    fn image(&self, tile: Tile) -> Result<Recipe, String> {
+        let (mut recipe, cells) = (Recipe::default(), self.cells(tile));
+        let mut filter = Picture::of(self.problem, slot::W).depthwise(self.context);
+        // Neighbouring threads then want neighbouring channels of each tap.
+        if cells.channels_are_inner || tile.lanes > 1 {
+            let packed = filter.packed(self.real(), recipe.packed(filter.len() * self.real().size()));
+            let copy = MapProblem { function: MapFn::Copy, a: Some(filter.desc(1)?), b: None, out: packed.desc(1)? };
+            let bindings = [Binding::plain(map::slot::A, slot::W), Binding::plain(map::slot::OUT, packed.place)];
+            recipe.append_to_pack(best(&Problem::Map(copy), self.context)?, &bindings);
+            filter = packed;
+        }
+        let launch = filter.bind("filter", self.kernel("depthwise", DATA, tile)).cells(cells, THREADS);
+        let columns = if tile.lanes == 1 { self.tiled.column_lanes(tile.size[1], self.context) } else { 1 };
+        recipe.run.push(
+            Target::of(self.problem).depthwise(self.context).bind(launch, tile.lanes, columns),
+            self.seconds(tile),
+        );
+        Ok(recipe)
+    }
+
+    fn filter_gradient(&self, tile: Tile) -> Result<Recipe, String> {
+        let (mut recipe, cells) = (Recipe::default(), self.cells(tile));
+        let (vectors, tile_count) = (cells.vectors, cells.len() / cells.vectors);
+        let busy_share =
+            |&acrosses: &usize| (THREADS / acrosses * vectors * 1000 / vectors.div_ceil(acrosses), acrosses);
+        let widths = if cells.channels_are_inner { vectors.min(16)..=vectors.min(48) } else { 1..=1 };
+        let acrosses = widths.max_by_key(busy_share).unwrap_or(1);
+        let (alongs, groups) = (THREADS / acrosses, vectors.div_ceil(acrosses));
+
+        // One wave of blocks if that nearly fills the device, and otherwise enough waves that the last matters little.
+        let slots = self.context.device.units * self.resident(tile);
+        let waves = (1..4).find(|waves| waves * slots % groups * 10 < waves * slots).unwrap_or(4);
+        let target = Target::of(self.problem).depthwise(self.context);
+        let room = self.context.workspace_limit.unwrap_or(usize::MAX) / (4 * target.picture.len() * self.real().size());
+        let splits = (waves * slots / groups).min(tile_count.div_ceil(alongs)).min(room).max(1);
+
+        let partials = target.partials(splits, &mut recipe);
+        let launch = (self.tiled.bind("dy", self.kernel("depthwise_filter", FILTER, tile)))
+            .define("LANES", tile.lanes)
+            .flag("CHANNELS_ARE_INNER", cells.channels_are_inner)
+            .divisor("groups", groups)
+            .divisor("acrosses", acrosses)
+            .divisor("inner_threads", if cells.channels_are_inner { acrosses } else { alongs })
+            .divisor("cell_rows", cells.counts[1])
+            .divisor("cell_columns", cells.counts[2])
+            .index("alongs", alongs)
+            .index("splits", splits)
+            .index("tile_count", tile_count)
+            .grid(groups * splits, THREADS);
+        recipe.run.push(partials.bind(launch, 1, 1), self.seconds(tile));
+        target.sum(&partials, splits, &mut recipe, self.context)?;
+        Ok(recipe)
+    }
+}

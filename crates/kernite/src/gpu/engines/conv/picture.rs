@@ -1,0 +1,226 @@
+//! The operands of a 2-D convolution as batches of images: see `kernels/picture.h`.
+
+use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
+use crate::gpu::engines::{Context, best, require};
+use crate::gpu::launch::{Factor, Launch, Place};
+use crate::gpu::recipe::{Binding, Recipe};
+use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
+use crate::op::nest::Axes;
+use crate::op::reduce::{self, ReduceProblem};
+use crate::op::window::ImageStrides;
+use crate::op::{Activation, Problem, Reduction};
+use crate::{DType, TensorDesc};
+
+pub(super) fn require_two_dimensions(problem: &ConvProblem) -> Result<(), String> {
+    let geometry = &problem.geometry;
+    require!(
+        [geometry.input, geometry.output, geometry.window].iter().all(|sizes| sizes[0] == 1),
+        "needs 1-D or 2-D images"
+    );
+    require!(geometry.pad[0] == 0, "needs 1-D or 2-D images");
+    Ok(())
+}
+
+/// The last two of three spatial axes.
+pub(super) fn pair<T>([_, h, w]: [T; 3]) -> [T; 2] {
+    [h, w]
+}
+
+/// Images in groups. A filter is one too, with an image for each output channel.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Picture {
+    pub dtype: DType,
+    pub place: Place,
+    pub groups: usize,
+    pub images: usize,
+    /// In each group.
+    pub channels: usize,
+    pub size: [usize; 2],
+    pub strides: ConvStrides,
+    /// Pixel 0 is the last in memory.
+    pub is_mirrored: bool,
+    /// The stride along a row is compiled in, which turns a row's addresses into constants. A unit stride always is.
+    pub is_pinned: bool,
+}
+
+impl Picture {
+    /// The operand in `slot`: the input, the filter or the output of the forward pass.
+    pub fn of(problem: &ConvProblem, slot: usize) -> Self {
+        let ConvProblem { dtype, batch, groups, channels, filters, geometry, .. } = *problem;
+        let (images, channels, size, strides) = match slot {
+            slot::X => (batch, channels, geometry.input, problem.x),
+            slot::Y => (batch, filters, geometry.output, problem.y),
+            _ => (filters, channels, geometry.window, problem.w),
+        };
+        let is_mirrored = slot == slot::W && problem.flip;
+        Self {
+            dtype,
+            place: slot.into(),
+            groups,
+            images,
+            channels,
+            size: pair(size),
+            strides,
+            is_mirrored,
+            is_pinned: false,
+        }
+    }
+
+    /// The same pixels with images and channels exchanged.
+    pub fn transposed(self) -> Self {
+        let strides = ConvStrides { outer: self.strides.channel, channel: self.strides.outer, ..self.strides };
+        Self { images: self.channels, channels: self.images, strides, ..self }
+    }
+
+    pub fn mirrored(self) -> Self {
+        Self { is_mirrored: !self.is_mirrored, ..self }
+    }
+
+    /// Groups of one channel, as the channels of one group.
+    pub fn depthwise(self, context: Context<'_>) -> Self {
+        let strides = ConvStrides { group: 0, channel: self.strides.group, ..self.strides };
+        Self { groups: 1, channels: self.groups, strides, is_pinned: !context.device.is_processor(), ..self }
+    }
+
+    /// The same sizes without gaps, with the channels innermost.
+    pub fn packed(self, dtype: DType, place: Place) -> Self {
+        let (pixel, [rows, columns]) = (self.channels, self.size);
+        let outer = rows * columns * pixel;
+        let strides =
+            ConvStrides { outer, group: self.images * outer, channel: 1, spatial: [0, columns * pixel, pixel] };
+        Self { dtype, place, strides, ..self }
+    }
+
+    pub fn len(&self) -> usize {
+        self.groups * self.images * self.channels * self.size[0] * self.size[1]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
+    /// `[copies, groups, images, channels, rows, columns]`, in memory order even if it is mirrored.
+    pub fn desc(&self, copies: usize) -> Result<TensorDesc, String> {
+        let ConvStrides { outer, group, channel, spatial: [_, h, w] } = self.strides;
+        let sizes = [copies, self.groups, self.images, self.channels, self.size[0], self.size[1]];
+        TensorDesc::strided(self.dtype, &sizes, &[self.len(), group, outer, channel, h, w])
+            .map_err(|error| error.to_string())
+    }
+
+    fn image_strides(&self) -> ImageStrides {
+        ImageStrides { batch: self.strides.outer, channel: self.strides.channel, spatial: self.strides.spatial }
+    }
+
+    pub fn channels_are_inner(&self) -> bool {
+        channels_are_inner(self.image_strides())
+    }
+
+    /// The widest vector of channels, up to `most`.
+    pub fn channel_lanes(&self, most: usize) -> usize {
+        dividing(channel_lanes(most, self.channels, &[self.image_strides()]), [self.strides.group])
+    }
+
+    /// The widest vector along a row, for runs of `run` columns.
+    pub fn column_lanes(&self, run: usize, context: Context<'_>) -> usize {
+        let ConvStrides { outer, group, channel, spatial: [_, row, column] } = self.strides;
+        let fits = context.aligned && column == 1 && !self.is_mirrored;
+        if fits { dividing(16 / self.dtype.size(), [run, self.size[1], outer, group, channel, row]) } else { 1 }
+    }
+
+    /// Adds the picture as the input `name`.
+    pub fn bind(&self, name: &'static str, launch: Launch) -> Launch {
+        self.shape(name, launch.input(name, self.dtype, self.place))
+    }
+
+    fn shape(&self, name: &str, launch: Launch) -> Launch {
+        let ConvStrides { outer, group, channel, spatial: [_, h, w] } = self.strides;
+        let (sign, last) = (if self.is_mirrored { -1 } else { 1 }, (self.size[0] - 1) * h + (self.size[1] - 1) * w);
+        let values = [
+            ("start", if self.is_mirrored { last } else { 0 }),
+            ("g", group),
+            ("n", outer),
+            ("c", channel),
+            ("images", self.images),
+            ("channels", self.channels),
+            ("rows", self.size[0]),
+            ("columns", self.size[1]),
+        ];
+        let launch =
+            values.into_iter().fold(launch, |launch, (part, value)| launch.index(format!("{name}_{part}"), value));
+        let launch = launch.signed(format!("{name}_h"), sign * h as isize);
+        match sign * w as isize {
+            stride if stride == 1 || (self.is_pinned && w < 1 << 16) => launch.define(format!("{name}_w"), stride),
+            stride => launch.signed(format!("{name}_w"), stride),
+        }
+    }
+}
+
+/// A kernel that uses `picture.h`.
+pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> Launch {
+    Launch::new(name, text, dtype.accumulator()).header(include_str!("../../kernels/picture.h"))
+}
+
+/// A picture that is written, and what happens to each sum on the way.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Target {
+    pub picture: Picture,
+    pub blend: (Factor, Factor),
+    bias: Option<usize>,
+    residual: Option<Picture>,
+    activation: Option<Activation>,
+}
+
+impl Target {
+    pub fn of(problem: &ConvProblem) -> Self {
+        let slot = match problem.pass {
+            Pass::Forward => slot::Y,
+            Pass::BackwardData => slot::X,
+            Pass::BackwardFilter => slot::W,
+        };
+        let picture = Picture::of(problem, slot);
+        let residual = problem.residual.map(|strides| Picture { place: slot::RESIDUAL.into(), strides, ..picture });
+        let blend = (Factor::Alpha(slot), Factor::Beta(slot));
+        Self { picture, blend, bias: problem.bias, residual, activation: problem.activation }
+    }
+
+    pub fn depthwise(self, context: Context<'_>) -> Self {
+        let residual = self.residual.map(|residual| residual.depthwise(context));
+        Self { picture: self.picture.depthwise(context), residual, ..self }
+    }
+
+    /// Workspace for `splits` partial sums of a filter gradient. Split `s` of group `g` is group `s * groups + g`.
+    pub fn partials(&self, splits: usize, recipe: &mut Recipe) -> Self {
+        let real = self.picture.dtype.accumulator();
+        let picture = self.picture.packed(real, recipe.workspace(splits * self.picture.len() * real.size()));
+        Self { picture, blend: (1.0.into(), 0.0.into()), ..*self }
+    }
+
+    /// Adds the launches that sum what [`partials`](Self::partials) holds into this target.
+    pub fn sum(&self, partials: &Self, splits: usize, recipe: &mut Recipe, context: Context<'_>) -> Result<(), String> {
+        let (x, y) = (partials.picture.desc(splits)?, self.picture.desc(1)?);
+        let sum = Problem::Reduce(ReduceProblem { reduction: Reduction::Sum, axes: Axes::of([0]), x, y });
+        let total =
+            Binding { slot: reduce::slot::Y, place: self.picture.place, alpha: self.blend.0, beta: self.blend.1 };
+        recipe.append(best(&sum, context)?, &[Binding::plain(reduce::slot::X, partials.picture.place), total]);
+        Ok(())
+    }
+
+    /// Adds what `STORE_RESULTS` needs, for vectors of `channels` channels or of `columns` columns.
+    pub fn bind(&self, launch: Launch, channels: usize, columns: usize) -> Launch {
+        let Picture { dtype, place, .. } = self.picture;
+        let mut launch = (self.picture.shape("out", launch).output("out", dtype, place))
+            .blend_factors("out", self.blend.0, self.blend.1)
+            .activation(self.activation)
+            .define("OUT_CHANNELS", channels)
+            .define("OUT_COLUMNS", columns)
+            .flag("HAS_BIAS", self.bias.is_some())
+            .flag("HAS_RESIDUAL", self.residual.is_some());
+        if let Some(step) = self.bias {
+            launch = launch.input("bias", dtype, slot::BIAS).index("bias_step", step);
+        }
+        match self.residual {
+            Some(residual) => residual.bind("residual", launch).scalar("residual_scale", Factor::Alpha(slot::RESIDUAL)),
+            None => launch,
+        }
+    }
+}

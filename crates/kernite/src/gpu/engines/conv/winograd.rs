@@ -1,0 +1,184 @@
+//! Winograd's method: as passes around a batched product, and fused into one kernel.
+
+use super::picture::{Picture, Target, kernel};
+use super::schedule::overlapped;
+use super::tiling::{Correlation, Tiles};
+use super::transformed::{self, Domain, Step, Transform, rough_cost};
+use crate::Algorithm;
+use crate::gpu::engines::{Bid, Context, require};
+use crate::gpu::launch::{Launch, Place};
+use crate::gpu::recipe::Recipe;
+use crate::op::conv::ConvProblem;
+use crate::winograd::{MAX_SIZE, Matrix, evaluation, interpolation};
+
+const HEADER: &str = include_str!("../../kernels/winograd.h");
+const PASS: &str = include_str!("../../kernels/portable/winograd_pass.cl");
+const FUSED: &str = include_str!("../../kernels/portable/winograd_fused.cl");
+
+const MOST_TAPS: usize = 5;
+const WORKSPACE_BUDGET: usize = 1 << 30;
+
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let layer = Correlation::of(problem).and_then(|layer| {
+        let is_small = layer.window.iter().all(|&taps| taps <= MOST_TAPS) && layer.window != [1; 2];
+        require!(is_small, "needs a filter of 2 to {MOST_TAPS} taps on a side");
+        Ok(layer)
+    });
+    let fused = layer.clone().and_then(|layer| fused(&layer, context));
+    let mut bids = vec![Bid::new("winograd-fused", fused).of_family(Algorithm::Winograd)];
+    let passes = match layer {
+        Ok(layer) => in_passes(&layer, context),
+        Err(reason) => vec![Bid::new("winograd-passes", Err(reason))],
+    };
+    bids.extend(passes.into_iter().map(|bid| bid.of_family(Algorithm::WinogradNonFused)));
+    bids
+}
+
+/// The two likeliest sizes of transform.
+fn in_passes(layer: &Correlation, context: Context<'_>) -> Vec<Bid> {
+    let sizes = [4, 6, 7, MAX_SIZE].into_iter().filter(|&size| layer.window.iter().all(|&taps| size > taps));
+    let mut transforms: Vec<_> =
+        sizes.map(|size| Winograd(layer.window.map(|taps| if taps > 1 { size } else { 1 }))).collect();
+    transforms.sort_by(|a, b| rough_cost(layer, a).total_cmp(&rough_cost(layer, b)));
+    let bid = |transform: &Winograd| {
+        let [rows, columns] = layer.tiles(transform.0).span;
+        Bid::new(format!("winograd-{rows}x{columns}"), transformed::recipe(layer, transform, WORKSPACE_BUDGET, context))
+    };
+    transforms.iter().take(2).map(bid).collect()
+}
+
+/// The points along each axis.
+struct Winograd([usize; 2]);
+
+impl Winograd {
+    /// Compiles in the transform `name` of tiles of `span` pixels.
+    fn forth(&self, name: &str, span: [usize; 2], is_source: bool, launch: Launch) -> Launch {
+        let matrix =
+            |axis: usize| if is_source { interpolation(self.0[axis]) } else { evaluation(self.0[axis], span[axis]) };
+        with_matrices(launch, name, span, self.0, [0, 1].map(matrix))
+    }
+
+    /// Adds all that `SYNTHESISE` needs.
+    fn back(&self, target: &Target, tiles: Tiles, context: Context<'_>, launch: Launch) -> Launch {
+        let matrices = [0, 1].map(|axis| {
+            let matrix = evaluation(self.0[axis], tiles.span[axis]);
+            std::array::from_fn(|row| std::array::from_fn(|column| matrix[column][row]))
+        });
+        let columns = if tiles.dilation[1] == 1 { target.picture.column_lanes(tiles.span[1], context) } else { 1 };
+        let launch = launch.index("out_spacing_h", tiles.dilation[0]).index("out_spacing_w", tiles.dilation[1]);
+        target.bind(with_matrices(launch, "BACK", self.0, tiles.span, matrices), 1, columns)
+    }
+
+    fn pass(&self, name: &'static str, picture: &Picture, tiles: Tiles, domain: Domain) -> Step {
+        let (real, point_size) = (picture.dtype.accumulator(), picture.groups * tiles.count * picture.channels);
+        let (inner, outer) = if domain.channels_are_inner { (picture.channels, 1) } else { (1, picture.channels) };
+        let launch = kernel(name, PASS, real)
+            .header(HEADER)
+            .output("domain", real, domain.place)
+            .index("point_size", point_size)
+            .divisor("inner_channels", inner)
+            .divisor("outer_channels", outer)
+            .cover(point_size, 128);
+        let pixel_bytes = tiles.span[0] * tiles.span[1] * picture.dtype.size();
+        (tiles.bind(launch), point_size * (self.points() * real.size() + pixel_bytes) * 9 / 8)
+    }
+}
+
+fn with_matrices(launch: Launch, name: &str, from: [usize; 2], to: [usize; 2], matrices: [Matrix; 2]) -> Launch {
+    let braced = |items: Vec<String>| format!("{{{}}}", items.join(","));
+    let real = launch.real;
+    let launch = launch.define_pair(&format!("{name}_FROM"), from).define_pair(&format!("{name}_TO"), to);
+    ["H", "W"].into_iter().enumerate().fold(launch, |launch, (axis, letter)| {
+        let row = |row: &[f64; MAX_SIZE]| {
+            braced(row[..from[axis]].iter().map(|&value| transformed::literal(value, real)).collect())
+        };
+        launch.define(format!("{name}_MATRIX_{letter}"), braced(matrices[axis][..to[axis]].iter().map(row).collect()))
+    })
+}
+
+impl Transform for Winograd {
+    const PARTS: usize = 1;
+
+    fn size(&self) -> [usize; 2] {
+        self.0
+    }
+
+    fn points(&self) -> usize {
+        self.0[0] * self.0[1]
+    }
+
+    fn scratch(&self, _rows: usize) -> usize {
+        0
+    }
+
+    fn analyse(&self, picture: &Picture, tiles: Tiles, is_source: bool, domain: Domain, _: Place) -> Vec<Step> {
+        let (launch, bytes) = self.pass("winograd_forth", picture, tiles, domain);
+        vec![(picture.bind("in", self.forth("FORTH", tiles.span, is_source, launch)).flag("ANALYSES", true), bytes)]
+    }
+
+    fn synthesise(&self, domain: Domain, _: Place, target: &Target, tiles: Tiles, context: Context<'_>) -> Vec<Step> {
+        let (launch, bytes) = self.pass("winograd_back", &target.picture, tiles, domain);
+        vec![(self.back(target, tiles, context, launch).flag("ANALYSES", false), bytes)]
+    }
+}
+
+fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
+    const SIDE: usize = 32;
+    require!(layer.window == [3; 2], "needs a 3x3 filter");
+    let Correlation { source, other, target, is_filter_gradient, .. } = *layer;
+    let (device, real, transform) = (context.device, source.dtype.accumulator(), Winograd([4; 2]));
+    let fits = |step: &usize| 2 * 16 * step * (SIDE + 4) * real.size() <= device.static_shared;
+    let step = [8, 4].into_iter().find(fits).ok_or("needs more shared memory")?;
+    let (tiles, columns) = (layer.tiles(transform.0), layer.tiled().channels);
+    let (rows, depth) =
+        if is_filter_gradient { (source.channels, tiles.count) } else { (tiles.count, source.channels) };
+    let (blocks, resident) = (source.groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE), 8 / real.size());
+
+    let room = context.workspace_limit.unwrap_or(usize::MAX) / (2 * target.picture.len() * real.size());
+    let splits =
+        if is_filter_gradient { (2 * resident * device.units / blocks).min(room).min(depth / 64).max(1) } else { 1 };
+    let split_depth = depth.div_ceil(splits).next_multiple_of(step);
+    let splits = depth.div_ceil(split_depth);
+
+    let mut recipe = Recipe::default();
+    let launch = kernel("winograd_fused", FUSED, real)
+        .header(HEADER)
+        .flag("FILTER_GRADIENT", is_filter_gradient)
+        .define("DEPTH", step)
+        .define("DEPTH_LOOP", if device.is_processor() { "NO_UNROLL" } else { "UNROLL" })
+        .divisor("column_blocks", columns.div_ceil(SIDE))
+        .divisor("row_blocks", rows.div_ceil(SIDE))
+        .divisor("groups", source.groups)
+        .index("depth", depth)
+        .index("split_depth", split_depth)
+        .index("left_runs_deep", (source.channels_are_inner() != is_filter_gradient).into())
+        .index("right_runs_deep", (is_filter_gradient && !other.channels_are_inner()).into())
+        .index("columns_are_inner", (!is_filter_gradient && target.picture.channels_are_inner()).into())
+        .resident_blocks(resident)
+        .grid(blocks * splits, 256);
+    let launch = source.bind("in", transform.forth("FORTH", transform.0, true, launch));
+    let launch = tiles.of_source(transform.0, layer.pad).bind(launch);
+
+    // Transforms and barriers make each product cost about twice its multiply-add, and the way back 24 slices more.
+    let block_flops = (2 * 2 * 16 * SIDE * SIDE * (split_depth + 24)) as f64;
+    let working = (blocks * splits).next_multiple_of(device.units) as f64 * block_flops / device.flops(real);
+    let seconds = overlapped(working, device.memory_seconds((source.bytes() + layer.tiled().bytes()) as f64));
+    if is_filter_gradient {
+        let launch = other.bind("other", transform.forth("OTHER", tiles.span, false, launch));
+        let partials = if splits > 1 { target.partials(splits, &mut recipe) } else { target };
+        recipe.run.push(transform.back(&partials, Tiles::of_filter(&target.picture), context, launch), seconds);
+        if splits > 1 {
+            target.sum(&partials, splits, &mut recipe, context)?;
+        }
+    } else {
+        let point_size = source.groups * depth * columns;
+        let place = recipe.packed(16 * point_size * real.size());
+        let domain = Domain { place, channels_are_inner: true, is_doubled: false };
+        for (launch, bytes) in transform.analyse(&other, Tiles::of_filter(&other), false, domain, place) {
+            recipe.pack.push(launch, device.memory_seconds(bytes as f64));
+        }
+        let launch = launch.input("other", real, place).index("point_size", point_size);
+        recipe.run.push(transform.back(&target, tiles, context, launch), seconds);
+    }
+    Ok(recipe)
+}
