@@ -34,6 +34,7 @@ mod plan;
 mod stream;
 mod tensor;
 mod view;
+mod winograd;
 
 pub use desc::TensorDesc;
 pub use device::{Device, DeviceKind};
