@@ -16,6 +16,11 @@ const ROUND_SECONDS: f64 = 0.7e-6;
 
 const BLOCKS_PER_UNIT: usize = 4;
 
+/// The blocks of `threads` that the device runs at a time.
+fn in_progress(context: Context<'_>, threads: usize) -> usize {
+    context.device.units * BLOCKS_PER_UNIT * THREADS / threads
+}
+
 pub(super) struct Fold {
     /// The kernel with its own arguments.
     pub launch: Launch,
@@ -76,16 +81,16 @@ impl Shape {
     }
 
     fn split(self, context: Context<'_>) -> Self {
-        let most = (BLOCKS_PER_UNIT * context.device.units / self.groups()).max(1);
+        let most = (in_progress(context, self.threads) / self.groups()).max(1);
         // Long rows are split even when there are many, so that the last wave of blocks is a short one.
         let most = most.max(self.rounds() / 64);
         Self { splits: self.rounds().div_ceil(self.rounds().div_ceil(most)), ..self }
     }
 
     fn seconds(&self, context: Context<'_>, bytes: usize) -> f64 {
-        let (units, blocks) = (context.device.units, self.groups() * self.splits);
-        let waves = blocks.div_ceil(units * BLOCKS_PER_UNIT * THREADS / self.threads);
-        let starved = (units as f64 / (2 * blocks) as f64).max(1.0);
+        let (slots, blocks) = (in_progress(context, self.threads), self.groups() * self.splits);
+        let (waves, idle) = (blocks.div_ceil(slots), slots as f64 / blocks as f64);
+        let starved = (0.75 * idle).sqrt().max(idle / 8.0).max(1.0);
         let waits = (waves * self.rounds()) as f64 * ROUND_SECONDS;
         let moving = self.fit.seconds(context.device, bytes) * starved;
         moving.max(waits) + 0.1 * moving.min(waits)
@@ -117,17 +122,13 @@ impl Fold {
         let (lane_steps, inner) = (inner.steps(), inner.in_vectors(lanes));
         let (kept, reduced) = if kept_is_inner { (inner, outer) } else { (outer, inner) };
 
-        // With one large block on each unit, the rows in progress stay in the cache between the two passes.
+        // Few large blocks keep the rows in progress in the cache between the two passes.
+        let row_bytes = reduced.len() * lanes * dtype.size() * self.gathered;
+        let is_cached = |&threads: &usize| in_progress(context, threads) * row_bytes < context.device.l2_bytes * 3 / 5;
         let is_large = may_be_large && !kept_is_inner && reduced.len() >= 2048 && context.device.level >= Level::Cuda;
+        let threads = if is_large { [THREADS, 512].into_iter().find(is_cached).unwrap_or(1024) } else { THREADS };
         let is_wide = lanes * dtype.size() > 8;
-        let batch = if is_wide && is_large {
-            4 / self.gathered.clamp(1, 2)
-        } else if is_wide {
-            4
-        } else {
-            8
-        };
-        let threads = if is_large { 1024 } else { THREADS };
+        let batch = if is_wide { 4 } else { 8 } / if is_large { self.gathered.clamp(1, 2) } else { 1 };
         let (reduced_count, acrosses, alongs, splits) = (reduced.len(), 1, 1, 1);
         let shape = Shape {
             fit,
@@ -151,9 +152,9 @@ impl Fold {
         let (gathers, applies) = (self.gathered > 0, self.applied > 0);
         let shape = self.shape(context, fit, fit == Fit::Tight && gathers && applies);
         let shape = if gathers { shape } else { shape.split(context) };
-        let resident = (context.device.units * BLOCKS_PER_UNIT * THREADS / shape.threads).min(shape.groups());
-        let in_progress = self.bytes() * self.gathered / shape.groups() * resident;
-        let is_cached = applies && in_progress < context.device.l2_bytes * 2 / 3;
+        let resident = in_progress(context, shape.threads).min(shape.groups());
+        let unfinished = self.bytes() * self.gathered / shape.groups() * resident;
+        let is_cached = applies && unfinished < context.device.l2_bytes * 2 / 3;
         let gathering = self.bytes() * self.gathered / if is_cached { 3 } else { 1 };
         let passes = [gathering, self.bytes() * self.applied].into_iter().filter(|&bytes| bytes > 0);
         let seconds = passes.map(|bytes| shape.seconds(context, bytes)).sum();
@@ -216,6 +217,7 @@ impl Fold {
             .index("rounds", shape.rounds())
             .divisor("groups", shape.groups())
             .divisor("inner_threads", if shape.kept_is_inner { shape.acrosses } else { shape.alongs })
+            .resident_blocks(if shape.threads == 512 { 2 } else { 0 })
             .grid(shape.groups() * shape.splits, shape.threads)
     }
 }

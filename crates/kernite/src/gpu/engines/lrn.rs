@@ -36,6 +36,7 @@ fn kernel(problem: &LrnProblem, text: &'static str, run: usize, fit: Fit) -> Lau
     let inner_axes = pixels.nest.axes.iter().filter(|axis| axis.strides[0] < x.strides()[1]);
     let count = pixels.len() * channels.div_ceil(run);
     let launch = Launch::new("lrn", text, dtype.accumulator())
+        .header(include_str!("../kernels/edges.h"))
         .header(include_str!("../kernels/lrn.h"))
         .input("x", dtype, slot::X)
         .when(dy.is_some(), |launch| launch.input("dy", dtype, slot::DY))

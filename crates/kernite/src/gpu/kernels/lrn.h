@@ -11,3 +11,6 @@ DEVICE real damping(real base, real beta) {
   return pow(base, -beta);
 #endif
 }
+
+// Shares the root that `damping` takes, if it takes one.
+DEVICE real reciprocal(real base) { return IS_THREE_QUARTERS ? rsqrt(base) * rsqrt(base) : fast_divide((real)1, base); }

@@ -1,20 +1,6 @@
 // Batches of 2-D images, which a filter is too: where their pixels are, and how results are stored in `out`.
 
-#if WIDE_INDEX
-#define INSIDE(index, size) ((u64)(index) < (u64)(size))
-#else
-#define INSIDE(index, size) ((u32)(index) < (u32)(size))
-#endif
-
 #define ORIGIN(p, group, image, channel) (p##_start + (group) * p##_g + (image) * p##_n + (channel) * p##_c)
-
-// Loads `lanes` neighbouring elements, or zeros if they do not exist.
-#define LOAD_OR_ZERO(p, at, exists, lanes, values) do { \
-    RAW_VECTOR(p, lanes) maybe_; \
-    EACH(word_, (int)sizeof(maybe_.b16) / 16) maybe_.b16[word_].x = maybe_.b16[word_].y = maybe_.b16[word_].z = maybe_.b16[word_].w = 0; \
-    if (exists) LOAD_RAW(p, at, maybe_); \
-    EACH(lane_, lanes) (values)[lane_] = DECODE(p, maybe_.lane[lane_]); \
-  } while (0)
 
 // Tiles are numbered by image, row and column. With dilation, neighbouring tiles interleave.
 // Declares `image`, and the `top` and `left` of the tile in the tensor that has no padding.

@@ -33,6 +33,8 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 struct Tile {
     size: [usize; 2],
     lanes: usize,
+    /// The thread loops down the rows, and holds only as many as the window has.
+    rolls: bool,
 }
 
 struct Layer<'a> {
@@ -70,7 +72,15 @@ impl<'a> Layer<'a> {
         let sides: &[usize] = if self.context.device.is_processor() { &[2] } else { &[1, 2, 4, 7, 8] };
         let sizes =
             sides.iter().flat_map(move |&rows| sides.iter().map(move |&columns| [rows * unit[0], columns * unit[1]]));
-        let tiles = sizes.flat_map(move |size| (0..=most.ilog2()).map(move |power| Tile { size, lanes: 1 << power }));
+        let geometry = self.problem.geometry;
+        let may_roll = geometry.stride[1] == 1 && geometry.dilation[1] == 1 && geometry.taps() > 16;
+        let heights =
+            [1, 2, 4, 8].into_iter().filter(move |_| may_roll).map(move |parts| self.tiled.size[0].div_ceil(parts));
+        let strips = heights.flat_map(move |rows| sides.iter().map(move |&columns| ([rows, columns * unit[1]], true)));
+        let shapes = sizes.map(|size| (size, false)).chain(strips);
+        let tiles = shapes.flat_map(move |(size, rolls)| {
+            (0..=most.ilog2()).map(move |power| Tile { size, lanes: 1 << power, rolls })
+        });
         tiles.filter(|&tile| self.registers(tile) <= THREAD_REGISTERS)
     }
 
@@ -86,9 +96,16 @@ impl<'a> Layer<'a> {
         })
     }
 
+    /// The rows and columns of the tile that are in registers at a time.
+    fn held(&self, tile: Tile) -> [usize; 2] {
+        [if tile.rolls { self.problem.geometry.window[1] } else { tile.size[0] }, tile.size[1]]
+    }
+
     fn registers(&self, tile: Tile) -> usize {
-        let held = tile.size[0] * tile.size[1] + self.problem.geometry.taps() + 2 * self.inputs(tile)[1];
-        held * tile.lanes * self.real().size() / 4 + 32
+        let [rows, columns] = self.held(tile);
+        let values =
+            (rows + usize::from(tile.rolls)) * columns + self.problem.geometry.taps() + 2 * self.inputs(tile)[1];
+        values * tile.lanes * self.real().size() / 4 + 36
     }
 
     /// The blocks that one unit holds.
@@ -116,10 +133,16 @@ impl<'a> Layer<'a> {
         let skipped = if *pass == Pass::BackwardData { geometry.stride[1] * geometry.stride[2] } else { 1 };
         let penalty = if *dtype == DType::F64 { device.f64_penalty } else { 1 };
         let conversions = if dtype.size() == 2 { tile.lanes } else { 0 };
-        let instructions = outputs * geometry.taps() * tile.lanes * penalty / skipped
+        let worked = if tile.rolls { inputs[0].min(self.source.size[0]) * tile.size[1] } else { outputs };
+        let instructions = worked * geometry.taps() * tile.lanes * penalty / skipped
             + loads * (4 + conversions)
             + filter_loads * 2
             + outputs * (6 + tile.lanes + conversions)
+            + if tile.rolls {
+                inputs[0] * 20 + (inputs[0] * tile.size[1] - worked) * geometry.window[1] * tile.lanes
+            } else {
+                0
+            }
             + 80;
 
         // The 128-byte lines that a warp touches at once, when neighbouring threads are `step` columns apart.
@@ -130,15 +153,24 @@ impl<'a> Layer<'a> {
         let source_step = (tile.size[1] * self.source.size[1]).div_ceil(self.tiled.size[1]);
         let is_gathered = *pass == Pass::BackwardFilter || cells.channels_are_inner;
         let stores = outputs / if is_gathered { 1 } else { self.tiled.column_lanes(tile.size[1], self.context) };
-        let touched = loads * lines(source_step) + 2 * stores * lines(tile.size[1]) + filter_loads * tile.lanes;
+        // Stores that each fill a part of a sector cost the second-level cache dearly.
+        let store_cost = if is_gathered || stores == tile.size[0] { 2 } else { 4 };
+        let touched =
+            loads * lines(source_step) + store_cost * stores * lines(tile.size[1]) + filter_loads * tile.lanes;
 
         let threads = cells.len().max(device.units * 2 * THREADS) as f64;
-        let cycles = overlapped(1.2 * instructions as f64, 4.0 * touched as f64) / device.lanes as f64;
+        // Straight code past the instruction cache issues at little more than half speed.
+        let issue = if tile.rolls { 1.2 } else { (0.75 + instructions as f64 / 3300.0).clamp(1.2, 1.9) };
+        let cycles = overlapped(issue * instructions as f64, 2.8 * touched as f64) / device.lanes as f64;
         let working = threads * cycles / (device.units as f64 * device.clock);
         // Rows that two tiles share come a second time, from the second-level cache.
         let reread = cells.len() * tile.lanes * inputs[0] * source_step * dtype.size();
         let moving = device.memory_seconds((self.source.bytes() + self.tiled.bytes() + reread / 5) as f64);
-        overlapped(working, moving) * (1.0 + 0.5 / self.resident(tile) as f64)
+        // Few blocks and narrow loads both leave less in flight.
+        let narrow = if cells.channels_are_inner { 0.3 / (tile.lanes * dtype.size()) as f64 } else { 0.0 };
+        let uneven =
+            if tile.rolls { 0.5 * (device.units * self.resident(tile) * THREADS) as f64 / threads } else { 0.0 };
+        overlapped(working * (1.0 + uneven.min(0.5)), moving) * (1.0 + 0.4 / self.resident(tile) as f64 + narrow)
     }
 
     fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> Launch {
@@ -147,7 +179,9 @@ impl<'a> Layer<'a> {
         let launch = kernel(name, text, self.problem.dtype)
             .header(include_str!("../../kernels/depthwise.h"))
             .flag("TRANSPOSED", is_transposed)
-            .define_pair("TILE", tile.size)
+            .flag("ROLLS", tile.rolls)
+            .define_pair("TILE", self.held(tile))
+            .index("strip_rows", tile.size[0])
             .define_pair("WINDOW", pair(geometry.window))
             .define_pair("STRIDE", pair(geometry.stride))
             .define_pair("DILATION", pair(geometry.dilation))
@@ -186,7 +220,8 @@ impl<'a> Layer<'a> {
         let (vectors, tile_count) = (cells.vectors, cells.len() / cells.vectors);
         let busy_share =
             |&acrosses: &usize| (THREADS / acrosses * vectors * 1000 / vectors.div_ceil(acrosses), acrosses);
-        let widths = if cells.channels_are_inner { vectors.min(16)..=vectors.min(48) } else { 1..=1 };
+        let line = 128 / (tile.lanes * self.problem.dtype.size());
+        let widths = if cells.channels_are_inner { vectors.min(line)..=vectors.min(64) } else { 1..=1 };
         let acrosses = widths.max_by_key(busy_share).unwrap_or(1);
         let (alongs, groups) = (THREADS / acrosses, vectors.div_ceil(acrosses));
 

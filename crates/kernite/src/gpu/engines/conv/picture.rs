@@ -157,7 +157,9 @@ impl Picture {
 
 /// A kernel that uses `picture.h`.
 pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> Launch {
-    Launch::new(name, text, dtype.accumulator()).header(include_str!("../../kernels/picture.h"))
+    Launch::new(name, text, dtype.accumulator())
+        .header(include_str!("../../kernels/edges.h"))
+        .header(include_str!("../../kernels/picture.h"))
 }
 
 /// A picture that is written, and what happens to each sum on the way.

@@ -1,6 +1,7 @@
 // Batch norm in training, or with given statistics.
 
-// `squares` is the sum of the squared distances from the mean, so nothing cancels when the data are far from zero.
+// Nothing cancels when the data are far from zero: `mean` is measured from the channel's first element, its pivot, and
+// `squares` is the sum of the squared distances from the mean.
 typedef struct { real count, mean, squares; } State;
 
 DEVICE State nothing() {
@@ -8,11 +9,11 @@ DEVICE State nothing() {
   return state;
 }
 
+DEVICE real share_of(real part, real whole) { return fast_divide(part, fmax(whole, (real)1)); }
+
 DEVICE State combine(State a, State b) {
-  if (b.count == 0) return a;
-  if (a.count == 0) return b;
-  const real count = a.count + b.count, gap = b.mean - a.mean, shift = gap * fast_divide(b.count, count);
-  const State both = {count, a.mean + shift, a.squares + b.squares + gap * shift * a.count};
+  const real count = a.count + b.count, gap = b.mean - a.mean, shift = gap * share_of(b.count, count);
+  const State both = {count, a.mean + shift, a.squares + b.squares + gap * (shift * a.count)};
   return both;
 }
 
@@ -20,6 +21,8 @@ DEVICE State combine(State a, State b) {
 
 KERNEL {
   BEGIN_FOLD;
+  real pivots[STATES];
+  EACH(s, STATES) pivots[s] = GATHERS || FINISHES ? LOAD(x, x_kept + s) : 0;
 #if GATHERS
   // Each batch is summed about its own first element.
   EACH_BATCH {
@@ -38,10 +41,9 @@ KERNEL {
         squares[STATE_OF(l)] += distance * distance;
       }
     }
-    const real before = states[0].count, share = fast_divide((real)1, count);
-    const real weight = before == 0 ? 1 : fast_divide(count, before + count);
+    const real before = states[0].count, share = share_of(1, count), weight = share_of(count, before + count);
     EACH(s, STATES) {
-      const real offset = sums[s] * share, gap = DECODE(x, xs[0].lane[s]) - states[s].mean + offset;
+      const real offset = sums[s] * share, gap = DECODE(x, xs[0].lane[s]) - pivots[s] - states[s].mean + offset;
       states[s].count = before + count;
       states[s].mean += gap * weight;
       states[s].squares += squares[s] - sums[s] * offset + gap * (gap * weight * before);
@@ -53,7 +55,7 @@ KERNEL {
   real centres[STATES], inverses[STATES];
   EACH(s, STATES) {
 #if HAS_STATES
-    centres[s] = states[s].mean;
+    centres[s] = pivots[s] + states[s].mean;
     inverses[s] = rsqrt(states[s].squares / terms + epsilon);
 #else
     centres[s] = mean[SMALL(s)];
@@ -62,6 +64,10 @@ KERNEL {
   }
 #if FINISHES
   if (is_leader) EACH(s, STATES) {
+#if !GATHERS
+    // The applying launch may overwrite the pivot before some of its blocks begin.
+    ((GLOBAL State*)totals)[kept].mean = centres[s];
+#endif
 #if SAVES
     mean[SMALL(s)] = centres[s];
     spread[SMALL(s)] = inverses[s];

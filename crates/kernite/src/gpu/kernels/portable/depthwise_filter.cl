@@ -3,7 +3,13 @@
 
 #define SUMS (WINDOW_H * WINDOW_W * LANES)
 #define AT_ONCE MIN(SUMS, 20)
+#define ADD_PRODUCT sums[(r * WINDOW_W + s) * LANES + l] += input * gradients[row][column][l]
+
 #define dy_line_t dy_t
+#define FETCH_GRADIENTS(h, exists, raws) do { \
+    GLOBAL const dy_line_t* dy_line = dy + (n * dy_n + c * dy_c + (h) * dy_h + cell_w * TILE_W * dy_w); \
+    EACH(column, TILE_W) FETCH_OR_ZERO(dy_line, column * dy_w, (exists) & (cell_w * TILE_W + column < dy_columns), raws[column]); \
+  } while (0)
 
 KERNEL {
   SHARED real meeting[AT_ONCE][THREADS + 1];
@@ -21,12 +27,26 @@ KERNEL {
     index_t n = tile;
     const index_t cell_w = take_digit(&n, cell_columns), cell_h = take_digit(&n, cell_rows);
     real gradients[TILE_H][TILE_W][LANES];
-    EACH(row, TILE_H) EACH(column, TILE_W) {
-      const index_t h = cell_h * TILE_H + row, w = cell_w * TILE_W;
-      GLOBAL const dy_line_t* dy_line = dy + (n * dy_n + c * dy_c + h * dy_h + w * dy_w);
-      LOAD_OR_ZERO(dy_line, column * dy_w, (h < dy_rows) & (w + column < dy_columns), LANES, gradients[row][column]);
+#if ROLLS
+    EACH(row, TILE_H) EACH(column, TILE_W) EACH(l, LANES) gradients[row][column][l] = 0;
+    BEGIN_STRIP(n, c, cell_h, cell_w, dy_rows);
+    RAW_VECTOR(dy, LANES) coming_gradients[TILE_W];
+    FETCH_GRADIENTS(first_row, true, coming_gradients);
+    NO_UNROLL for (index_t i = 0; i < MIN(height + WINDOW_H - 1, in_rows - top); ++i) {
+      TAKE_ROW(i);
+      UNROLL for (int row = WINDOW_H - 1; row >= 0; --row) EACH(column, TILE_W) EACH(l, LANES)
+        gradients[row][column][l] = row > 0 ? gradients[MAX(row - 1, 0)][column][l] : DECODE(dy, coming_gradients[column].lane[l]);
+      FETCH_GRADIENTS(first_row + i + 1, i + 1 < height, coming_gradients);
+      if (top + i >= 0) EACH(row, WINDOW_H) EACH_IN_ROW(row, ADD_PRODUCT)
     }
-    EACH_PRODUCT(n, c, cell_h, cell_w, sums[(r * WINDOW_W + s) * LANES + l] += input * gradients[row][column][l])
+#else
+    EACH(row, TILE_H) {
+      RAW_VECTOR(dy, LANES) fetched[TILE_W];
+      FETCH_GRADIENTS(cell_h * TILE_H + row, cell_h * TILE_H + row < dy_rows, fetched);
+      EACH(column, TILE_W) EACH(l, LANES) gradients[row][column][l] = DECODE(dy, fetched[column].lane[l]);
+    }
+    EACH_PRODUCT(n, c, cell_h, cell_w, ADD_PRODUCT)
+#endif
   }
 
   EACH(batch, (SUMS + AT_ONCE - 1) / AT_ONCE) {

@@ -12,9 +12,7 @@
   real values[RUN + 2 * (margin)]; \
   EACH(v, (RUN + 2 * (margin)) / LANES) { \
     const index_t c = first + v * LANES - (margin); \
-    RAW_VECTOR(p, LANES) raw; \
-    LOAD_RAW(p, p##_pixel + CLAMP(c, 0, channels - LANES) * p##_c, raw); \
-    EACH(l, LANES) values[v * LANES + l] = WITHIN(c, channels) ? DECODE(p, raw.lane[l]) : 0; \
+    LOAD_OR_ZERO(p, p##_pixel + c * p##_c, INSIDE(c, channels), LANES, values + v * LANES); \
   }
 
 DEVICE real base_at(const real* centre, real k, real weight) {
@@ -37,7 +35,7 @@ KERNEL {
   EACH(j, RUN + WINDOW - 1) {
     const real base = base_at(xs + X_MARGIN - ABOVE + j, k, weight);
     direct[j] = dys[DY_MARGIN - ABOVE + j] * damping(base, beta);
-    pulls[j] = WITHIN(first - ABOVE + j, channels) ? fast_divide(direct[j] * xs[X_MARGIN - ABOVE + j], base) : 0;
+    pulls[j] = INSIDE(first - ABOVE + j, channels) ? direct[j] * xs[X_MARGIN - ABOVE + j] * reciprocal(base) : 0;
   }
   EACH(i, RUN) {
     real pull = 0;
