@@ -4,9 +4,11 @@
 
 mod activation;
 mod batch_norm;
+mod conv;
 pub(crate) mod custom;
 mod dropout;
 mod gather;
+mod gemm;
 mod host;
 mod lrn;
 mod map;
@@ -51,7 +53,8 @@ impl Backend for Cpu {
     fn offers(&self, problem: &Problem, conditions: Conditions) -> Vec<Offer> {
         let (isa, limit) = (self.isa, conditions.workspace_limit);
         match problem {
-            Problem::Conv(_) | Problem::MatMul(_) => Vec::new(),
+            Problem::Conv(problem) => conv::offers(isa, problem, limit),
+            Problem::MatMul(problem) => conv::matmul_offers(isa, problem, limit),
 
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
             Problem::CrossEntropy(problem) => only("cross-entropy", softmax::propose_loss(isa, problem)),

@@ -43,6 +43,10 @@ pub(in crate::cpu) trait Real:
     + Neg<Output = Self>
     + AddAssign
 {
+    /// The half-precision types where they compute in this one, and otherwise this one itself.
+    type F16: Stored<Wide = Self>;
+    type BF16: Stored<Wide = Self>;
+
     const ZERO: Self;
     const ONE: Self;
     const EXPONENT_BIAS: f64;
@@ -51,8 +55,11 @@ pub(in crate::cpu) trait Real:
 }
 
 macro_rules! reals {
-    ($($type:ident),*) => {$(
+    ($($type:ident: $f16:ty, $bf16:ty);*) => {$(
         impl Real for $type {
+            type F16 = $f16;
+            type BF16 = $bf16;
+
             const ZERO: Self = 0.0;
             const ONE: Self = 1.0;
             const EXPONENT_BIAS: f64 = ($type::MAX_EXP - 1) as f64;
@@ -87,7 +94,7 @@ macro_rules! reals {
     )*};
 }
 
-reals!(f32, f64);
+reals!(f32: f16, bf16; f64: f64, f64);
 
 macro_rules! halves {
     ($($type:ident: $load:ident, $store:ident);*) => {$(

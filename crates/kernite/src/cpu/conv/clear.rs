@@ -1,0 +1,63 @@
+//! The positions of a data gradient that no tap reaches.
+
+use super::blocks::{Blocks, Channels, Cut, unravel};
+use super::correlation::{Correlation, Slide};
+use super::sums::Sums;
+use super::{Costs, Setting, Stage, cost};
+use crate::backend::Call;
+use crate::cpu::simd::{Real, Vector, dispatch};
+use crate::cpu::threads::parallel_for;
+
+/// The longest run that is cleared at once.
+const RUN: usize = 1024;
+
+/// Multiplies the whole source of `forward` by its beta.
+pub(super) fn plan(setting: &Setting, forward: &Correlation) -> Box<dyn Stage> {
+    let slides = forward.slides.map(|slide| Slide::identity(slide.source));
+    let whole = Correlation { slides, target: forward.source, filters: forward.channels, ..*forward }.flattened();
+    let (channels, pixels) = if whole.target.channel == 1 { (RUN, RUN / 16) } else { (RUN / 16, RUN) };
+    Box::new(Clear {
+        whole,
+        channels: Cut::at_most(whole.filters, channels, 1),
+        blocks: Blocks::at_most(whole.sizes(), pixels),
+        lanes: setting.registers.lanes,
+        run_task: dispatch!(setting.isa, whole.dtype, V => Clear::run_task::<V>),
+    })
+}
+
+struct Clear {
+    whole: Correlation,
+    channels: Cut,
+    blocks: Blocks,
+    lanes: usize,
+    run_task: unsafe fn(&Self, &Call, usize),
+}
+
+impl Stage for Clear {
+    fn costs(&self) -> Costs {
+        let (tasks, len) = (self.grid().iter().product(), self.whole.groups * self.whole.filters * self.whole.pixels());
+        let total = tasks as f64 * cost::CALL + cost::MEMORY * (len / self.lanes) as f64;
+        Costs { run: cost::elapsed(tasks, total), ..Costs::default() }
+    }
+
+    unsafe fn run(&self, call: &Call) {
+        // SAFETY: the caller's promise, and each task has a part of the target of its own.
+        parallel_for(self.grid().iter().product(), |task, _| unsafe { (self.run_task)(self, call, task) });
+    }
+}
+
+impl Clear {
+    fn grid(&self) -> [usize; 3] {
+        [self.blocks.count(), self.whole.groups, self.channels.count()]
+    }
+
+    unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize) {
+        let [block, group, piece] = unravel(task, self.grid());
+        let channels = Channels { groups: group..group + 1, channels: self.channels.get(piece) };
+        let zeros = [V::Real::ZERO; RUN];
+        let (pixels, channel) = if self.whole.target.channel == 1 { ([0; 4], 1) } else { ([0, 0, 0, 1], 0) };
+        let (sums, blend) = (Sums { start: zeros.as_ptr(), pixels, channel }, (1.0, self.whole.blend(call).1));
+        // SAFETY: the caller's promise, and the zeros are as long as the one axis that steps through them.
+        unsafe { self.whole.finish::<V>(call, &self.blocks.get(block), &channels, &sums, blend) }
+    }
+}

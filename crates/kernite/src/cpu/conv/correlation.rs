@@ -1,0 +1,249 @@
+//! The one form that the engines see every pass in.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use crate::DType;
+use crate::backend::{Address, Call};
+use crate::op::Activation;
+use crate::op::conv::{ConvProblem, ConvStrides, slot};
+
+/// How the window moves along one axis: target position `o` and tap `t` meet `origin + o * step + t * dilation`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Slide {
+    pub source: usize,
+    pub target: usize,
+    pub taps: usize,
+    pub step: usize,
+    pub dilation: usize,
+    pub origin: isize,
+}
+
+impl Slide {
+    /// An axis whose positions map straight across.
+    pub fn identity(len: usize) -> Self {
+        Self { source: len, target: len, taps: 1, step: 1, dilation: 1, origin: 0 }
+    }
+
+    /// The source positions that `count` targets reach across.
+    pub fn reach(&self, count: usize) -> usize {
+        (count - 1) * self.step + (self.taps - 1) * self.dilation + 1
+    }
+
+    pub fn position(&self, target: usize, tap: usize) -> isize {
+        self.origin + (target * self.step + tap * self.dilation) as isize
+    }
+
+    /// Which of `count` positions, `step` apart from `first`, lie in the source.
+    pub fn inside(&self, first: isize, step: usize, count: usize) -> Range<usize> {
+        let before = |limit: isize| ((limit - first).max(0) as usize).div_ceil(step).min(count);
+        before(0)..before(self.source as isize)
+    }
+
+    pub fn has_padding(&self) -> bool {
+        self.origin < 0 || self.position(self.target - 1, self.taps - 1) >= self.source as isize
+    }
+}
+
+/// Where the elements of an operand are. For a filter, the first of `axes` steps through the target's channels.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Operand {
+    pub slot: usize,
+    pub offset: usize,
+    pub group: usize,
+    pub channel: usize,
+    pub axes: [usize; 4],
+}
+
+impl Operand {
+    fn new(slot: usize, ConvStrides { outer, group, channel, spatial: [depth, height, width] }: ConvStrides) -> Self {
+        Self { slot, offset: 0, group, channel, axes: [outer, depth, height, width] }
+    }
+
+    pub fn index(&self, group: usize, channel: usize, position: [usize; 4]) -> usize {
+        let pixel: usize = position.iter().zip(self.axes).map(|(position, stride)| position * stride).sum();
+        self.offset + group * self.group + channel * self.channel + pixel
+    }
+
+    pub fn address(&self, call: &Call, dtype: DType, index: usize) -> Address {
+        call.args[self.slot].address.plus(index * dtype.size())
+    }
+}
+
+/// `target[g, k, o] = sum over c and t of source[g, c, slide(o, t)] * filter[g, k, c, t]`. The batch is the first axis.
+///
+/// A data gradient is one of these for each phase of the stride. A filter gradient reads the target and writes the
+/// filter.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Correlation {
+    pub dtype: DType,
+    pub groups: usize,
+    pub channels: usize,
+    pub filters: usize,
+    pub slides: [Slide; 4],
+    /// Tap `t` uses the filter's entry `taps - 1 - t`.
+    pub reversed: bool,
+    pub source: Operand,
+    pub filter: Operand,
+    pub target: Operand,
+    pub bias: Option<Operand>,
+    pub residual: Option<Operand>,
+    pub activation: Option<Activation>,
+}
+
+impl Correlation {
+    pub fn forward(problem: &ConvProblem) -> Self {
+        let ConvProblem { dtype, groups, channels, filters, geometry, activation, .. } = *problem;
+        let slide = |axis: usize| Slide {
+            source: geometry.input[axis],
+            target: geometry.output[axis],
+            taps: geometry.window[axis],
+            step: geometry.stride[axis],
+            dilation: if geometry.window[axis] > 1 { geometry.dilation[axis] } else { 1 },
+            origin: -(geometry.pad[axis] as isize),
+        };
+        let bias = |channel| Operand { slot: slot::BIAS, group: filters * channel, channel, ..Operand::default() };
+        Self {
+            dtype,
+            groups,
+            channels,
+            filters,
+            slides: [Slide::identity(problem.batch), slide(0), slide(1), slide(2)],
+            reversed: problem.flip,
+            source: Operand::new(slot::X, problem.x),
+            filter: Operand::new(slot::W, problem.w),
+            target: Operand::new(slot::Y, problem.y),
+            bias: problem.bias.map(bias),
+            residual: problem.residual.map(|strides| Operand::new(slot::RESIDUAL, strides)),
+            activation,
+        }
+    }
+
+    /// The data gradient, as one correlation for each phase of the stride that some tap reaches.
+    pub fn phases(&self) -> Vec<Self> {
+        let mut filter = self.filter;
+        std::mem::swap(&mut filter.channel, &mut filter.axes[0]);
+        let (channels, filters, source, target) = (self.filters, self.channels, self.target, self.source);
+        let mut phases = vec![Self { channels, filters, source, target, filter, reversed: !self.reversed, ..*self }];
+        for axis in 1..4 {
+            let firsts = 0..self.slides[axis].taps.min(self.slides[axis].step / self.slides[axis].common_factor());
+            let split = |whole: Self| firsts.clone().filter_map(move |first| whole.phase(axis, first));
+            phases = phases.into_iter().flat_map(split).collect();
+        }
+        phases
+    }
+
+    /// Turns `axis` round, for the positions that the tap `first` reaches.
+    fn phase(mut self, axis: usize, first: usize) -> Option<Self> {
+        let old = self.slides[axis];
+        let (period, dilation) = (old.step / old.common_factor(), old.dilation / old.common_factor());
+        let (reached, taps) = (old.position(0, first), (old.taps - first).div_ceil(period));
+        let phase = reached.rem_euclid(old.step as isize) as usize;
+        let target = old.source.checked_sub(phase).filter(|&left| left > 0)?.div_ceil(old.step);
+        let origin = -reached.div_euclid(old.step as isize) - ((taps - 1) * dilation) as isize;
+        let dilation = if taps > 1 { dilation } else { 1 };
+        self.slides[axis] = Slide { source: old.target, target, taps, step: 1, dilation, origin };
+        let entry = if self.reversed { first } else { old.taps - 1 - first - (taps - 1) * period };
+        self.filter.offset += entry * self.filter.axes[axis];
+        self.filter.axes[axis] *= if taps > 1 { period } else { 0 };
+        self.target.offset += phase * self.target.axes[axis];
+        self.target.axes[axis] *= if target > 1 { old.step } else { 0 };
+        Some(self)
+    }
+
+    /// The same sums, with neighbouring axes that have no window merged into the inner one.
+    pub fn flattened(mut self) -> Self {
+        for (slide, stride) in self.slides.iter_mut().zip(&mut self.source.axes) {
+            if slide.taps == 1 && slide.origin == 0 && !slide.has_padding() {
+                *stride *= if slide.target > 1 { slide.step } else { 0 };
+                *slide = Slide::identity(slide.target);
+            }
+        }
+        let mut inner = 3;
+        for outer in (0..3).rev() {
+            let (outer_len, inner_len) = (self.slides[outer].target, self.slides[inner].target);
+            let is_plain = |axis: usize| self.slides[axis] == Slide::identity(self.slides[axis].target);
+            let mut images = [Some(&mut self.source), Some(&mut self.target), self.residual.as_mut()];
+            let continues = images.iter().flatten().all(|image| image.axes[outer] == image.axes[inner] * inner_len);
+            if is_plain(outer) && outer_len == 1 {
+                continue;
+            }
+            if !is_plain(outer) || !is_plain(inner) || !(continues || inner_len == 1) {
+                inner = outer;
+                continue;
+            }
+            if inner_len == 1 {
+                images.iter_mut().flatten().for_each(|image| image.axes[inner] = image.axes[outer]);
+            }
+            (self.slides[outer], self.slides[inner]) = (Slide::identity(1), Slide::identity(outer_len * inner_len));
+        }
+        self
+    }
+
+    /// A flattened pointwise correlation with its source and its filter exchanged, so that pixels become channels.
+    pub fn transposed(&self) -> Option<Self> {
+        let [batch, _, _, pixels] = self.slides.map(|slide| slide.target);
+        if self.slides != [batch, 1, 1, pixels].map(Slide::identity) || (batch > 1 && self.groups > 1) {
+            return None;
+        }
+        let group = |image: Operand| if batch > 1 { image.axes[0] } else { image.group };
+        let turned = |image: Operand| Operand {
+            group: group(image),
+            channel: image.axes[3],
+            axes: [0, 0, 0, image.channel],
+            ..image
+        };
+        Some(Self {
+            groups: batch * self.groups,
+            filters: pixels,
+            slides: [1, 1, 1, self.filters].map(Slide::identity),
+            source: Operand { axes: [0, 0, 0, self.filter.axes[0]], ..self.filter },
+            filter: Operand { group: group(self.source), axes: [self.source.axes[3], 0, 0, 0], ..self.source },
+            target: turned(self.target),
+            bias: self.bias.map(turned),
+            residual: self.residual.map(turned),
+            ..*self
+        })
+    }
+
+    pub fn sizes(&self) -> [usize; 4] {
+        self.slides.map(|slide| slide.target)
+    }
+
+    pub fn pixels(&self) -> usize {
+        self.sizes().iter().product()
+    }
+
+    pub fn window(&self) -> [usize; 4] {
+        self.slides.map(|slide| slide.taps)
+    }
+
+    pub fn taps(&self) -> usize {
+        self.window().iter().product()
+    }
+
+    /// The tap that uses each entry of the filter, or the other way round.
+    pub fn entry(&self, tap: [usize; 4]) -> [usize; 4] {
+        if self.reversed { from_fn(|axis| self.slides[axis].taps - 1 - tap[axis]) } else { tap }
+    }
+
+    /// Whether tensors are already in the type of the arithmetic.
+    pub fn is_wide(&self) -> bool {
+        self.dtype == self.dtype.accumulator()
+    }
+
+    pub fn has_epilogue(&self) -> bool {
+        self.bias.is_some() || self.residual.is_some() || self.activation.is_some()
+    }
+}
+
+impl Slide {
+    /// The greatest common divisor of the step and the dilation.
+    fn common_factor(&self) -> usize {
+        let (mut a, mut b) = (self.step, self.dilation);
+        while b > 0 {
+            (a, b) = (b, a % b);
+        }
+        a
+    }
+}

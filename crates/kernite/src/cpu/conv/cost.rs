@@ -1,0 +1,75 @@
+//! The cost model's constants. Costs count the time of one vector multiplication on one core.
+
+use super::correlation::Operand;
+use crate::cpu::gemm::Registers;
+use crate::cpu::threads;
+
+/// What one of a task's few large buffers may take, for all to stay in a core's own cache.
+pub(super) const BUFFER_BYTES: usize = 256 << 10;
+
+/// The most scratch memory that an engine asks for, if it has a choice and the caller names no limit.
+pub(super) const DEFAULT_LIMIT: usize = 60 << 20;
+
+/// Setting up one transfer or product.
+pub(super) const CALL: f64 = 250.0;
+
+/// Moving a vector through the last-level cache, with nothing to hide it.
+pub(super) const MEMORY: f64 = 7.0;
+
+/// Handing tasks to other threads.
+const FORK: f64 = 6000.0;
+
+/// Moving a rectangle between a tensor and scratch memory, where it is contiguous along `lanes`. Each side is a length
+/// and its stride in the tensor.
+pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize, usize)) -> f64 {
+    let vectors = lanes.0.div_ceil(registers.lanes) as f64;
+    let elements = lanes.0 as f64 * rows.0 as f64;
+    let shuffling = match (lanes.1, rows.1) {
+        (1, _) => vectors * rows.0 as f64,
+        (2, _) => 4.0 * vectors * rows.0 as f64,
+        (_, 1) => 6.0 * vectors * rows.0.next_multiple_of(registers.lanes) as f64,
+        _ => 15.0 * vectors * rows.0 as f64 + 2.0 * elements,
+    };
+    shuffling + MEMORY * elements / registers.lanes as f64
+}
+
+/// The same for a row of pixels with a lane for each group.
+pub(super) fn transfer_groups(registers: Registers, operand: &Operand, channels: usize, row: (usize, usize)) -> f64 {
+    let lanes = (registers.lanes, operand.group);
+    let by_pixels = channels as f64 * transfer(registers, lanes, row);
+    by_pixels.min(row.0 as f64 * transfer(registers, lanes, (channels, operand.channel)))
+}
+
+/// The workers that `tasks` keep busy.
+pub(super) fn workers(tasks: usize) -> usize {
+    tasks.min(threads::count())
+}
+
+/// The elapsed cost of `tasks` that cost `total` together.
+pub(super) fn elapsed(tasks: usize, total: f64) -> f64 {
+    let each = total / tasks as f64;
+    // Cores are never quite equal, so the last task tends to finish alone.
+    if workers(tasks) == 1 { total } else { FORK + each * (tasks.div_ceil(workers(tasks)) as f64 + 0.1) }
+}
+
+pub(super) fn seconds(registers: Registers, cost: f64) -> f64 {
+    let per_second = if registers.lanes * registers.lane_bytes == 64 { 3.5e9 } else { 7e9 };
+    cost / per_second
+}
+
+/// `most`, and then about half of each before, down to 1.
+pub(super) fn halvings(most: usize) -> impl Iterator<Item = usize> + Clone {
+    std::iter::successors(Some(most.max(1)), |&last| (last > 1).then(|| last.div_ceil(2)))
+}
+
+/// A way to cut up the work.
+pub(super) trait Estimate: Sized {
+    fn cost(&self) -> f64;
+    fn bytes(&self) -> usize;
+
+    /// The cheapest that fits the limit, or else the smallest.
+    fn best(choices: impl Iterator<Item = Self>, limit: usize) -> Option<Self> {
+        let excess = |choice: &Self| choice.bytes().saturating_sub(limit);
+        choices.min_by(|a, b| excess(a).cmp(&excess(b)).then(a.cost().total_cmp(&b.cost())))
+    }
+}

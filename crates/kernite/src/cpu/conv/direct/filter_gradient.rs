@@ -1,0 +1,251 @@
+//! Implicit GEMM for the filter: a task sums a block of it over a share of the pixels.
+
+use super::{Lanes, Shape, Tables};
+use crate::backend::{Address, Call};
+use crate::cpu::conv::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
+use crate::cpu::conv::correlation::Correlation;
+use crate::cpu::conv::cost::{self, Estimate};
+use crate::cpu::conv::partials::add_up;
+use crate::cpu::conv::patch::{Layout, Margins, Patch};
+use crate::cpu::conv::{Costs, Setting, Stage};
+use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::simd::{Real, Vector, dispatch};
+use crate::cpu::threads::{self, parallel_for, share};
+
+const MAX_DEPTH: usize = 512;
+
+struct Tiling {
+    shape: Shape,
+    channels: Cut,
+    filters: Cut,
+    blocks: Blocks,
+    /// The tasks that share the pixels for one block of the filter. If there are several, their sums are shared too.
+    splits: usize,
+    patch: Patch,
+    /// One panel of the target, whose pixels are evenly spaced.
+    panel: Patch,
+    sums_pitch: usize,
+    sums_len: usize,
+    scratch: Scratch,
+    parts: [Part; 3],
+}
+
+impl Tiling {
+    fn new(shape: &Shape, channels: Cut, filters: Cut, blocks: Blocks, splits: usize) -> Self {
+        let Shape { correlation, registers, unit, panel_width, .. } = *shape;
+        let (size, target) = (blocks.full().size, correlation.target);
+        let patch = shape.patch(size, channels.size, false);
+        let even = row_major(size, filters.len);
+        // A narrow target is its own panel.
+        let is_panel = unit == 1
+            && correlation.is_wide()
+            && filters.len == panel_width
+            && target.channel == 1
+            && (0..4).all(|axis| size[axis] == 1 || target.axes[axis] == even[axis]);
+        let layout = match shape.lanes {
+            Lanes::Groups => Layout::Groups,
+            Lanes::Filters if is_panel => Layout::InPlace,
+            Lanes::Filters => Layout::Vectors,
+        };
+        let panel = Patch::new(correlation.target_image(), layout, size, shape.panel_filters(), registers);
+        let sums_pitch = staggered((filters.size * unit).next_multiple_of(registers.lanes), registers.lane_bytes);
+        let sums_len = channels.size * correlation.taps() * sums_pitch;
+        let panels = filters.size.div_ceil(shape.panel_filters());
+        let mut scratch = Scratch::default();
+        let lens = [patch.len, panels * panel.len, if splits == 1 { sums_len } else { 0 }];
+        let parts = lens.map(|len| scratch.reserve(len.saturating_mul(registers.lane_bytes)));
+        Self { shape: *shape, channels, filters, blocks, splits, patch, panel, sums_pitch, sums_len, scratch, parts }
+    }
+
+    /// The blocks of the filter.
+    fn grid(&self) -> [usize; 3] {
+        [self.shape.groups.count(), self.filters.count(), self.channels.count()]
+    }
+
+    fn cells(&self) -> usize {
+        self.grid().iter().product()
+    }
+
+    fn tasks(&self) -> usize {
+        self.splits * self.cells()
+    }
+
+    /// Where the shared sums start in the workspace.
+    fn own_bytes(&self) -> usize {
+        self.scratch.bytes.saturating_mul(cost::workers(self.tasks()))
+    }
+}
+
+impl Estimate for Tiling {
+    fn cost(&self) -> f64 {
+        let Self { shape, channels, filters, splits, .. } = self;
+        let Shape { correlation, registers, unit, .. } = shape;
+        let block = self.blocks.full();
+        let (rows, columns) = (channels.size * correlation.taps(), filters.size * unit);
+        let sums = (self.sums_len / registers.lanes) as f64;
+        let panels = match self.panel.layout {
+            Layout::InPlace => 0.4 * cost::MEMORY * (block.len() * columns / registers.lanes) as f64,
+            _ => shape.target_cost(block.size, filters.size),
+        };
+        let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + 3.0 * sums;
+        let each = 3.0 * cost::CALL + self.patch.cost + panels + product;
+        let fullness = correlation.pixels() as f64 / (block.len() * self.blocks.count()) as f64;
+        let task = self.blocks.count().div_ceil(*splits) as f64 * each * (0.25 + 0.75 * fullness);
+        let writing = shape.matrix.cost(*registers, channels.size, filters.size);
+        let (tasks, cells) = (self.tasks(), self.cells());
+        match splits {
+            1 => cost::elapsed(tasks, tasks as f64 * (task + writing)),
+            _ => {
+                let adding = cost::elapsed(threads::count(), 2.0 * cost::MEMORY * sums * tasks as f64);
+                cost::elapsed(tasks, tasks as f64 * task) + adding + cost::elapsed(cells, cells as f64 * writing)
+            }
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        let shared = if self.splits > 1 { self.tasks() * self.shape.registers.lane_bytes } else { 0 };
+        self.own_bytes().saturating_add(shared.saturating_mul(self.sums_len))
+    }
+}
+
+fn tilings(shape: &Shape) -> impl Iterator<Item = Tiling> {
+    let Shape { correlation, registers, unit, panel_width, .. } = *shape;
+    let (taps, buffer) = (correlation.taps(), shape.buffer_len());
+    let panel_counts = cost::halvings(
+        (correlation.filters * unit).div_ceil(panel_width).min(2048 / panel_width / registers.lane_bytes),
+    );
+    panel_counts.flat_map(move |panels| {
+        let filters = Cut::at_most(correlation.filters, panels * shape.panel_filters(), shape.panel_filters());
+        let fitting = (buffer * 5 / 4 / (taps * panels * panel_width))
+            .min(correlation.channels.next_multiple_of(registers.lanes));
+        cost::halvings(fitting).take(4).flat_map(move |limit| {
+            let channels =
+                Cut::at_most(correlation.channels, limit, if limit >= registers.lanes { registers.lanes } else { 1 });
+            let most = MAX_DEPTH.min(buffer / (panels * panel_width)).min(correlation.pixels());
+            let all = cost::halvings(most).map(move |pixels| Blocks::at_most(correlation.sizes(), pixels));
+            let is_large = move |blocks: &Blocks| {
+                blocks.full().len() > 32 && shape.patch(blocks.full().size, channels.size, false).len > buffer
+            };
+            all.skip_while(is_large).take(2).flat_map(move |blocks| {
+                let cells = shape.groups.count() * filters.count() * channels.count();
+                let (threads, most) = (threads::count(), blocks.count());
+                let splits = [1, threads.div_ceil(cells), threads, 4 * threads];
+                splits.map(|splits| Tiling::new(shape, channels, filters, blocks, splits.min(most)))
+            })
+        })
+    })
+}
+
+pub(in crate::cpu::conv) fn plan(setting: &Setting, correlation: &Correlation, lanes: Lanes) -> Box<dyn Stage> {
+    let shape = Shape::new(correlation, setting.registers, lanes);
+    let tiling = Tiling::best(tilings(&shape), setting.limit).expect("one pixel always fits");
+    Box::new(FilterGradient {
+        rows: Tables::new(tiling.channels, |channels| shape.matrix.offsets(&tiling.patch, channels)),
+        pixels: tiling.patch.outputs(tiling.blocks.full().size),
+        sums_rows: offsets([tiling.channels.size * correlation.taps()], [tiling.sums_pitch]),
+        tiling,
+        run: dispatch!(setting.isa, correlation.dtype, V => FilterGradient::run_with::<V>),
+    })
+}
+
+struct FilterGradient {
+    tiling: Tiling,
+    rows: Tables,
+    pixels: Vec<usize>,
+    sums_rows: Vec<usize>,
+    run: unsafe fn(&Self, &Call),
+}
+
+impl Stage for FilterGradient {
+    fn costs(&self) -> Costs {
+        Costs { run: self.tiling.cost(), workspace: self.tiling.bytes(), ..Costs::default() }
+    }
+
+    unsafe fn run(&self, call: &Call) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.run)(self, call) }
+    }
+}
+
+impl FilterGradient {
+    unsafe fn run_with<V: Vector>(&self, call: &Call) {
+        let Tiling { shape, splits, sums_len, sums_pitch, .. } = &self.tiling;
+        let (shared, cells) = (call.workspace.plus(self.tiling.own_bytes()), self.tiling.cells());
+        let shared_sums = |task: usize| shared.pointer::<V::Real>().wrapping_add(task * sums_len);
+        let write = |cell: usize, sums: *mut V::Real| {
+            let (source, target) = self.cell(cell);
+            // SAFETY: the sums are complete, and each cell is a part of the filter of its own.
+            unsafe { shape.matrix.write::<V>(call, &source, target.channels, sums, *sums_pitch) }
+        };
+        parallel_for(self.tiling.tasks(), |task, worker| {
+            let scratch = self.tiling.scratch.of(worker, call.workspace);
+            let sums = if *splits == 1 { self.tiling.parts[2].reals(scratch) } else { shared_sums(task) };
+            // SAFETY: the caller's promise, and the sums and the scratch memory are this task's.
+            unsafe { self.sum::<V>(call, task % cells, task / cells, sums, scratch) };
+            if *splits == 1 {
+                write(task, sums);
+            }
+        });
+        if *splits > 1 {
+            // SAFETY: the workspace holds the sums of every task.
+            unsafe { add_up::<V>(shared, cells * sums_len, *splits) };
+            parallel_for(cells, |cell, _| write(cell, shared_sums(cell)));
+        }
+    }
+
+    /// The channels of the source and of the target that meet in a block of the filter.
+    fn cell(&self, index: usize) -> (Channels, Channels) {
+        let [group, filters, channels] = unravel(index, self.tiling.grid());
+        let of = |channels| Channels { groups: self.tiling.shape.groups.get(group), channels };
+        (of(self.tiling.channels.get(channels)), of(self.tiling.filters.get(filters)))
+    }
+
+    unsafe fn sum<V: Vector>(&self, call: &Call, cell: usize, split: usize, sums: *mut V::Real, scratch: Address) {
+        let tiling = &self.tiling;
+        let (source, target) = self.cell(cell);
+        let [patch, panels, _] = tiling.parts.each_ref().map(|part| part.reals::<V::Real>(scratch));
+        let (rows, mut margins) = (self.rows.get(source.channels.len()), Margins::default());
+        for (index, block) in share(tiling.blocks.count(), tiling.splits, split).enumerate() {
+            let block = tiling.blocks.get(block);
+            // SAFETY: the caller's promise, and the tiling sized each part of the scratch memory.
+            unsafe {
+                Product {
+                    a: tiling.patch.load::<V>(call, &block, &source, patch, &mut margins),
+                    a_rows: rows,
+                    a_depth: &self.pixels[..block.len()],
+                    lanewise: tiling.shape.unit > 1,
+                    b: self.load_panels::<V>(call, &block, &target, panels),
+                    b_pitch: tiling.shape.panel_width,
+                    panel_width: tiling.shape.panel_width,
+                    panel_pitch: tiling.panel.len,
+                    c: sums,
+                    c_rows: &self.sums_rows[..rows.len()],
+                    columns: (target.channels.len() * tiling.shape.unit).next_multiple_of(V::LANES),
+                    alpha: Real::ONE,
+                    beta: if index == 0 { Real::ZERO } else { Real::ONE },
+                    ahead: Ahead::NOTHING,
+                }
+                .run::<V>();
+            }
+        }
+    }
+
+    unsafe fn load_panels<V: Vector>(
+        &self,
+        call: &Call,
+        block: &Block,
+        target: &Channels,
+        to: *mut V::Real,
+    ) -> *const V::Real {
+        let (panel, width) = (&self.tiling.panel, self.tiling.shape.panel_filters());
+        let load = |index: usize| {
+            let first = target.channels.start + index * width;
+            let part = Channels { channels: first..target.channels.end.min(first + width), ..target.clone() };
+            // SAFETY: the caller's promise. The target has no margins.
+            unsafe { panel.load::<V>(call, block, &part, to.add(index * panel.len), &mut Margins::default()) }
+        };
+        let start = load(0);
+        (1..target.channels.len().div_ceil(width)).for_each(|index| _ = load(index));
+        start
+    }
+}

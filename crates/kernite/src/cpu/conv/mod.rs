@@ -1,0 +1,104 @@
+//! Convolution, and the matrix product as its simplest case.
+
+mod blocks;
+mod clear;
+mod correlation;
+mod cost;
+mod direct;
+mod panels;
+mod partials;
+mod patch;
+mod plain;
+mod stages;
+mod sums;
+mod transfer;
+
+use correlation::Correlation;
+use direct::Lanes;
+use stages::{Costs, Stage, Stages};
+
+use super::gemm::Registers;
+use super::simd::{Isa, dispatch};
+use crate::Algorithm;
+use crate::backend::{Offer, Proposal};
+use crate::op::conv::{ConvProblem, Pass};
+use crate::op::matmul::MatMulProblem;
+
+/// What planning knows besides the problem.
+struct Setting {
+    isa: Isa,
+    registers: Registers,
+    /// The scratch memory to stay within, where there is a choice.
+    limit: usize,
+}
+
+/// When an engine puts the filter into its own form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Packing {
+    /// Piece by piece as tasks need it, so that it never leaves the cache.
+    InTasks,
+    /// All at once, which a caller can have done once for many runs.
+    Ahead,
+}
+
+impl Packing {
+    const ALL: [Self; 2] = [Self::InTasks, Self::Ahead];
+
+    fn name(self, engine: &str) -> String {
+        if self == Self::Ahead { format!("{engine}-packed") } else { engine.into() }
+    }
+}
+
+pub(super) fn offers(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> Vec<Offer> {
+    let setting = Setting::new(isa, problem, limit);
+    let offer = |algorithm, (engine, outcome)| Offer { engine, algorithm: Some(algorithm), outcome };
+    let mut offers: Vec<_> =
+        implicit_gemm(&setting, problem).into_iter().map(|engine| offer(Algorithm::ImplicitGemm, engine)).collect();
+    offers
+}
+
+pub(super) fn matmul_offers(isa: Isa, problem: &MatMulProblem, limit: Option<usize>) -> Vec<Offer> {
+    let problem = problem.as_conv();
+    let engines = implicit_gemm(&Setting::new(isa, &problem, limit), &problem);
+    engines.into_iter().map(|(engine, outcome)| super::offer(&engine, outcome)).collect()
+}
+
+fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Result<Proposal, String>)> {
+    let forward = Correlation::forward(problem);
+    let plain = Stages::of(plain::plan(&forward, problem.pass));
+    let mut engines = Vec::new();
+    let mut offer = |name: String, stages: Stages| engines.push((name, Ok(stages.proposal(setting))));
+    let has_small_groups = problem.groups > 1 && problem.channels.min(problem.filters) < 4 * setting.registers.lanes;
+    for (name, lanes) in [("direct", Lanes::Filters), ("groups", Lanes::Groups)] {
+        if lanes == Lanes::Groups && !has_small_groups {
+            continue;
+        }
+        if problem.pass == Pass::BackwardFilter {
+            offer(name.into(), Stages::of(direct::filter_gradient::plan(setting, &forward.flattened(), lanes)));
+            continue;
+        }
+        for packing in Packing::ALL {
+            let plan = |part: &Correlation| Some(direct::forward::plan(setting, &part.flattened(), lanes, packing));
+            Stages::each(setting, &forward, problem.pass, plan)
+                .into_iter()
+                .for_each(|stages| offer(packing.name(name), stages));
+        }
+    }
+    if problem.pass != Pass::BackwardFilter {
+        let plan = |part: &Correlation| {
+            Some(direct::forward::plan(setting, &part.flattened().transposed()?, Lanes::Filters, Packing::InTasks))
+        };
+        Stages::each(setting, &forward, problem.pass, plan)
+            .into_iter()
+            .for_each(|stages| offer("transposed".into(), stages));
+    }
+    offer("plain".into(), plain);
+    engines
+}
+
+impl Setting {
+    fn new(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> Self {
+        let registers = dispatch!(isa, problem.dtype, V => Registers::of::<V>());
+        Self { isa, registers, limit: limit.unwrap_or(cost::DEFAULT_LIMIT) }
+    }
+}

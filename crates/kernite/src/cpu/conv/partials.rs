@@ -1,0 +1,26 @@
+//! Adding up the parts of a sum that was split among tasks, in a fixed order.
+
+use crate::backend::Address;
+use crate::cpu::simd::{Vector, vectorized};
+use crate::cpu::threads::parallel_for;
+
+use super::blocks::Cut;
+
+/// Adds the later of `parts` arrays, each of `len` elements and one after another, to the first.
+///
+/// # Safety
+/// They are valid, and `len` is a whole number of vectors.
+pub(super) unsafe fn add_up<V: Vector>(start: Address, len: usize, parts: usize) {
+    let pieces = Cut { len, size: (1 << 16) / parts.next_power_of_two().min(1 << 8) };
+    parallel_for(pieces.count(), |piece, _| {
+        let (start, piece) = (start.pointer::<V::Real>(), pieces.get(piece));
+        vectorized!(V, {
+            for part in 1..parts {
+                for at in piece.clone().step_by(V::LANES) {
+                    // SAFETY: the caller's promise, and each task has a piece of its own.
+                    unsafe { (V::load(start.add(at)) + V::load(start.add(part * len + at))).store(start.add(at)) };
+                }
+            }
+        });
+    });
+}

@@ -1,0 +1,106 @@
+//! A kernel as a sequence of stages, which share the workspace and each have a part of the packed filter.
+
+use std::sync::Arc;
+
+use super::correlation::Correlation;
+use super::{Setting, clear, cost};
+use crate::Result;
+use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
+use crate::op::conv::{Pass, slot};
+
+/// What a stage takes, in the units of [`cost`] and in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Costs {
+    pub run: f64,
+    pub pack: f64,
+    pub workspace: usize,
+    pub packed: usize,
+}
+
+/// One engine's work on one correlation. The conditions are those of [`Kernel`].
+pub(super) trait Stage: Send + Sync {
+    fn costs(&self) -> Costs;
+
+    unsafe fn pack(&self, _call: &Call) {}
+
+    unsafe fn run(&self, call: &Call);
+}
+
+pub(super) struct Stages {
+    /// Applies beta to all of a data gradient, where the stages leave gaps.
+    clear: Option<Box<dyn Stage>>,
+    /// Each with the offset of its packed filter.
+    stages: Vec<(Box<dyn Stage>, usize)>,
+    costs: Costs,
+}
+
+impl Stages {
+    pub fn of(stage: Box<dyn Stage>) -> Self {
+        Self::new(None, vec![stage])
+    }
+
+    /// A stage for each correlation of the forward pass or the data gradient, if `plan` takes them all.
+    pub fn each(
+        setting: &Setting,
+        forward: &Correlation,
+        pass: Pass,
+        plan: impl Fn(&Correlation) -> Option<Box<dyn Stage>>,
+    ) -> Option<Self> {
+        if pass != Pass::BackwardData {
+            return plan(forward).map(Self::of);
+        }
+        let phases = forward.phases();
+        let reached: usize = phases.iter().map(Correlation::pixels).sum();
+        let has_gaps = reached < forward.slides.iter().map(|slide| slide.source).product();
+        let stages = phases.iter().map(plan).collect::<Option<_>>()?;
+        Some(Self::new(has_gaps.then(|| clear::plan(setting, forward)), stages))
+    }
+
+    fn new(clear: Option<Box<dyn Stage>>, stages: Vec<Box<dyn Stage>>) -> Self {
+        let mut all = clear.as_ref().map(|clear| clear.costs()).unwrap_or_default();
+        let place = |stage: Box<dyn Stage>| {
+            let (own, offset) = (stage.costs(), all.packed);
+            let packed =
+                offset.saturating_add(own.packed.div_ceil(SCRATCH_ALIGNMENT).saturating_mul(SCRATCH_ALIGNMENT));
+            all = Costs {
+                run: all.run + own.run,
+                pack: all.pack + own.pack,
+                workspace: all.workspace.max(own.workspace),
+                packed,
+            };
+            (stage, offset)
+        };
+        let stages = stages.into_iter().map(place).collect();
+        Self { clear, stages, costs: all }
+    }
+
+    pub fn proposal(self, setting: &Setting) -> Proposal {
+        let Costs { run, pack, workspace, packed } = self.costs;
+        let [seconds, pack_seconds] = [run, pack].map(|cost| cost::seconds(setting.registers, cost));
+        Proposal { seconds, pack_seconds, workspace, packed, kernel: Arc::new(self) }
+    }
+}
+
+impl Kernel for Stages {
+    unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
+        for (stage, offset) in &self.stages {
+            // SAFETY: the caller's promise.
+            unsafe { stage.pack(&Call { packed: call.packed.plus(*offset), ..*call }) };
+        }
+        Ok(())
+    }
+
+    unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
+        let mut call = *call;
+        if let Some(clear) = &self.clear {
+            // SAFETY: the caller's promise.
+            unsafe { clear.run(&call) };
+            call.args[slot::X].beta = f64::from(call.args[slot::X].beta != 0.0);
+        }
+        for (stage, offset) in &self.stages {
+            // SAFETY: the caller's promise.
+            unsafe { stage.run(&Call { packed: call.packed.plus(*offset), ..call }) };
+        }
+        Ok(())
+    }
+}

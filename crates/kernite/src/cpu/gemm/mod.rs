@@ -1,0 +1,164 @@
+//! The matrix product of one thread, on blocks that its caller has sized for the cache.
+//!
+//! The left matrix is addressed through a table of row offsets and a table of depth offsets. That is all that implicit
+//! GEMM needs: with pixels as rows and taps as depth it is a convolution, and the other way round a filter gradient.
+
+mod tile;
+
+use std::array::from_fn;
+
+use super::simd::{Real, Vector};
+
+/// Rows that are swept over all panels together should stay in the first-level cache.
+const SWEEP_BYTES: usize = 12 << 10;
+const LINE_BYTES: usize = 64;
+
+/// The vector registers, as planning sees them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Registers {
+    pub count: usize,
+    pub lanes: usize,
+    pub lane_bytes: usize,
+}
+
+impl Registers {
+    pub fn of<V: Vector>() -> Self {
+        Self { count: V::REGISTERS, lanes: V::LANES, lane_bytes: size_of::<V::Real>() }
+    }
+
+    /// The width of the panels that `columns` are best cut into: a whole number of vectors.
+    pub fn panel_width(self, columns: usize) -> usize {
+        let vectors = columns.div_ceil(self.lanes);
+        vectors.div_ceil(vectors.div_ceil(tile::max_vectors(self.count))) * self.lanes
+    }
+
+    /// The time of [`Product::run`], in units of one vector multiplication.
+    pub fn product_cost(self, rows: usize, depth: usize, columns: usize, panel_width: usize) -> f64 {
+        let panel = |width: usize| {
+            let vectors = width.div_ceil(self.lanes);
+            let (tiles, rows) = (rows.div_ceil(tile::max_rows(self.count, vectors)), rows.next_multiple_of(2));
+            let (products, loads) = (rows * vectors, rows + 2 * tiles * vectors);
+            (depth + 4) as f64 * products.max(loads) as f64 + 40.0 * tiles as f64
+        };
+        let rest = columns % panel_width;
+        (columns / panel_width) as f64 * panel(panel_width) + if rest > 0 { panel(rest) } else { 0.0 }
+    }
+}
+
+/// Memory that the caller will want next, which a product fetches while it computes.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    start: *const u8,
+    bytes: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self { start: std::ptr::null(), bytes: 0 };
+
+    pub fn new<T>(start: *const T, len: usize) -> Self {
+        Self { start: start.cast(), bytes: len * size_of::<T>() }
+    }
+}
+
+/// `c = alpha * a * b + beta * c`. With `beta` 0, `c` is not read. Offsets and pitches count elements.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a, T> {
+    /// Element `(row, k)` is at `a_rows[row] + a_depth[k]`.
+    pub a: *const T,
+    pub a_rows: &'a [usize],
+    pub a_depth: &'a [usize],
+    /// Whether each element of `a` is a whole vector, which makes as many separate products as there are lanes.
+    pub lanewise: bool,
+    /// Panels of `panel_width` columns, `panel_pitch` apart, whose rows are `b_pitch` apart and padded to whole vectors.
+    pub b: *const T,
+    pub b_pitch: usize,
+    pub panel_width: usize,
+    pub panel_pitch: usize,
+    /// Each row is `columns` neighbouring elements, at its offset in `c_rows`.
+    pub c: *mut T,
+    pub c_rows: &'a [usize],
+    pub columns: usize,
+    pub alpha: T,
+    pub beta: T,
+    pub ahead: Ahead,
+}
+
+impl<T: Real> Product<'_, T> {
+    /// # Safety
+    /// Every element that the fields describe is valid, and `panel_width` came from [`Registers::panel_width`].
+    pub unsafe fn run<V: Vector<Real = T>>(&self) {
+        let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
+        let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES);
+        let panels = self.columns.div_ceil(self.panel_width);
+        let sweep = if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth / height).max(1) * height };
+        let steps = rows.div_ceil(height) * panels * depth;
+        let ahead_step = self.ahead.bytes.div_ceil(steps).min(LINE_BYTES);
+        let mut ahead = if ahead_step == 0 { self.b.cast() } else { self.ahead.start };
+        let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
+        for first in (0..rows).step_by(sweep) {
+            let end = rows.min(first + sweep);
+            for panel in 0..panels {
+                let columns = self.panel_width.min(self.columns - panel * self.panel_width);
+                let vectors = columns.div_ceil(V::LANES);
+                let (b, c) =
+                    (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(panel * self.panel_width));
+                // Tiles of two heights, so that none is too short to hide the latency of its sums.
+                let pairs = (end - first).div_ceil(2);
+                let tiles = pairs.div_ceil(height / 2);
+                let (short, tall_tiles) = (pairs / tiles * 2, pairs % tiles);
+                let middle = first + tall_tiles * (short + 2);
+                for (height, range) in [(short + 2, first..middle), (short, middle..end)] {
+                    if !range.is_empty() {
+                        let (a_rows, c_rows) = (&self.a_rows[range.clone()], &self.c_rows[range]);
+                        let part = Self { a_rows, c_rows, b, c, columns, ..*self };
+                        // SAFETY: the part lies within the whole.
+                        unsafe { select(height, vectors)(&part, &mut ahead, ahead_step) };
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// `c = alpha * a * b + beta * c` for plain matrices of sizes `[rows, depth, columns]`, none of them 0.
+///
+/// `a` comes with its row and depth strides, and `b` and `c` with the pitch of their contiguous rows.
+///
+/// # Safety
+/// All three are valid, and the rows of `b` are padded to whole vectors.
+pub(super) unsafe fn multiply<V: Vector>(
+    [rows, depth, columns]: [usize; 3],
+    (a, row_stride, depth_stride): (*const V::Real, usize, usize),
+    (b, b_pitch): (*const V::Real, usize),
+    (c, c_pitch): (*mut V::Real, usize),
+    (alpha, beta): (V::Real, V::Real),
+) {
+    const ROWS: usize = 48;
+    const DEPTH: usize = 128;
+    let (a_rows, c_rows): ([_; ROWS], [_; ROWS]) = (from_fn(|row| row * row_stride), from_fn(|row| row * c_pitch));
+    let a_depth: [_; DEPTH] = from_fn(|k| k * depth_stride);
+    let panel_width = Registers::of::<V>().panel_width(columns);
+    for k in (0..depth).step_by(DEPTH) {
+        for row in (0..rows).step_by(ROWS) {
+            let height = ROWS.min(rows - row);
+            let product = Product {
+                a: a.wrapping_add(row * row_stride + k * depth_stride),
+                a_rows: &a_rows[..height],
+                a_depth: &a_depth[..DEPTH.min(depth - k)],
+                lanewise: false,
+                b: b.wrapping_add(k * b_pitch),
+                b_pitch,
+                panel_width,
+                panel_pitch: panel_width,
+                c: c.wrapping_add(row * c_pitch),
+                c_rows: &c_rows[..height],
+                columns,
+                alpha,
+                beta: if k == 0 { beta } else { V::Real::ONE },
+                ahead: Ahead::NOTHING,
+            };
+            // SAFETY: the block lies within the caller's matrices.
+            unsafe { product.run::<V>() };
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The innermost loop: a tile of sums that stays in registers.
+
+use super::Product;
+use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
+
+/// Adds up the tiles of `ROWS` by `VECTORS` that cover `product`, which is one panel wide. `ahead` moves on by
+/// `ahead_step` bytes for each step along the depth.
+type Tiles<T> = unsafe fn(product: &Product<'_, T>, ahead: &mut *const u8, ahead_step: usize);
+
+/// The most rows that a tile of `vectors` can have. It is even.
+pub(super) const fn max_rows(registers: usize, vectors: usize) -> usize {
+    let fitting = ((registers - 1 - vectors) / vectors) & !1;
+    // Each row takes a general register too.
+    if fitting < 8 { fitting } else { 8 }
+}
+
+pub(super) const fn max_vectors(registers: usize) -> usize {
+    registers / 8
+}
+
+/// The loop for an even number of `rows`.
+pub(super) fn select<V: Vector, const LANEWISE: bool>(rows: usize, vectors: usize) -> Tiles<V::Real> {
+    macro_rules! shapes {
+        ($($vectors:literal: $($rows:literal)*;)*) => {$($(
+            if const { $vectors <= max_vectors(V::REGISTERS) && $rows <= max_rows(V::REGISTERS, $vectors) } {
+                if (rows, vectors) == ($rows, $vectors) {
+                    return tiles::<V, $rows, $vectors, LANEWISE>;
+                }
+            }
+        )*)*};
+    }
+    shapes!(4: 6 4 2; 3: 8 6 4 2; 2: 8 6 4 2; 1: 8 6 4 2;);
+    unreachable!("no tile has {rows} rows of {vectors} vectors")
+}
+
+unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
+    product: &Product<'_, V::Real>,
+    ahead: &mut *const u8,
+    ahead_step: usize,
+) {
+    vectorized!(V, {
+        for (a_rows, c_rows) in product.a_rows.chunks(ROWS).zip(product.c_rows.chunks(ROWS)) {
+            // A short tile repeats its last row, and does not store the copy.
+            let mut a = [product.a; ROWS];
+            for (row, a) in a.iter_mut().enumerate() {
+                *a = a.wrapping_add(a_rows[row.min(a_rows.len() - 1)]);
+            }
+            for &row in c_rows {
+                (0..VECTORS).for_each(|vector| prefetch(product.c.wrapping_add(row + vector * V::LANES)));
+            }
+            // SAFETY: the promise made to `Product::run`.
+            unsafe {
+                let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, *ahead, ahead_step);
+                store(product, &sums, c_rows);
+            }
+            *ahead = ahead.wrapping_add(ahead_step * product.a_depth.len());
+        }
+    })
+}
+
+#[inline(always)]
+unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
+    product: &Product<'_, V::Real>,
+    a: [*const V::Real; ROWS],
+    mut ahead: *const u8,
+    ahead_step: usize,
+) -> [[V; VECTORS]; ROWS] {
+    let (mut sums, mut b) = ([[V::zero(); VECTORS]; ROWS], product.b);
+    for &offset in product.a_depth {
+        let mut right = [V::zero(); VECTORS];
+        for (vector, right) in right.iter_mut().enumerate() {
+            // SAFETY: the rows of `b` are padded to whole vectors.
+            *right = unsafe { V::load(b.add(vector * V::LANES)) };
+        }
+        for (sums, a) in sums.iter_mut().zip(a) {
+            // SAFETY: each row and depth name an element of `a`.
+            let left = unsafe { if LANEWISE { V::load(a.add(offset)) } else { V::splat(*a.add(offset)) } };
+            for (sum, right) in sums.iter_mut().zip(right) {
+                *sum = left.mul_add(right, *sum);
+            }
+        }
+        prefetch(ahead);
+        (b, ahead) = (b.wrapping_add(product.b_pitch), ahead.wrapping_add(ahead_step));
+    }
+    sums
+}
+
+#[inline(always)]
+unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    product: &Product<'_, V::Real>,
+    sums: &[[V; VECTORS]; ROWS],
+    c_rows: &[usize],
+) {
+    let Product { c, alpha, beta, columns, .. } = *product;
+    if alpha == V::Real::ONE && beta == V::Real::ZERO && columns == VECTORS * V::LANES && c_rows.len() == ROWS {
+        for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
+            for (vector, sum) in sums.iter().enumerate() {
+                // SAFETY: each row of `c` has `columns` elements.
+                unsafe { sum.store(c.add(row + vector * V::LANES)) };
+            }
+        }
+        return;
+    }
+    // A copy, so that the loop that indexes it does not keep the sums in memory.
+    let sums = std::hint::black_box(*sums);
+    for (sums, &row) in sums.iter().zip(c_rows) {
+        for (vector, &sum) in sums.iter().enumerate() {
+            let count = if vector + 1 < VECTORS { V::LANES } else { columns - vector * V::LANES };
+            // SAFETY: each row of `c` has `columns` elements.
+            unsafe {
+                let (to, mut value) = (c.add(row + vector * V::LANES), sum * V::splat(alpha));
+                if beta != V::Real::ZERO {
+                    value = V::splat(beta).mul_add(Stored::load_first(to.cast_const(), count), value);
+                }
+                Stored::store_first(value, to, count);
+            }
+        }
+    }
+}
