@@ -7,6 +7,9 @@ use crate::cpu::threads;
 /// What one of a task's few large buffers may take, for all to stay in a core's own cache.
 pub(super) const BUFFER_BYTES: usize = 256 << 10;
 
+/// What stays in the last-level cache.
+pub(super) const SHARED_CACHE_BYTES: usize = 12 << 20;
+
 /// The most scratch memory that an engine asks for, if it has a choice and the caller names no limit.
 pub(super) const DEFAULT_LIMIT: usize = 60 << 20;
 

@@ -12,6 +12,7 @@ mod plain;
 mod stages;
 mod sums;
 mod transfer;
+mod winograd;
 
 use correlation::Correlation;
 use direct::Lanes;
@@ -23,6 +24,9 @@ use crate::Algorithm;
 use crate::backend::{Offer, Proposal};
 use crate::op::conv::{ConvProblem, Pass};
 use crate::op::matmul::MatMulProblem;
+
+/// Beyond this, the plain engine is only of use where no other fits the workspace.
+const PLAIN_FLOPS: f64 = 1e5;
 
 /// What planning knows besides the problem.
 struct Setting {
@@ -54,6 +58,7 @@ pub(super) fn offers(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> V
     let offer = |algorithm, (engine, outcome)| Offer { engine, algorithm: Some(algorithm), outcome };
     let mut offers: Vec<_> =
         implicit_gemm(&setting, problem).into_iter().map(|engine| offer(Algorithm::ImplicitGemm, engine)).collect();
+    offers.extend(winograd::offers(&setting, problem));
     offers
 }
 
@@ -65,7 +70,6 @@ pub(super) fn matmul_offers(isa: Isa, problem: &MatMulProblem, limit: Option<usi
 
 fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Result<Proposal, String>)> {
     let forward = Correlation::forward(problem);
-    let plain = Stages::of(plain::plan(&forward, problem.pass));
     let mut engines = Vec::new();
     let mut offer = |name: String, stages: Stages| engines.push((name, Ok(stages.proposal(setting))));
     let has_small_groups = problem.groups > 1 && problem.channels.min(problem.filters) < 4 * setting.registers.lanes;
@@ -92,7 +96,10 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
             .into_iter()
             .for_each(|stages| offer("transposed".into(), stages));
     }
-    offer("plain".into(), plain);
+    let fits = |proposal: &Proposal| proposal.workspace.saturating_add(proposal.packed) <= setting.limit;
+    if problem.flops() < PLAIN_FLOPS || !engines.iter().flat_map(|(_, outcome)| outcome).any(fits) {
+        engines.push(("plain".into(), Ok(Stages::of(plain::plan(&forward, problem.pass)).proposal(setting))));
+    }
     engines
 }
 

@@ -92,7 +92,18 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     c_rows: &[usize],
 ) {
     let Product { c, alpha, beta, columns, .. } = *product;
-    if alpha == V::Real::ONE && beta == V::Real::ZERO && columns == VECTORS * V::LANES && c_rows.len() == ROWS {
+    let is_whole = alpha == V::Real::ONE && columns == VECTORS * V::LANES && c_rows.len() == ROWS;
+    if is_whole && beta == V::Real::ONE {
+        for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
+            for (vector, &sum) in sums.iter().enumerate() {
+                let to = c.wrapping_add(row + vector * V::LANES);
+                // SAFETY: each row of `c` has `columns` elements.
+                unsafe { (V::load(to) + sum).store(to) };
+            }
+        }
+        return;
+    }
+    if is_whole && beta == V::Real::ZERO {
         for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
             for (vector, sum) in sums.iter().enumerate() {
                 // SAFETY: each row of `c` has `columns` elements.

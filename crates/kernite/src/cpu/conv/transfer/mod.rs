@@ -38,7 +38,7 @@ impl<const N: usize> Loops<N> {
         for axis in axes.into_iter().filter(|axis| axis.size > 1) {
             let inner = &mut merged[last];
             if axis.strides[SCRATCH] == 1 {
-                *inner = axis;
+                merged[0] = axis;
             } else if axis.strides == inner.strides.map(|stride| stride * inner.size) {
                 inner.size *= axis.size;
             } else {

@@ -1,0 +1,350 @@
+//! Winograd's method for the target.
+
+use std::ops::Range;
+
+use super::tiles::{Place, Points, Staging, Tiles};
+use super::{Form, traffic};
+use crate::backend::{Address, Call};
+use crate::cpu::conv::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
+use crate::cpu::conv::cost::{self, Estimate};
+use crate::cpu::conv::{Costs, Packing, Setting, Stage};
+use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::simd::{Real, Vector, dispatch};
+use crate::cpu::threads::{self, parallel_for};
+
+const MAX_DEPTH: usize = 512;
+
+struct Tiling {
+    tiles: Tiles,
+    form: Form,
+    packing: Packing,
+    /// The channels of one product.
+    channels: Cut,
+    /// The cells whose points are held at once: a task's if fused, and otherwise those of one round of passes.
+    cells: Cut,
+    /// Into how many tasks those are split: by bands if fused, and otherwise by cells for each band.
+    splits: usize,
+    source: Points,
+    /// For one band, as the sums are.
+    filter: Points,
+    sums: Points,
+    scratch: Scratch,
+    staging: Staging,
+    own_filter: Part,
+    /// The source and the sums, in a worker's scratch memory if fused, and otherwise after all of that.
+    held: [Part; 2],
+    shared: Scratch,
+}
+
+impl Tiling {
+    fn new(tiles: &Tiles, form: Form, packing: Packing, cells: Cut, splits: usize) -> Self {
+        let Tiles { correlation, registers, band_width, bands, .. } = *tiles;
+        let bytes = |len: usize| len.saturating_mul(registers.lane_bytes);
+        let depth = match packing {
+            Packing::Ahead => MAX_DEPTH,
+            Packing::InTasks => 2 * cost::BUFFER_BYTES / bytes(tiles.points() * band_width),
+        };
+        let channels = Cut::at_most(correlation.channels, depth / tiles.planes(), registers.lanes);
+        let source = tiles.source_layout(cells.size, correlation.channels);
+        let filter = tiles.layout(channels.size * tiles.planes(), band_width);
+        let sums = tiles.layout(cells.size * tiles.per_cell(), band_width);
+        let (mut scratch, mut shared) = (Scratch::default(), Scratch::default());
+        let staging = tiles.staging(&mut scratch, registers.lanes);
+        let own_filter = scratch.reserve(if packing == Packing::InTasks { bytes(filter.len) } else { 0 });
+        let held = match form {
+            Form::Fused => [source.len, sums.len].map(|len| scratch.reserve(bytes(len))),
+            Form::Passes => [source.len, sums.len.saturating_mul(bands.count())].map(|len| shared.reserve(bytes(len))),
+        };
+        Self {
+            tiles: *tiles,
+            form,
+            packing,
+            channels,
+            cells,
+            splits,
+            source,
+            filter,
+            sums,
+            scratch,
+            staging,
+            own_filter,
+            held,
+            shared,
+        }
+    }
+
+    /// The tasks of the fused form.
+    fn grid(&self) -> [usize; 3] {
+        [self.tiles.correlation.groups, self.splits, self.cells.count()]
+    }
+
+    fn own_bytes(&self) -> usize {
+        let tasks = if self.form == Form::Fused { self.grid().iter().product() } else { usize::MAX };
+        self.scratch.bytes.saturating_mul(cost::workers(tasks))
+    }
+
+    /// The pieces of the whole filter.
+    fn pieces(&self) -> [usize; 3] {
+        [self.tiles.correlation.groups, self.tiles.bands.count(), self.channels.count()]
+    }
+
+    /// The bytes of the packed filter, and then of the scratch memory with which each worker makes it.
+    fn packed_bytes(&self) -> [usize; 2] {
+        let pieces: usize = self.pieces().iter().product();
+        let filter = pieces.saturating_mul(self.filter.len * self.tiles.registers.lane_bytes);
+        if self.packing == Packing::Ahead {
+            [filter, cost::workers(pieces) * self.pack_scratch().0.bytes]
+        } else {
+            [0; 2]
+        }
+    }
+
+    fn pack_scratch(&self) -> (Scratch, Staging) {
+        let mut scratch = Scratch::default();
+        let staging = self.tiles.staging(&mut scratch, self.tiles.registers.lanes);
+        (scratch, staging)
+    }
+
+    fn pack_cost(&self) -> f64 {
+        let pieces = self.pieces().iter().product();
+        let each = self.tiles.filter_cost(self.channels.size)
+            + 2.0 * traffic(&self.tiles, self.filter.len, self.packed_bytes()[0]);
+        if self.packing == Packing::Ahead { cost::elapsed(pieces, pieces as f64 * each) } else { 0.0 }
+    }
+
+    fn run_cost(&self) -> f64 {
+        let Self { tiles, channels, cells, splits, .. } = self;
+        let Tiles { correlation, registers, bands, .. } = tiles;
+        let packed = self.packed_bytes()[0];
+        let held =
+            self.scratch.bytes.saturating_add(self.shared.bytes).saturating_add(packed.min(2 * cost::BUFFER_BYTES));
+        let pieces = channels.len as f64 / channels.size as f64;
+        let product = |cells: usize| {
+            let (rows, depth) = (cells * tiles.per_cell(), channels.size * tiles.planes());
+            let filter = match self.packing {
+                Packing::Ahead => 0.6 * traffic(tiles, self.filter.len, packed.max(held)),
+                Packing::InTasks => tiles.filter_cost(channels.size),
+            };
+            let point = 100.0 + registers.product_cost(rows, depth, tiles.band_width, tiles.panel_width);
+            let moving = traffic(tiles, tiles.points() * rows * (depth + tiles.band_width), held);
+            pieces * (filter + tiles.points() as f64 * point + 0.6 * moving)
+        };
+        let spread = cells.size as f64 * tiles.source_cost(channels.len) + 1.5 * traffic(tiles, self.source.len, held);
+        let collect = cells.size as f64 * tiles.target_cost() + traffic(tiles, self.sums.len, held);
+        let rounds = correlation.groups as f64 * (cells.count() as f64 + cells.len as f64 / cells.size as f64) / 2.0;
+        match self.form {
+            Form::Fused => {
+                let task = spread + bands.count().div_ceil(*splits) as f64 * (product(cells.size) + collect);
+                cost::elapsed(self.grid().iter().product(), rounds * *splits as f64 * task)
+            }
+            Form::Passes => {
+                let (tasks, slices) = (bands.count() * splits, slices(cells.size).count());
+                let products = cost::elapsed(tasks, tasks as f64 * product(cells.size.div_ceil(*splits)));
+                let collecting = cost::elapsed(slices * bands.count(), bands.count() as f64 * collect);
+                rounds * (cost::elapsed(slices, spread) + products + collecting)
+            }
+        }
+    }
+}
+
+/// The tasks of a pass that only transforms.
+pub(super) fn slices(cells: usize) -> Cut {
+    Cut::at_most(cells, cells.div_ceil(4 * threads::count()), 1)
+}
+
+impl Estimate for Tiling {
+    fn cost(&self) -> f64 {
+        self.run_cost() + self.pack_cost()
+    }
+
+    fn bytes(&self) -> usize {
+        self.packed_bytes().into_iter().fold(self.own_bytes().saturating_add(self.shared.bytes), usize::saturating_add)
+    }
+}
+
+pub(super) fn plan(
+    setting: &Setting,
+    transforms: impl Iterator<Item = Tiles>,
+    form: Form,
+    packing: Packing,
+) -> Option<Box<dyn Stage>> {
+    let tilings = transforms.flat_map(|tiles| {
+        let rows: &[usize] =
+            if form == Form::Fused { &[6, 12, 18, 24, 36, 48, 72, 96, 144] } else { &[24, 96, 192, 384, 768] };
+        let mut cuts: Vec<_> =
+            rows.iter().map(|rows| Cut::at_most(tiles.cells(), rows / tiles.per_cell(), 1)).collect();
+        cuts.dedup_by_key(|cut| cut.size);
+        cuts.into_iter().flat_map(move |cells| {
+            let most = if form == Form::Fused { tiles.bands.count() } else { cells.size };
+            cost::halvings(most.min(threads::count()))
+                .map(move |splits| Tiling::new(&tiles, form, packing, cells, splits))
+        })
+    });
+    let tiling = Tiling::best(tilings, setting.limit)?;
+    let (tiles, rows) = (&tiling.tiles, tiling.cells.size * tiling.tiles.per_cell());
+    Some(Box::new(Forward {
+        source_rows: offsets([rows], [tiling.source.row]),
+        sums_rows: offsets([rows], [tiling.sums.row]),
+        depth: tiles.source_offsets(tiling.channels.size, tiling.channels.len),
+        pack: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::pack_with::<V>),
+        run: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::run_with::<V>),
+        tiling,
+    }))
+}
+
+struct Forward {
+    tiling: Tiling,
+    source_rows: Vec<usize>,
+    sums_rows: Vec<usize>,
+    depth: Vec<usize>,
+    pack: unsafe fn(&Self, &Call),
+    run: unsafe fn(&Self, &Call),
+}
+
+impl Stage for Forward {
+    fn costs(&self) -> Costs {
+        let (tiling, [filter, staging]) = (&self.tiling, self.tiling.packed_bytes());
+        let workspace = tiling.own_bytes().saturating_add(tiling.shared.bytes);
+        Costs { run: tiling.run_cost(), pack: tiling.pack_cost(), workspace, packed: filter.saturating_add(staging) }
+    }
+
+    unsafe fn pack(&self, call: &Call) {
+        if self.tiling.packing == Packing::Ahead {
+            // SAFETY: the caller's promise.
+            unsafe { (self.pack)(self, call) }
+        }
+    }
+
+    unsafe fn run(&self, call: &Call) {
+        // SAFETY: the caller's promise.
+        unsafe { (self.run)(self, call) }
+    }
+}
+
+impl Forward {
+    unsafe fn pack_with<V: Vector>(&self, call: &Call) {
+        let (Tiling { tiles, channels, filter, .. }, pieces) = (&self.tiling, self.tiling.pieces());
+        let ((scratch, staging), after) = (self.tiling.pack_scratch(), call.packed.plus(self.tiling.packed_bytes()[0]));
+        parallel_for(pieces.iter().product(), |index, worker| {
+            let [group, band, piece] = unravel(index, pieces);
+            let source = Channels { groups: group..group + 1, channels: channels.get(piece) };
+            let to = call.packed.pointer::<V::Real>().wrapping_add(index * filter.len);
+            // SAFETY: the caller's promise, and each task fills a piece of its own.
+            unsafe {
+                tiles.spread_filter::<V>(
+                    (call, &staging, scratch.of(worker, after)),
+                    &source,
+                    &tiles.bands.get(band),
+                    (to, *filter),
+                )
+            };
+        });
+    }
+
+    unsafe fn run_with<V: Vector>(&self, call: &Call) {
+        let tiling = &self.tiling;
+        let Tiling { tiles, splits, source, sums, held, .. } = tiling;
+        let (all, bands) = (tiles.correlation.channels, tiles.bands.count());
+        let place = |worker: usize| (call, &tiling.staging, tiling.scratch.of(worker, call.workspace));
+        let of = |group: usize, channels: Range<usize>| Channels { groups: group..group + 1, channels };
+        if tiling.form == Form::Fused {
+            return parallel_for(tiling.grid().iter().product(), |task, worker| {
+                let ([group, split, block], place) = (unravel(task, tiling.grid()), place(worker));
+                let (cells, [own_source, own_sums]) =
+                    (tiling.cells.get(block), held.each_ref().map(|part| part.reals(place.2)));
+                // SAFETY: the caller's promise, and each task writes a part of the target of its own.
+                unsafe {
+                    tiles.spread_source::<V>(place, &cells, &of(group, 0..all), (own_source, *source), all);
+                    for band in threads::share(bands, *splits, split) {
+                        self.multiply::<V>(place, [group, band], cells.len(), own_source, own_sums);
+                        tiles.collect_target::<V>(place, &cells, &of(group, tiles.bands.get(band)), (own_sums, *sums));
+                    }
+                }
+            });
+        }
+        let shared: Address = call.workspace.plus(tiling.own_bytes());
+        let source_at =
+            |cell: usize| held[0].reals::<V::Real>(shared).wrapping_add(cell * tiles.per_cell() * source.row);
+        let sums_at = |band: usize, cell: usize| {
+            held[1].reals::<V::Real>(shared).wrapping_add(band * sums.len + cell * tiles.per_cell() * sums.row)
+        };
+        for (group, cells) in
+            (0..tiles.correlation.groups).flat_map(|group| tiling.cells.iter().map(move |cells| (group, cells)))
+        {
+            let slices = slices(cells.len());
+            let absolute = |slice: Range<usize>| cells.start + slice.start..cells.start + slice.end;
+            parallel_for(slices.count(), |slice, worker| {
+                let (to, cells) = (source_at(slices.get(slice).start), absolute(slices.get(slice)));
+                // SAFETY: the caller's promise, and in each pass each task writes rows of its own.
+                unsafe { tiles.spread_source::<V>(place(worker), &cells, &of(group, 0..all), (to, *source), all) };
+            });
+            let splits = cells.len().min(*splits);
+            parallel_for(bands * splits, |task, worker| {
+                let (band, own) = (task / splits, threads::share(cells.len(), splits, task % splits));
+                // SAFETY: as above.
+                unsafe {
+                    self.multiply::<V>(
+                        place(worker),
+                        [group, band],
+                        own.len(),
+                        source_at(own.start),
+                        sums_at(band, own.start),
+                    )
+                };
+            });
+            parallel_for(bands * slices.count(), |task, worker| {
+                let (band, slice) = (task / slices.count(), slices.get(task % slices.count()));
+                let (from, filters) = (sums_at(band, slice.start), of(group, tiles.bands.get(band)));
+                // SAFETY: as above.
+                unsafe { tiles.collect_target::<V>(place(worker), &absolute(slice), &filters, (from, *sums)) };
+            });
+        }
+    }
+
+    /// The sums of one band at every point.
+    unsafe fn multiply<V: Vector>(
+        &self,
+        place: Place<'_>,
+        [group, band]: [usize; 2],
+        cells: usize,
+        source: *mut V::Real,
+        sums: *mut V::Real,
+    ) {
+        let (tiling, (call, _, scratch)) = (&self.tiling, place);
+        let Tiling { tiles, filter, .. } = tiling;
+        let (rows, filters) = (cells * tiles.per_cell(), tiles.bands.get(band));
+        for (piece, channels) in tiling.channels.iter().enumerate() {
+            let mut panels = tiling.own_filter.reals::<V::Real>(scratch);
+            if tiling.packing == Packing::Ahead {
+                let index = (group * tiles.bands.count() + band) * tiling.channels.count() + piece;
+                panels = call.packed.pointer::<V::Real>().wrapping_add(index * filter.len);
+            } else {
+                let part = Channels { groups: group..group + 1, channels: channels.clone() };
+                // SAFETY: the caller's promise.
+                unsafe { tiles.spread_filter::<V>(place, &part, &filters, (panels, *filter)) };
+            }
+            for point in 0..tiles.points() {
+                let (a, b) =
+                    (source.wrapping_add(point * tiling.source.point), panels.wrapping_add(point * filter.point));
+                let product = Product {
+                    a: a.wrapping_add(channels.start),
+                    a_rows: &self.source_rows[..rows],
+                    a_depth: &self.depth[..channels.len() * tiles.planes()],
+                    lanewise: false,
+                    b,
+                    b_pitch: filter.row,
+                    panel_width: tiles.panel_width,
+                    panel_pitch: tiles.panel_width,
+                    c: sums.wrapping_add(point * tiling.sums.point),
+                    c_rows: &self.sums_rows[..rows],
+                    columns: filters.len().next_multiple_of(V::LANES),
+                    alpha: Real::ONE,
+                    beta: if piece == 0 { Real::ZERO } else { Real::ONE },
+                    ahead: Ahead::new(b.wrapping_add(filter.point), filter.point),
+                };
+                // SAFETY: the layouts have room for these rows at every point.
+                unsafe { product.run::<V>() };
+            }
+        }
+    }
+}
