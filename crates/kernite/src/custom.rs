@@ -206,6 +206,15 @@ impl Plan<Custom> {
         self.run_with(Launch::on(self.device().stream()), inputs, outputs)
     }
 
+    /// Compiles the source as CUDA, whatever the plan's device, and gives the compiler's warnings.
+    ///
+    /// It needs NVRTC but no GPU, so a test can find the mistakes that OpenCL lets pass.
+    #[cfg(feature = "cuda")]
+    pub fn check_cuda(&self) -> Result<String> {
+        let Problem::Custom(problem) = self.spec().problem() else { unreachable!("the plan is of a custom kernel") };
+        crate::gpu::check_cuda(&problem.kernel)
+    }
+
     /// As `run`, on a chosen stream.
     pub fn run_with(&self, launch: Launch<'_>, inputs: &[View<'_>], outputs: &mut [ViewMut<'_>]) -> Result<()> {
         let (spec, mut operands) = (self.spec(), Operands::default());

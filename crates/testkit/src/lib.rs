@@ -28,3 +28,12 @@ pub const FLOATS: [DType; 4] = [DType::F32, DType::F64, DType::F16, DType::BF16]
 
 /// Every element type.
 pub const DTYPES: [DType; 7] = [DType::F32, DType::F64, DType::F16, DType::BF16, DType::U8, DType::I32, DType::I64];
+
+/// Checks what `check_cuda` gave: no error and no warning. NVRTC may be missing unless `KERNITE_TEST_NVRTC` is set.
+#[track_caller]
+pub fn assert_compiles_as_cuda(outcome: kernite::Result<String>) {
+    let is_missing = outcome.as_ref().is_err_and(|error| error.kind() == kernite::ErrorKind::DeviceUnavailable);
+    if !is_missing || std::env::var_os("KERNITE_TEST_NVRTC").is_some() {
+        assert_eq!(outcome.unwrap(), "");
+    }
+}

@@ -18,7 +18,7 @@ const CELLS_PER_TASK: usize = 1 << 11;
 pub(crate) const PHASES: [Phase; 4] = [Phase::Stable, Phase::Ignition, Phase::Overshoot, Phase::Cooling];
 
 pub(crate) struct State {
-    plan: Plan<Custom>,
+    pub(super) plan: Plan<Custom>,
     offsets: Tensor,
     sources: Tensor,
     /// A [`Receptor`] for each.

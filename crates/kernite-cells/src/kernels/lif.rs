@@ -14,7 +14,7 @@ const TINY: f32 = 1e-20;
 const CELLS_PER_TASK: usize = 1 << 16;
 
 pub(crate) struct State {
-    plan: Plan<Custom>,
+    pub(super) plan: Plan<Custom>,
     offsets: Tensor,
     /// Indices into `conductances`.
     targets: Tensor,

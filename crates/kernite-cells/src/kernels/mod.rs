@@ -61,3 +61,23 @@ pub(crate) fn for_each_spike(words: &[i32], mut visit: impl FnMut(usize)) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::field::{Field, Settings};
+    use crate::lif::{Cuba, Lif};
+
+    #[test]
+    fn every_kernel_compiles_as_cuda() -> crate::Result {
+        let (cpu, grown) = (Device::open("cpu")?, Field::grow(&Settings::default(), 0)?);
+        let field = field::State::new(&cpu, &grown, &Vec::from_iter(0..grown.order.len() as u32))?;
+        let lif = lif::State::new(&cpu, &Lif::cuba(&Cuba::default(), 0)?)?;
+        let (probes, camera) =
+            (probes::Probes::new(&lif.potentials, &[vec![0]])?, probes::Camera::new(&cpu, &field, &[0])?);
+        for plan in [field.plan, lif.plan, probes.plan, camera.plan] {
+            testkit::assert_compiles_as_cuda(plan.check_cuda());
+        }
+        Ok(())
+    }
+}

@@ -27,7 +27,7 @@ const FRAME: &str = "KERNEL {
 
 /// The mean potential of each of some sets of cells.
 pub(crate) struct Probes {
-    plan: Plan<Custom>,
+    pub(super) plan: Plan<Custom>,
     offsets: Tensor,
     members: Tensor,
 }
@@ -68,7 +68,7 @@ impl Probes {
 
 /// A byte for each of some Field cells: two bits of phase, and then the potential from -0.5 to 1.5 in six.
 pub(crate) struct Camera {
-    plan: Plan<Custom>,
+    pub(super) plan: Plan<Custom>,
     members: Tensor,
 }
 

@@ -24,6 +24,16 @@ fn a_file_changes_only_what_it_names() -> Result {
 }
 
 #[test]
+fn the_manual_shows_the_defaults() -> Result {
+    let manual = include_str!("../../../../docs/simulator.md");
+    assert_eq!(
+        manual.split("```toml").nth(1).unwrap().split("```").next().unwrap().parse::<Config>()?,
+        Config::default()
+    );
+    Ok(())
+}
+
+#[test]
 fn each_mistake_in_a_file_is_named() {
     let mistakes = [
         ("[field]\n\nraech = 0.2", "line 3: unknown field `raech`"),

@@ -23,6 +23,8 @@ use std::sync::Arc;
 
 #[cfg(feature = "cuda")]
 pub(crate) use cuda::{current_index as current_cuda_index, open as open_cuda};
+#[cfg(feature = "cuda")]
+pub(crate) use engines::custom::check_cuda;
 #[cfg(feature = "opencl")]
 pub(crate) use opencl::open as open_opencl;
 

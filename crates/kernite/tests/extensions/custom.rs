@@ -22,6 +22,13 @@ fn the_moving_average_is_centred_and_includes_both_ends() -> Result<()> {
     Ok(())
 }
 
+#[cfg(feature = "cuda")]
+#[test]
+fn the_moving_average_compiles_as_cuda() -> Result<()> {
+    testkit::assert_compiles_as_cuda(Device::open("cpu")?.plan(&moving_average(100, 3)?)?.check_cuda());
+    Ok(())
+}
+
 fn pair() -> TensorDesc {
     TensorDesc::new(DType::F64, &[2]).unwrap()
 }

@@ -6,6 +6,19 @@ use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
 
 pub(super) fn bids(kernel: &Kernel) -> Vec<Bid> {
+    vec![Bid::new("custom", Ok(Recipe::single(launch(kernel), 0.0)))]
+}
+
+/// Compiles the kernel for sm_90a, and gives the compiler's warnings.
+#[cfg(feature = "cuda")]
+pub(crate) fn check_cuda(kernel: &Kernel) -> crate::Result<String> {
+    use crate::gpu::{capabilities::Level, cuda::nvrtc::Nvrtc, source};
+    let launch = launch(kernel);
+    let text = source::assemble(&launch, Level::Sm90);
+    Ok(Nvrtc::find(13)?.compile(&source::kernel_name(&launch), &text, "sm_90a")?.log)
+}
+
+fn launch(kernel: &Kernel) -> Launch {
     let mut launch = Launch::new(kernel.name, kernel.source.clone(), kernel.real()).grid(kernel.blocks, kernel.threads);
     for (slot, operand) in kernel.operands.iter().enumerate() {
         let add = if operand.is_output() { Launch::output } else { Launch::input };
@@ -19,5 +32,5 @@ pub(super) fn bids(kernel: &Kernel) -> Vec<Bid> {
             Value::Scalar(scalar) => launch.scalar(name, scalar),
         };
     }
-    vec![Bid::new("custom", Ok(Recipe::single(launch, 0.0)))]
+    launch
 }

@@ -4,7 +4,7 @@ mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
 mod conv;
-mod custom;
+pub(super) mod custom;
 mod fold;
 mod lrn;
 mod map;
