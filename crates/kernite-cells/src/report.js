@@ -25,7 +25,7 @@ function addKey(id, name, colour) {
 function surface(canvas) {
   const { clientWidth: width, clientHeight: height } = canvas;
   [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-  const context = canvas.getContext("2d");
+  const context = canvas.getContext("2d", { willReadFrequently: canvas.id !== "ball" });
   context.scale(devicePixelRatio, devicePixelRatio);
   context.font = "12px system-ui, sans-serif";
   return { context, width, height };
@@ -58,7 +58,7 @@ function plot(id, label, low, high, paint) {
   const picture = context.getImageData(0, 0, canvas.width, canvas.height);
   return (step) => {
     context.putImageData(picture, 0, 0);
-    context.fillStyle = "#d55e00";
+    context.fillStyle = "#1c2430";
     context.fillRect(x(step), MARGIN.top, 1, bottom - MARGIN.top);
   };
 }
@@ -103,7 +103,7 @@ function startReplay() {
   function project([x, y, z], size) {
     const [across, away] = [x * Math.cos(yaw) + z * Math.sin(yaw), z * Math.cos(yaw) - x * Math.sin(yaw)];
     const [up, depth] = [y * Math.cos(pitch) - away * Math.sin(pitch), y * Math.sin(pitch) + away * Math.cos(pitch)];
-    const scale = (size * 1.8) / Math.max(4 - depth, 0.5);
+    const scale = (size * 1.7) / Math.max(4 - depth, 0.5);
     return { x: size / 2 + across * scale, y: size / 2 - up * scale, depth, scale };
   }
 

@@ -16,7 +16,7 @@ const TRACE_STRETCHES: usize = 2000;
 pub(crate) fn page(run: &Run, summary: &Summary) -> String {
     let (simulation, cells) = (&run.simulation, summary.cells);
     // Every `stride`th cell has a row.
-    let stride = cells.div_ceil(RASTER_CELLS).max(summary.spikes.div_ceil(RASTER_SPIKES)).max(1);
+    let stride = summary.cells_fired.div_ceil(RASTER_CELLS).max(summary.spikes.div_ceil(RASTER_SPIKES)).max(1);
     let spikes = simulation.spikes().iter().filter(|[_, cell]| (*cell as usize).is_multiple_of(stride));
     let spikes = spikes.take(2 * RASTER_SPIKES).flat_map(|&[step, cell]| [step, cell / stride as u32]);
 
@@ -42,7 +42,7 @@ pub(crate) fn page(run: &Run, summary: &Summary) -> String {
     let data = json!({
         "summary": summary,
         "stepMs": (summary.model == Model::Cuba).then_some(run.config.cuba.dynamics.step_ms),
-        "raster": {"rows": cells.div_ceil(stride), "stride": stride, "spikes": words(spikes)},
+        "raster": {"stride": stride, "spikes": words(spikes)},
         "stretch": stretch,
         "traces": Vec::from_iter(traces),
         "replay": replay,

@@ -196,7 +196,9 @@ impl Rule<'_> {
     /// Steps a stable cell, and says whether it spikes.
     fn listen(&self, cell: &mut Cell<'_>, sources: &[i32], weights: &mut [f32]) -> bool {
         let (d, mut input, mut least, mut greatest) = (self.dynamics, 0.0, FULL, 0);
-        for (&source, weight) in sources.iter().zip(&*weights) {
+        // Most of a large field is silent, and then needs no weight.
+        let is_silent = sources.iter().all(|&source| self.heard[source as usize] == 0);
+        for (&source, weight) in sources.iter().zip(&*weights).take_while(|_| !is_silent) {
             let emission = self.heard[source as usize];
             let is_graded = source as usize >= self.cells && emission < SIGNAL;
             input += weight * if is_graded { emission as f32 * Self::UNIT } else { (emission / SIGNAL) as f32 };
