@@ -1,0 +1,137 @@
+//! `kernite train` and `kernite predict`, as a user runs them.
+
+mod hub;
+mod resume;
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Output};
+
+use image::{Rgb, RgbImage};
+use serde_json::Value;
+use tempfile::{TempDir, tempdir};
+
+/// A class whose name would be markup, if the report let it.
+const ODD_CLASS: &str = "é & co";
+
+const SMALL_MODEL: &str = r#"
+input = [3, 12, 12]
+layers = [
+  { type = "conv", channels = 4, kernel = 3 }, { type = "batch-norm" }, { type = "relu" },
+  { type = "dropout", probability = 0.1 }, { type = "linear" },
+]"#;
+
+/// A folder with `small.toml`, and `pictures` of two colours in mixed sizes.
+fn workshop() -> TempDir {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("small.toml"), SMALL_MODEL).unwrap();
+    for (channel, class) in ["red", ODD_CLASS].into_iter().enumerate() {
+        let class = folder.path().join("pictures").join(class);
+        fs::create_dir_all(&class).unwrap();
+        for number in 0..20 {
+            let pixel =
+                |x, y| Rgb([0, 1, 2].map(|index| ((x * 3 + y * number) % 90) as u8 + 150 * u8::from(index == channel)));
+            RgbImage::from_fn(14 + number, 30 - number, pixel).save(class.join(format!("{number}.png"))).unwrap();
+        }
+    }
+    folder
+}
+
+fn kernite(folder: &Path, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_kernite"));
+    let (subcommand, rest) = line.split_once(' ').unwrap();
+    command
+        .current_dir(folder)
+        .arg(subcommand)
+        .args((!line.contains("--device")).then_some("--device=cpu"))
+        .args(rest.split(' '));
+    command
+}
+
+#[track_caller]
+fn succeeds(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    String::from_utf8(stdout).unwrap()
+}
+
+#[track_caller]
+fn fails(command: &mut Command, words: &[&str]) {
+    let Output { status, stderr, .. } = command.output().unwrap();
+    let message = String::from_utf8(stderr).unwrap();
+    assert_eq!((status.code(), message.lines().count()), (Some(1), 1), "{message}");
+    assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
+}
+
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn metrics(run: &Path) -> Vec<Value> {
+    json_lines(&fs::read_to_string(run.join("metrics.jsonl")).unwrap())
+}
+
+#[test]
+fn the_built_in_sample_trains_to_80_percent_in_a_fresh_folder() {
+    let folder = tempdir().unwrap();
+    fs::create_dir_all(folder.path().join("runs/7")).unwrap();
+    succeeds(&mut kernite(folder.path(), "train --seed 0"));
+    let lines = metrics(&folder.path().join("runs/8"));
+    assert_eq!(lines.iter().map(|line| line["epoch"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2, 3, 4, 5]);
+    let last = |key: &str| lines[4][key].as_f64().unwrap();
+    assert!(last("test_accuracy") >= 0.8 && last("train_loss") < 0.5 && last("images_per_s") > 0.0, "{}", lines[4]);
+}
+
+#[test]
+fn a_picture_folder_gives_a_model_that_predicts() {
+    let folder = workshop();
+    let printed = succeeds(&mut kernite(
+        folder.path(),
+        "train --model small.toml --data pictures --batch-size 4 --out run --profile",
+    ));
+    assert!(printed.contains("batch-norm + relu"), "{printed}");
+    let report = fs::read_to_string(folder.path().join("run/report.html")).unwrap();
+    assert!(report.contains("é &amp; co") && !report.contains(ODD_CLASS) && !report.contains("http"));
+
+    let output = kernite(folder.path(), "predict --model run --json small.toml pictures/red/3.png").output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("skipping small.toml"));
+    let [line] = &json_lines(&String::from_utf8(output.stdout).unwrap())[..] else { panic!("expected one line") };
+    assert_eq!(
+        (&line["file"], &line["top"][0]["index"], &line["top"][0]["label"]),
+        (&"pictures/red/3.png".into(), &0.into(), &"red".into())
+    );
+    let [best, other] = [0, 1].map(|place| line["top"][place]["probability"].as_f64().unwrap());
+    assert!(best > 0.9 && (best + other - 1.0).abs() < 1e-9, "{line}");
+}
+
+#[test]
+fn an_autoencoder_learns_a_flat_folder() {
+    let folder = workshop();
+    succeeds(&mut kernite(
+        folder.path(),
+        "train --model autoencoder --data pictures/red --image-size 14 --batch-size 2 --epochs 8 --out run",
+    ));
+    let lines = metrics(&folder.path().join("run"));
+    assert!(lines[7]["test_loss"].as_f64().unwrap() < 0.3 * lines[0]["train_loss"].as_f64().unwrap(), "{lines:?}");
+    assert!(fs::read_to_string(folder.path().join("run/report.html")).unwrap().contains("alt=\"error\""));
+}
+
+#[test]
+fn faults_are_one_line_and_leave_nothing_behind() {
+    let folder = workshop();
+    let faults: [(&str, &[&str]); 9] = [
+        ("--device tpu", &["tpu"]),
+        ("--data nowhere", &["nowhere"]),
+        ("--model resnet19", &["resnet19", "resnet18"]),
+        ("--model missing.toml", &["missing.toml"]),
+        ("--model alexnet --image-size 20", &["layer 7 (max-pool)"]),
+        ("--freeze conv9", &["conv9", "conv1"]),
+        ("--epochs 0", &["epochs is 0"]),
+        ("--out small.toml/run", &["small.toml/run"]),
+        ("--out pictures --resume", &["pictures has no run"]),
+    ];
+    for (options, words) in faults {
+        fails(&mut kernite(folder.path(), &format!("train {options}")), words);
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+}

@@ -1,0 +1,85 @@
+//! A run outlives signals, divergence and a failing disk.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Stdio};
+
+use crate::{fails, kernite, metrics, succeeds, workshop};
+
+const TRAIN: &str = "train --model small.toml --data pictures --batch-size 3 --rate 0.0001";
+
+fn read(folder: &Path, file: &str) -> Vec<u8> {
+    fs::read(folder.join(file)).unwrap()
+}
+
+/// A run that has no end in sight, once it has printed this many lines.
+fn running(folder: &Path, line: &str, lines: usize) -> Child {
+    let mut child = kernite(folder, &format!("{line} --epochs 1000000"))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().take(lines).count(), lines);
+    child
+}
+
+#[test]
+fn a_run_that_is_killed_or_interrupted_ends_with_the_same_bits() {
+    let workshop = workshop();
+    let folder = workshop.path();
+    for (line, lines) in [(&*format!("{TRAIN} --out run"), 1), ("train --resume --out run", 3)] {
+        let mut child = running(folder, line, lines);
+        fails(&mut kernite(folder, "train --resume --out run"), &["another run"]);
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+    #[cfg(unix)]
+    {
+        let child = running(folder, "train --resume --out run", 2);
+        succeeds(std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+        assert!(String::from_utf8_lossy(&child.wait_with_output().unwrap().stderr).contains("the run is saved"));
+    }
+    let epochs = metrics(&folder.join("run")).len() + 2;
+    succeeds(&mut kernite(folder, &format!("train --resume --out run --epochs {epochs}")));
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out alone --epochs {epochs}")));
+    assert!(read(folder, "run/model.safetensors") == read(folder, "alone/model.safetensors"));
+    assert_eq!(metrics(&folder.join("run")).len(), epochs);
+}
+
+#[test]
+fn an_earlier_run_is_kept_until_told_otherwise() {
+    let workshop = workshop();
+    let folder = workshop.path();
+    let train = |options: &str| kernite(folder, &format!("{TRAIN} --out run {options}"));
+    succeeds(&mut train("--epochs 1"));
+    let saved = read(folder, "run/checkpoint.safetensors");
+    fails(&mut train("--epochs 1"), &["--resume", "--overwrite"]);
+    fails(&mut train("--overwrite --data nowhere"), &["nowhere"]);
+    fails(&mut train("--resume --seed 1"), &["seed is 1", "began with 0"]);
+
+    fs::rename(folder.join("pictures/red/0.png"), folder.join("0.png")).unwrap();
+    fails(&mut train("--resume"), &["data has changed"]);
+    fs::rename(folder.join("0.png"), folder.join("pictures/red/0.png")).unwrap();
+
+    // A folder in the way makes the write fail, as a full disk would.
+    fs::create_dir(folder.join("run/checkpoint.safetensors.partial")).unwrap();
+    fails(&mut train("--resume --epochs 2"), &["cannot write", "last good checkpoint"]);
+    assert!(read(folder, "run/checkpoint.safetensors") == saved);
+    fs::remove_dir(folder.join("run/checkpoint.safetensors.partial")).unwrap();
+
+    fs::write(folder.join("run/checkpoint.safetensors"), &saved[..saved.len() - 1]).unwrap();
+    fails(&mut train("--resume"), &["checkpoint.safetensors"]);
+    succeeds(&mut train("--overwrite --epochs 1 --seed 1"));
+}
+
+#[test]
+fn a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_epoch() {
+    let workshop = workshop();
+    let folder = workshop.path();
+    let options = "--optimizer sgd --schedule step:2:1e35 --out run";
+    fails(&mut kernite(folder, &format!("{TRAIN} {options}")), &["epoch 3", "lower rate", "last good checkpoint"]);
+    succeeds(&mut kernite(folder, &format!("{TRAIN} {options} --out good --epochs 2")));
+    assert!(read(folder, "run/model.safetensors") == read(folder, "good/model.safetensors"));
+    assert_eq!(metrics(&folder.join("run")).len(), 2);
+}
