@@ -1,6 +1,8 @@
 //! `kernite train` and `kernite predict`, as a user runs them.
 
 mod hub;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod resume;
 
 use std::fs;

@@ -1,0 +1,203 @@
+#!/usr/bin/env python3
+"""Holds the kernite command to PyTorch and timm, which `cargo test` cannot count on.
+
+    against_pytorch.py target/release/kernite [--device cuda] [CHECK...]
+
+Every check needs torch, timm and safetensors. `photographs` also needs scikit-image and the Hugging Face hub.
+"""
+
+import argparse
+import json
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+EVERY_LAYER = Path(__file__).parents[2] / "kernite-nn/tests/every-layer.toml"
+PHOTOGRAPHS = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png"]
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+OPTIMIZERS = {
+    "sgd": lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9),
+    "adam": lambda weights: torch.optim.Adam(weights),
+    "adamw": lambda weights: torch.optim.AdamW(weights),
+    "amsgrad": lambda weights: torch.optim.Adam(weights, amsgrad=True),
+    "adadelta": lambda weights: torch.optim.Adadelta(weights),
+}
+
+
+def kernite(*words: object) -> str:
+    command = [arguments.kernite, *map(str, words), "--device", arguments.device]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def predict(model: object, *pictures: Path) -> list[dict]:
+    return [json.loads(line) for line in kernite("predict", "--model", model, "--json", "--raw", *pictures).splitlines()]
+
+
+def expect(name: str, error: float, limit: float) -> None:
+    print(f"{'ok' if error <= limit else 'FAILED':6} {name}: {error:.2g}, limit {limit:g}", flush=True)
+    if not error <= limit:
+        failures.append(name)
+
+
+def normalised(pixels: torch.Tensor, mean: list[float], std: list[float]) -> torch.Tensor:
+    """Channels-last bytes as a model's input, in f64."""
+    return ((pixels.double() / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2)
+
+
+def made_up(folder: Path, count: int, side: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Writes colour noise as IDX files."""
+    pixels, labels = torch.randint(256, (count, side, side, 3), dtype=torch.uint8), torch.arange(count) % classes
+    for part in ["train", "t10k"]:
+        for name, array in [("images-idx3", pixels), ("labels-idx1", labels.to(torch.uint8))]:
+            header = struct.pack(f">4B{array.dim()}I", 0, 0, 8, array.dim(), *array.shape)
+            (folder / f"{part}-{name}-ubyte").write_bytes(header + array.numpy().tobytes())
+    return pixels, labels
+
+
+def timm_folder(folder: Path, model: nn.Module, architecture: str, side: int) -> None:
+    pictures = {"input_size": [3, side, side], "interpolation": "bicubic", "crop_pct": 1.0, "mean": MEAN, "std": STD}
+    config = {"architecture": architecture, "num_classes": model.num_classes, "pretrained_cfg": pictures}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), folder / "model.safetensors")
+
+
+def compare_logits(name: str, folder: Path, model: nn.Module, architecture: str) -> None:
+    timm_folder(folder, model, architecture, 224)
+    pixels = torch.randint(256, (1, 224, 224, 3), dtype=torch.uint8)
+    Image.fromarray(pixels[0].numpy()).save(folder / "noise.png")
+    found = torch.tensor(predict(folder, folder / "noise.png")[0]["output"])
+    expected = model.double().eval()(normalised(pixels, MEAN, STD))[0]
+    expect(f"{name} logits (up to {expected.abs().max():.1f})", (found - expected).abs().max().item(), 1e-3)
+
+
+def compare_steps(
+    name: str, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, batch: tuple, steps: int, *options: object
+) -> None:
+    """Each epoch is one batch, so the order of the examples does not matter."""
+    save_file(model.state_dict(), folder / "start.safetensors")
+    run = ["--data", folder, "--weights", folder / "start.safetensors", "--out", folder / "run", "--overwrite"]
+    kernite("train", *run, "--epochs", steps, "--rate", optimizer.defaults["lr"], *options)
+    model.double()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+    expected = {key: value.clone() for key, value in model.state_dict().items()}
+    found = load_file(folder / "run/model.safetensors")
+    assert found.keys() == expected.keys()
+    model.load_state_dict(found)
+    expect(f"{name}, weights after {steps} steps", max((found[k] - expected[k]).abs().max().item() for k in found), 1e-4)
+
+
+def logits(folder: Path) -> None:
+    for architecture in ["resnet18", "resnet50"]:
+        model = timm.create_model(architecture, zero_init_last=False)
+        with torch.no_grad():
+            for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
+                norm.momentum = 1.0
+                norm.weight.uniform_(0.2, 1.0)
+                norm.bias.uniform_(-0.3, 0.3)
+            model(torch.randn(4, 3, 224, 224))  # for running statistics that fit the weights
+        compare_logits(f"seeded {architecture}", folder, model, architecture)
+
+
+def photographs(folder: Path) -> None:
+    import skimage
+
+    paths = [Path(skimage.data_dir) / name for name in PHOTOGRAPHS]
+    for architecture in ["resnet18", "resnet50"]:
+        name = f"timm/{architecture}.a1_in1k"
+        ours = predict(name, *paths)
+        model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        theirs = model(torch.stack([transform(Image.open(path).convert("RGB")) for path in paths])).argmax(1)
+        labels = ", ".join(line["top"][0]["label"] for line in ours)
+        differing = sum(line["top"][0]["index"] != best for line, best in zip(ours, theirs.tolist()))
+        expect(f"{name} top classes that differ ({labels})", differing, 0)
+        compare_logits(name, folder, model, architecture)
+
+
+def optimizers(folder: Path) -> None:
+    pixels, labels = made_up(folder, 16, 8, 4)
+    (folder / "net.toml").write_text("""layers = [
+        { type = "conv", channels = 8, kernel = 3, bias = false }, { type = "batch-norm" }, { type = "relu" },
+        { type = "max-pool", kernel = 2 }, { type = "flatten" }, { type = "linear" }]""")
+    for name, make in OPTIMIZERS.items():
+        features = [nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
+        model = nn.Sequential(*features, nn.Flatten(), nn.Linear(72, 4))
+        batch, options = (normalised(pixels, [0], [1]), labels), ["--model", folder / "net.toml", "--optimizer", name]
+        compare_steps(name, folder, model, make(model.parameters()), batch, 10, *options)
+
+
+class Residual(nn.Module):
+    def __init__(self, body: list[nn.Module], shortcut: list[nn.Module]) -> None:
+        super().__init__()
+        self.body, self.shortcut = nn.Sequential(*body), nn.Sequential(*shortcut)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.body(x) + self.shortcut(x)
+
+
+class Pool(nn.Module):
+    """Pools at its first call and unpools at its second."""
+
+    indices = None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.indices is None:
+            x, self.indices = F.max_pool2d(x, 2, return_indices=True)
+            return x
+        x, self.indices = F.max_unpool2d(x, self.indices, 2), None
+        return x
+
+
+def layers(folder: Path) -> None:
+    pixels, labels = made_up(folder, 8, 12, 4)
+    pool, dilated = Pool(), nn.Conv2d(8, 8, (3, 1), padding=(2, 0), dilation=2, groups=2, bias=False)
+    model = nn.Sequential(
+        *[nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8, momentum=0.2), nn.ReLU()],
+        *[nn.LocalResponseNorm(3, 0.5, 0.75, 2.0), pool],
+        *[Residual([dilated, nn.BatchNorm2d(8), nn.GELU()], [nn.LeakyReLU(0.1)]), pool, nn.AvgPool2d(3, 2, 1)],
+        *[nn.ConvTranspose2d(8, 4, 3, 2, 1, 1), nn.Mish(), nn.Conv2d(4, 6, 4, 4), nn.ELU()],
+        *[nn.Upsample(scale_factor=2), nn.Flatten(), nn.Linear(216, 48), nn.SiLU(), nn.Dropout(0.0)],
+        nn.Unflatten(1, (8, 2, 3)),
+        Residual([nn.Tanh(), nn.AdaptiveMaxPool2d(1)], [nn.Softmax(1), nn.AdaptiveAvgPool2d(1)]),
+        *[nn.Hardtanh(0, 0.9), nn.Sigmoid(), nn.Flatten()],
+    )
+    model.add_module("head", nn.Linear(8, 4))
+    slower = {name: name.startswith("10.") for name, _ in model.named_parameters()}
+    groups = [{"params": [model.get_parameter(name) for name in slower if slower[name] == s]} for s in (False, True)]
+    optimizer = torch.optim.SGD([groups[0], groups[1] | {"lr": 0.25}], 0.5, momentum=0.9)
+    batch = normalised(pixels, [0.4, 0.5, 0.6], [0.25]), labels
+    compare_steps("every layer", folder, model, optimizer, batch, 10, "--model", EVERY_LAYER, "--optimizer", "sgd")
+
+
+def resnet_steps(folder: Path) -> None:
+    pixels, labels = made_up(folder, 8, 64, 4)
+    model = timm.create_model("resnet18", num_classes=4, zero_init_last=False)
+    timm_folder(folder, model, "resnet18", 64)
+    batch, optimizer = (normalised(pixels, MEAN, STD), labels), torch.optim.SGD(model.parameters(), 0.001, momentum=0.9)
+    compare_steps("resnet18", folder, model, optimizer, batch, 2, "--model", folder, "--optimizer", "sgd")
+
+
+if __name__ == "__main__":
+    checks = {check.__name__: check for check in [logits, optimizers, layers, resnet_steps, photographs]}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kernite")
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"{', '.join(checks)}; by default all")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_intermixed_args()
+    failures: list[str] = []
+    for check in arguments.checks or checks:
+        torch.manual_seed(0)
+        with tempfile.TemporaryDirectory() as scratch:
+            checks[check](Path(scratch))
+    raise SystemExit(bool(failures))
