@@ -114,7 +114,7 @@ impl Kind {
 
     /// Its `type` and its fields in a model file, which cannot hold a custom layer.
     pub fn fields(&self) -> Option<(String, toml::Table)> {
-        let (name, fields) = toml::Table::try_from(self).ok()?.into_iter().next()?;
+        let (name, fields) = toml::Value::try_from(self).ok()?.as_table()?.clone().into_iter().next()?;
         Some((name, fields.try_into().ok()?))
     }
 
