@@ -70,8 +70,6 @@ impl Trainer {
         }
         let loss = self.checked_loss(epoch)? / total as f64;
         let seconds = self.position.seconds + began.elapsed().as_secs_f64();
-        (self.position.loss, self.position.seconds) = (0.0, 0.0);
-        self.losses.clear()?;
         Ok(Some(Epoch { loss, examples_per_second: total as f64 / seconds }))
     }
 

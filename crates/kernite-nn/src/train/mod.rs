@@ -220,6 +220,10 @@ impl Trainer {
     }
 
     fn begin(&mut self) -> Result<()> {
+        if self.position.batch == 0 {
+            (self.position.loss, self.position.seconds) = (0.0, 0.0);
+            self.losses.clear()?;
+        }
         for (&output, state) in &self.dropouts {
             let seed = Random::new(self.settings.seed, "dropout").fork(output).fork(self.settings.rank().0).bits();
             state.store(&[seed as i64, self.batches_done() as i64])?;
