@@ -1,13 +1,5 @@
 //! What Kernite's tests share: a naive f64 reference for every operation, and a harness that holds every engine of
-//! every device to it.
-//!
-//! | Variable | Meaning |
-//! |---|---|
-//! | `KERNITE_TEST_DEVICES` | A comma list of devices, all of which must open. By default, whichever do. |
-//! | `KERNITE_TEST_CASES` | The cases of each property, on every device. By default, fewer where kernels compile. |
-//! | `KERNITE_TEST_SEED` | The seed of the first case; each next case adds 1. |
-//! | `KERNITE_TEST_ENGINE` | Runs only the engines whose names contain this. |
-//! | `KERNITE_TEST_TRACE` | If set, names each run before it starts, to find one that crashes. |
+//! every device to it. `docs/operations.md` lists the settings.
 
 mod array;
 mod fenced;

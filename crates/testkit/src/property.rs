@@ -13,7 +13,7 @@ const ALL_DEVICES: [&str; 7] = ["cpu", "cpu@avx2", "cpu@portable", "opencl", "cu
 /// A property stops after this many, since more would only repeat them.
 const MOST_FAILURES: usize = 16;
 
-/// The devices under test: see the [crate's page](crate).
+/// The devices that `KERNITE_TEST_DEVICES` names, or else all that open.
 pub fn devices() -> &'static [Device] {
     static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| match setting::<String>("DEVICES") {
         Some(list) => {

@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::x86::{NEAREST, features, intrinsics, register};
+use super::wrappers::{intrinsics, register};
+use super::x86::{NEAREST, features};
 use super::{MAX_LANES, Mask, Vector};
 
 features!("avx2", "fma", "f16c");

@@ -4,7 +4,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::x86::{NEAREST, features, intrinsics, register};
+use super::wrappers::{intrinsics, register};
+use super::x86::{NEAREST, features};
 use super::{Mask, Vector};
 
 features!("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c", "bmi2");

@@ -10,10 +10,14 @@
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
 pub(super) mod portable;
 mod scalar;
 #[cfg(test)]
 mod tests;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod wrappers;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -32,6 +36,8 @@ pub(super) enum Isa {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -43,6 +49,8 @@ impl Isa {
             None if avx512::is_present() => Self::Avx512,
             #[cfg(target_arch = "x86_64")]
             None | Some("avx2") if avx2::is_present() => Self::Avx2,
+            #[cfg(target_arch = "aarch64")]
+            None if std::arch::is_aarch64_feature_detected!("neon") => Self::Neon,
             _ => Self::Portable,
         }
     }
@@ -53,6 +61,8 @@ impl Isa {
             Self::Avx512 => "AVX-512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => "NEON",
             Self::Portable => "portable vectors",
         }
     }
@@ -74,6 +84,11 @@ macro_rules! dispatch {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::simd::Isa::Avx2 => {
                 type $V = $crate::cpu::simd::avx2::$vector;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::simd::Isa::Neon => {
+                type $V = $crate::cpu::simd::neon::$vector;
                 $body
             }
             $crate::cpu::simd::Isa::Portable => {
