@@ -63,7 +63,7 @@ fn lengths(real: DType, context: Context<'_>) -> impl Iterator<Item = Length> + 
 fn whole(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     let lengths = lengths(layer.source.dtype.accumulator(), context);
     let [rows, columns] = [0, 1].map(|axis| {
-        let needed = layer.tiled().size[axis].div_ceil(layer.dilation[axis]) + layer.window[axis] - 1;
+        let needed = layer.cycle(axis);
         let longest = lengths.clone().map(Length::points).max().unwrap_or(0);
         let refusal = || format!("needs a padded image of at most {longest} pixels on a side, not {needed}");
         lengths.clone().find(|length| length.points() >= needed).ok_or_else(refusal)
@@ -149,6 +149,7 @@ impl Fourier {
 
 impl Transform for Fourier {
     const PARTS: usize = 2;
+    const IS_CYCLIC: bool = true;
 
     fn size(&self) -> [usize; 2] {
         self.0.map(Length::points)

@@ -54,9 +54,24 @@ impl Correlation {
         if self.is_filter_gradient { &self.other } else { &self.target.picture }
     }
 
+    /// The points of a cyclic transform that takes a whole axis as one tile. The padding at its two ends may overlap.
+    pub fn cycle(&self, axis: usize) -> usize {
+        let (outputs, taps) = (self.tiled().size[axis].div_ceil(self.dilation[axis]), self.window[axis]);
+        let padded = outputs + taps - 1;
+        match usize::try_from(self.pad[axis]) {
+            Ok(pad) if self.dilation[axis] == 1 => {
+                (pad + self.source.size[axis]).max(padded.saturating_sub(pad)).max(outputs).max(taps).min(padded)
+            }
+            _ => padded,
+        }
+    }
+
     /// All the tiles of a transform of `size` points along each axis.
-    pub fn tiles(&self, size: [usize; 2]) -> Tiles {
-        let span = [0, 1].map(|axis| size[axis] + 1 - self.window[axis]);
+    pub fn tiles(&self, size: [usize; 2], is_cyclic: bool) -> Tiles {
+        let span = [0, 1].map(|axis| match is_cyclic && size[axis] >= self.cycle(axis) {
+            true => self.tiled().size[axis].div_ceil(self.dilation[axis]),
+            false => size[axis] + 1 - self.window[axis],
+        });
         let counts = [0, 1].map(|axis| {
             let (pixels, dilation) = (self.tiled().size[axis], self.dilation[axis]);
             pixels / (span[axis] * dilation) * dilation + (pixels % (span[axis] * dilation)).min(dilation)

@@ -28,6 +28,9 @@ pub(super) trait Transform {
     /// 2 for complex points, whose parts are neighbouring channels.
     const PARTS: usize;
 
+    /// Whether a window that runs off the end of a tile goes on at its start.
+    const IS_CYCLIC: bool;
+
     /// The pixels of a tile of the source.
     fn size(&self) -> [usize; 2];
 
@@ -51,7 +54,8 @@ pub(super) trait Transform {
 
 /// A rough time by which to shortlist transforms, in multiply-adds.
 pub(super) fn rough_cost<T: Transform>(layer: &Correlation, transform: &T) -> f64 {
-    let (tiles, reals) = (layer.tiles(transform.size()).count as f64, (transform.points() * T::PARTS) as f64);
+    let (tiles, reals) =
+        (layer.tiles(transform.size(), T::IS_CYCLIC).count as f64, (transform.points() * T::PARTS) as f64);
     let (inputs, outputs) = (layer.source.channels as f64, layer.tiled().channels as f64);
     reals * (inputs * outputs * T::PARTS as f64 * (tiles + 60.0) + 60.0 * tiles * (inputs + outputs))
 }
@@ -65,7 +69,7 @@ pub(super) fn recipe<T: Transform>(
 ) -> Result<Recipe, String> {
     let Correlation { source, other, target, window, .. } = layer;
     let (real, size, tiled) = (source.dtype.accumulator(), transform.size(), layer.tiled());
-    let (all, matrices) = (layer.tiles(size), transform.points() * source.groups);
+    let (all, matrices) = (layer.tiles(size, T::IS_CYCLIC), transform.points() * source.groups);
     let (inputs, outputs) = (source.channels * T::PARTS, tiled.channels * T::PARTS);
     let filter_bytes = (matrices * real.size()).saturating_mul(inputs * outputs);
     require!(filter_bytes < 1 << 40, "needs over 2^40 bytes of workspace");

@@ -41,7 +41,7 @@ fn in_passes(layer: &Correlation, context: Context<'_>) -> Vec<Bid> {
         sizes.map(|size| Winograd(layer.window.map(|taps| if taps > 1 { size } else { 1 }))).collect();
     transforms.sort_by(|a, b| rough_cost(layer, a).total_cmp(&rough_cost(layer, b)));
     let bid = |transform: &Winograd| {
-        let [rows, columns] = layer.tiles(transform.0).span;
+        let [rows, columns] = layer.tiles(transform.0, false).span;
         Bid::new(format!("winograd-{rows}x{columns}"), transformed::recipe(layer, transform, WORKSPACE_BUDGET, context))
     };
     transforms.iter().take(2).map(bid).collect()
@@ -64,9 +64,13 @@ impl Winograd {
             let matrix = evaluation(self.0[axis], tiles.span[axis]);
             std::array::from_fn(|row| std::array::from_fn(|column| matrix[column][row]))
         });
-        let columns = if tiles.dilation[1] == 1 { target.picture.column_lanes(tiles.span[1], context) } else { 1 };
+
         let launch = launch.index("out_spacing_h", tiles.dilation[0]).index("out_spacing_w", tiles.dilation[1]);
-        target.bind(with_matrices(launch, "BACK", self.0, tiles.span, matrices), 1, columns)
+        target.bind(
+            with_matrices(launch, "BACK", self.0, tiles.span, matrices),
+            1,
+            stored_columns(target, tiles, context),
+        )
     }
 
     fn pass(&self, name: &'static str, picture: &Picture, tiles: Tiles, domain: Domain) -> Step {
@@ -84,6 +88,11 @@ impl Winograd {
     }
 }
 
+/// The columns of a tile that one store writes.
+fn stored_columns(target: &Target, tiles: Tiles, context: Context<'_>) -> usize {
+    if tiles.dilation[1] == 1 { target.picture.column_lanes(tiles.span[1], context) } else { 1 }
+}
+
 fn with_matrices(launch: Launch, name: &str, from: [usize; 2], to: [usize; 2], matrices: [Matrix; 2]) -> Launch {
     let braced = |items: Vec<String>| format!("{{{}}}", items.join(","));
     let real = launch.real;
@@ -98,6 +107,7 @@ fn with_matrices(launch: Launch, name: &str, from: [usize; 2], to: [usize; 2], m
 
 impl Transform for Winograd {
     const PARTS: usize = 1;
+    const IS_CYCLIC: bool = false;
 
     fn size(&self) -> [usize; 2] {
         self.0
@@ -118,7 +128,12 @@ impl Transform for Winograd {
 
     fn synthesise(&self, domain: Domain, _: Place, target: &Target, tiles: Tiles, context: Context<'_>) -> Vec<Step> {
         let (launch, bytes) = self.pass("winograd_back", &target.picture, tiles, domain);
-        vec![(self.back(target, tiles, context, launch).flag("ANALYSES", false), bytes)]
+        // When neighbouring threads take neighbouring tiles, each store of a row touches the same sectors again.
+        let repeats =
+            if domain.channels_are_inner { 0 } else { tiles.span[1] / stored_columns(target, tiles, context) - 1 };
+        let pixels = tiles.count * target.picture.groups * target.picture.channels * tiles.span[0] * tiles.span[1];
+        let repeated = repeats * pixels * target.picture.dtype.size() * 3 / 4;
+        vec![(self.back(target, tiles, context, launch).flag("ANALYSES", false), bytes + repeated)]
     }
 }
 
@@ -129,7 +144,7 @@ fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     let (device, real, transform) = (context.device, source.dtype.accumulator(), Winograd([4; 2]));
     let fits = |step: &usize| 2 * 16 * step * (SIDE + 4) * real.size() <= device.static_shared;
     let step = [8, 4].into_iter().find(fits).ok_or("needs more shared memory")?;
-    let (tiles, columns) = (layer.tiles(transform.0), layer.tiled().channels);
+    let (tiles, columns) = (layer.tiles(transform.0, false), layer.tiled().channels);
     let (rows, depth) =
         if is_filter_gradient { (source.channels, tiles.count) } else { (tiles.count, source.channels) };
     let (blocks, resident) = (source.groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE), 8 / real.size());
