@@ -53,7 +53,7 @@ impl Sample {
         self.run(&norm.inference(x)?)?;
         self.run(&norm.backward(x, x)?)?;
         self.run(&Softmax::over([0, 2, 3]).forward(x)?)?;
-        self.run(&Softmax::over([1]).backward(x, x)?)
+        self.run(&Softmax::over([2, 3]).backward(x, x)?)
     }
 
     fn pools(&self, x: &TensorDesc) -> Result<()> {
@@ -91,7 +91,7 @@ fn main() -> Result<()> {
         let x = image([2, 8, 7, 6], is_packed)?;
         sample.elements(&x, &image([2, 8, 7, 6], !is_packed)?)?;
         sample.pools(&x)?;
-        sample.folds(&image([3, if is_packed { 8 } else { 2 }, 27, 27], is_packed)?)?;
+        sample.folds(&image(if is_packed { [3, 8, 19, 19] } else { [3, 2, 27, 27] }, is_packed)?)?;
         sample.convolution(&Conv::new().padding([1, 1]), &x, [8, 8, 3, 3])?;
         sample.convolution(&Conv::new().groups(8).stride([2, 2]).padding([1, 1]), &x, [8, 1, 3, 3])?;
         sample.convolution(&Conv::new().groups(8).padding([3, 3]), &x, [8, 1, 7, 7])?;

@@ -167,9 +167,20 @@ DEVICE i64 saturate_between(real value, i64 least, i64 most) {
 #define BLENDED(p, at, value) (p##_beta == 0 ? p##_alpha * (value) : p##_alpha * (value) + p##_beta * LOAD(p, at))
 #define BLEND(p, at, value) STORE(p, at, BLENDED(p, at, value))
 
+// Sixteen bytes of `p`. Lanes of the elements' own width keep LLVM from making a 128-bit integer, which Oclgrind lacks.
+#if IS_CUDA
+#define SIXTEEN_BYTES(p) uint4
+#else
+#define SIXTEEN_BYTES(p) PASTE(sixteen_bytes_of_, p##_t)
+typedef uchar16 sixteen_bytes_of_u8;
+typedef ushort8 sixteen_bytes_of_f16, sixteen_bytes_of_bf16;
+typedef uint4 sixteen_bytes_of_f32, sixteen_bytes_of_i32;
+typedef ulong2 sixteen_bytes_of_f64, sixteen_bytes_of_i64;
+#endif
+
 // `n` neighbouring elements of `p` as stored, in `.lane`. `n` is a power of two. In memory they start on a multiple
 // of their size, or of 16 bytes if that is less.
-#define RAW_VECTOR(p, n) union { p##_t lane[n]; uint4 b16[(sizeof(p##_t) * (n) + 15) / 16]; uint2 b8; u32 b4; u16 b2; }
+#define RAW_VECTOR(p, n) union { p##_t lane[n]; SIXTEEN_BYTES(p) b16[(sizeof(p##_t) * (n) + 15) / 16]; uint2 b8; u32 b4; u16 b2; }
 
 #define LOAD_RAW(p, at, raw) do { \
     GLOBAL const p##_t* from_ = p + (at); \
@@ -177,7 +188,7 @@ DEVICE i64 saturate_between(real value, i64 least, i64 most) {
     else if (sizeof((raw).lane) == 2) (raw).b2 = *(GLOBAL const u16*)from_; \
     else if (sizeof((raw).lane) == 4) (raw).b4 = *(GLOBAL const u32*)from_; \
     else if (sizeof((raw).lane) == 8) (raw).b8 = *(GLOBAL const uint2*)from_; \
-    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) (raw).b16[q_] = ((GLOBAL const uint4*)from_)[q_]; } \
+    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) (raw).b16[q_] = ((GLOBAL const SIXTEEN_BYTES(p)*)from_)[q_]; } \
   } while (0)
 
 #define STORE_RAW(p, at, raw) do { \
@@ -186,7 +197,7 @@ DEVICE i64 saturate_between(real value, i64 least, i64 most) {
     else if (sizeof((raw).lane) == 2) *(GLOBAL u16*)to_ = (raw).b2; \
     else if (sizeof((raw).lane) == 4) *(GLOBAL u32*)to_ = (raw).b4; \
     else if (sizeof((raw).lane) == 8) *(GLOBAL uint2*)to_ = (raw).b8; \
-    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) ((GLOBAL uint4*)to_)[q_] = (raw).b16[q_]; } \
+    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) ((GLOBAL SIXTEEN_BYTES(p)*)to_)[q_] = (raw).b16[q_]; } \
   } while (0)
 
 // The same, to and from an array of `n` reals.
