@@ -82,6 +82,7 @@ pub(super) struct Launch {
     pub resident_blocks: usize,
     pub cluster: usize,
     pub dynamic_shared: usize,
+    pub starts_early: bool,
 }
 
 impl Launch {
@@ -99,6 +100,7 @@ impl Launch {
             resident_blocks: 0,
             cluster: 1,
             dynamic_shared: 0,
+            starts_early: true,
         }
     }
 
@@ -201,6 +203,11 @@ impl Launch {
     /// The bytes of `extern __shared__` memory, on CUDA.
     pub fn dynamic_shared(self, dynamic_shared: usize) -> Self {
         Self { dynamic_shared, ..self }
+    }
+
+    /// Waits for the kernel before it to end. Blocks that start beside that one go wherever there is room, unevenly.
+    pub fn starts_late(self) -> Self {
+        Self { starts_early: false, ..self }
     }
 
     /// Applies `add` if `condition` holds.

@@ -68,7 +68,7 @@ impl Function for CudaFunction {
                 shared_bytes: launch.dynamic_shared as u32,
                 stream: handle(queue.0),
                 attributes: &early,
-                attribute_count: self.starts_early.into(),
+                attribute_count: (self.starts_early && launch.starts_early).into(),
             };
             // SAFETY: the caller's promise; the driver copies the parameters before it returns.
             unsafe { call!(api, cuLaunchKernelEx(&config, handle(self.handle), pointers.as_mut_ptr(), null_mut())) }

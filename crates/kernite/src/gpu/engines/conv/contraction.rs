@@ -96,6 +96,7 @@ fn gathering(
         output.row_sizes[i + 1] = phase.results;
         output.strides.rows[i + 1] *= if phase.results > 1 { axis.spacing } else { 0 };
     }
+    output.is_interleaved = gather.axes[2].phases.len() > 1;
     if is_innermost(source.channel, source.spatial) {
         depth.rotate_left(1);
     }

@@ -1,5 +1,6 @@
 //! The output of a convolution as its kernels see it: a matrix for each group, with rows numbered by four digits.
 
+use super::schedule::Schedule;
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::launch::{Factor, Launch, Place};
@@ -28,6 +29,8 @@ pub(super) struct Output {
     /// The distance between the partial sums of one element.
     pub split_stride: usize,
     pub aligned: bool,
+    /// Whether neighbouring results of a kernel are apart in memory, with another stride phase's between them.
+    pub is_interleaved: bool,
     pub bias: Option<usize>,
     pub residual: Option<Strides>,
     pub activation: Option<Activation>,
@@ -51,6 +54,13 @@ pub(super) fn vector_width(widest: usize, digits: &[(usize, isize)], others: imp
     }
     let bits = others.into_iter().fold(bits | run | widest, |bits, stride| bits | stride.unsigned_abs());
     1 << bits.trailing_zeros()
+}
+
+/// The one stride that steps through all of `axes`, sizes and strides from the outermost, if there is one.
+pub(super) fn flat_stride(axes: impl DoubleEndedIterator<Item = (usize, usize)>) -> Option<usize> {
+    let mut stepped = axes.rev().filter(|&(size, _)| size > 1);
+    let Some((size, stride)) = stepped.next() else { return Some(0) };
+    stepped.try_fold(size * stride, |expected, (size, next)| (next == expected).then_some(size * next)).map(|_| stride)
 }
 
 pub(super) fn prefixed(first: usize, [d, h, w]: [usize; 3]) -> [usize; 4] {
@@ -82,6 +92,7 @@ impl Output {
             strides,
             split_stride: 0,
             aligned,
+            is_interleaved: false,
             bias: problem.bias,
             residual: problem.residual.map(image),
             activation: problem.activation,
@@ -117,6 +128,17 @@ impl Output {
             vector_width(widest, &[(self.columns, column as isize)], others.into_iter().chain(rows.map(|s| s as isize)))
         };
         Access { along_rows, vector }
+    }
+
+    /// A unit's cycles for each element that it stores from tensor-core fragments.
+    pub fn cycles_to_store_fragments(&self) -> f64 {
+        let (size, access) = (self.dtype.size(), self.access(16 / self.dtype.size()));
+        match (access.along_rows, access.vector * size) {
+            (true, _) if self.is_interleaved => 1.0,
+            (false, 16) => size as f64 / 40.0,
+            (true, 16) if size == 4 => 0.12,
+            _ => 0.28,
+        }
     }
 
     /// Adds what `output.h` needs.
@@ -160,15 +182,33 @@ impl Output {
     /// The time to add the partial sums, which mostly stay in the cache.
     pub fn summing_seconds(&self, splits: usize, device: &Capabilities) -> f64 {
         let bytes = self.partial_bytes(splits);
-        let in_cache = if bytes < device.l2_bytes / 2 { 0.75 } else { 2.0 };
+        let in_cache = if bytes < device.l2_bytes / 2 { 1.0 } else { 2.0 };
         if splits > 1 { device.memory_seconds(in_cache * bytes as f64) + Capabilities::LAUNCH_SECONDS } else { 0.0 }
     }
 
+    /// The same output with its columns as rows and its rows as columns, if its rows are evenly spaced.
+    pub fn transposed(&self) -> Option<Self> {
+        let column = flat_stride(self.row_sizes.into_iter().zip(self.strides.rows))?;
+        let strides = Strides { rows: [0, 0, 0, self.strides.column], column, ..self.strides };
+        Some(Self { row_sizes: [1, 1, 1, self.columns], columns: self.rows(), strides, ..*self })
+    }
+
     /// Adds the launch that `product` makes for an output, and if there are several splits, the one that sums them.
-    pub fn produce(&self, recipe: &mut Recipe, splits: usize, seconds: f64, product: impl FnOnce(&Self) -> Launch) {
-        if splits == 1 {
-            return recipe.run.push(product(self), seconds);
+    pub fn produce(&self, recipe: &mut Recipe, schedule: &Schedule, product: impl FnOnce(&Self) -> Launch) {
+        match schedule.splits {
+            1 => recipe.run.push(product(self), schedule.seconds),
+            _ => self.produce_through_partials(recipe, schedule, product),
         }
+    }
+
+    /// As `produce`, but `product` always gets a gapless output.
+    pub fn produce_through_partials(
+        &self,
+        recipe: &mut Recipe,
+        schedule: &Schedule,
+        product: impl FnOnce(&Self) -> Launch,
+    ) {
+        let Schedule { splits, seconds, .. } = *schedule;
         let (access, real) = (self.access(4), self.dtype.accumulator());
         let (rows, columns) = (self.rows(), self.columns);
         let (inner, outer) = if access.along_rows { (rows, columns) } else { (columns, rows) };
@@ -177,7 +217,7 @@ impl Output {
         let digit = |i: usize| stepped(self.row_sizes[i], row * self.row_sizes[i + 1..].iter().product::<usize>());
         let partials = Self {
             dtype: real,
-            place: recipe.workspace(self.partial_bytes(splits)),
+            place: recipe.workspace(self.len() * splits * real.size()),
             blend: (1.0.into(), 0.0.into()),
             strides: Strides {
                 rows: std::array::from_fn(digit),
@@ -186,6 +226,7 @@ impl Output {
             },
             split_stride: self.len(),
             aligned: true,
+            is_interleaved: false,
             bias: None,
             residual: None,
             activation: None,

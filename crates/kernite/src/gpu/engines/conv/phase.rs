@@ -36,6 +36,7 @@ pub(super) struct Gather {
     pub depth: usize,
     /// The filter, with `outer` stepping through the results' channels and `channel` through the source's.
     pub filter: ConvStrides,
+    pub window: [usize; 3],
     pub axes: [GatherAxis; 3],
 }
 
@@ -47,13 +48,27 @@ impl Gather {
         let (w, geometry) = (problem.w, &problem.geometry);
         if problem.pass == Pass::Forward {
             let axes = std::array::from_fn(|axis| forward_axis(problem, axis));
-            return Ok(Self { source_slot: slot::X, source: problem.x, depth: problem.channels, filter: w, axes });
+            return Ok(Self {
+                source_slot: slot::X,
+                source: problem.x,
+                depth: problem.channels,
+                filter: w,
+                window: geometry.window,
+                axes,
+            });
         }
         let phases: usize = (0..3).map(|axis| geometry.stride[axis].min(geometry.input[axis])).product();
         crate::gpu::engines::require!(phases <= MAX_PHASES, "takes at most {MAX_PHASES} stride phases, not {phases}");
         let filter = ConvStrides { outer: w.channel, channel: w.outer, ..w };
         let axes = std::array::from_fn(|axis| backward_axis(problem, axis));
-        Ok(Self { source_slot: slot::Y, source: problem.y, depth: problem.filters, filter, axes })
+        Ok(Self {
+            source_slot: slot::Y,
+            source: problem.y,
+            depth: problem.filters,
+            filter,
+            window: geometry.window,
+            axes,
+        })
     }
 
     /// Every combination of the axes' phases.

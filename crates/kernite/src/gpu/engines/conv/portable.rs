@@ -1,11 +1,13 @@
 //! The tiled product on plain multiply-adds, for every device and for strict f32.
 
-use super::contraction::{Contraction, Copying, Tile};
-use super::schedule::{BlockCost, schedule};
+use super::contraction::{Contraction, Copying, Tile, lower};
+use super::schedule::{BlockCost, Schedule, schedule};
+use super::shortlist::{declined, quickest};
 use crate::DType;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
+use crate::op::conv::ConvProblem;
 
 /// A block's rows and columns, and each thread's.
 type Shape = ([usize; 2], [usize; 2]);
@@ -20,21 +22,44 @@ const SHAPES: [Shape; 7] = [
     ([32, 32], [4, 4]),
 ];
 
-pub(super) fn bids(parts: &Result<Vec<Contraction>, String>, context: Context<'_>) -> Vec<Bid> {
-    // On a processor a new tile costs more to compile than it ever saves.
-    let shapes = if context.device.is_processor() { &SHAPES[SHAPES.len() - 1..] } else { &SHAPES };
-    let bid = |&shape: &Shape| {
-        let add = |mut recipe: Recipe, part| {
-            add_product(&mut recipe, part, shape, context);
-            recipe
-        };
-        let recipe = parts.as_ref().map(|parts| parts.iter().fold(Recipe::default(), add));
-        Bid::new(format!("gemm-{}x{}", shape.0[0], shape.0[1]), recipe.map_err(String::clone))
-    };
-    shapes.iter().map(bid).collect()
+struct Tiling {
+    tile: Tile,
+    own: [usize; 2],
+    copying: [Copying; 2],
+    resident: usize,
+    schedule: Schedule,
 }
 
-fn add_product(recipe: &mut Recipe, part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<'_>) {
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    // On a processor a new tile costs more to compile than it ever saves.
+    let shapes = if context.device.is_processor() { &SHAPES[SHAPES.len() - 1..] } else { &SHAPES };
+    let parts = match lower(problem, context.aligned) {
+        Ok(parts) => parts,
+        Err(reason) => return declined("gemm", reason),
+    };
+    let candidates = shapes.iter().map(|&shape| {
+        let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect();
+        (tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings)
+    });
+    quickest("gemm", Ok(candidates.collect()), |_, tilings| {
+        let mut recipe = Recipe::default();
+        for (part, Tiling { tile, own, copying, resident, schedule }) in parts.iter().zip(&tilings) {
+            part.output.produce(&mut recipe, schedule, |output| {
+                let launch =
+                    Launch::new("gemm", include_str!("../../kernels/portable/gemm.cl"), part.dtype.accumulator())
+                        .define("OWN_M", own[0])
+                        .define("OWN_N", own[1])
+                        .define("DEPTH_LOOP", if context.device.is_processor() { "NO_UNROLL" } else { "UNROLL" })
+                        .resident_blocks((512 / tile.threads).min(*resident))
+                        .when(schedule.is_long(), Launch::starts_late);
+                part.bind(output.bind(launch, output.access(4)), *tile, *copying, schedule.split_steps)
+            });
+        }
+        (format!("{}x{}", tilings[0].tile.m, tilings[0].tile.n), recipe)
+    })
+}
+
+fn tiling(part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<'_>) -> Tiling {
     let (device, real) = (context.device, part.dtype.accumulator());
     let threads = m * n / (own_m * own_n);
     let shared = |k: usize| 2 * k * (m + n + 8) * real.size() + (2 * threads + m) * 24;
@@ -56,17 +81,11 @@ fn add_product(recipe: &mut Recipe, part: &Contraction, ([m, n], [own_m, own_n])
     let lanes = device.lanes as f64;
     let cost = BlockCost {
         step: instructions / lanes,
-        step_latency: (1.3 * instructions / threads as f64).max(700.0),
+        step_latency: (1.6 * instructions / threads.min(device.lanes) as f64).max(700.0),
         ends: (8 * m * n + 200 * threads) as f64 / lanes,
         resident,
     };
-    let plan = schedule(part.tiles(tile), part.depth().div_ceil(tile.k), cost, part.input_bytes, &part.output, context);
-    part.output.produce(recipe, plan.splits, plan.seconds, |output| {
-        let launch = Launch::new("gemm", include_str!("../../kernels/portable/gemm.cl"), real)
-            .define("OWN_M", own_m)
-            .define("OWN_N", own_n)
-            .define("DEPTH_LOOP", if device.is_processor() { "NO_UNROLL" } else { "UNROLL" })
-            .resident_blocks(resident.min(512 / threads));
-        part.bind(output.bind(launch, output.access(4)), tile, copying, plan.split_steps)
-    });
+    let schedule =
+        schedule(part.tiles(tile), part.depth().div_ceil(tile.k), cost, part.input_bytes, &part.output, context);
+    Tiling { tile, own: [own_m, own_n], copying, resident, schedule }
 }

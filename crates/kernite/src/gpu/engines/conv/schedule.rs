@@ -24,6 +24,13 @@ pub(super) struct Schedule {
     pub seconds: f64,
 }
 
+impl Schedule {
+    /// Whether an uneven spread of blocks would cost more than an early start saves.
+    pub fn is_long(&self) -> bool {
+        self.seconds > 20e-6
+    }
+}
+
 /// From a block's start to its first tile, and from its last sum to its end.
 const BLOCK_LATENCY: f64 = 2000.0;
 

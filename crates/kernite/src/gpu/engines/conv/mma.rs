@@ -1,0 +1,155 @@
+//! The tiled product on `mma.sync`, for every card from sm_80 on, for f64, and for what TMA cannot address.
+
+use super::contraction::{Contraction, Copying, Tile, lower};
+use super::output::Output;
+use super::schedule::{BlockCost, Schedule, overlapped, schedule};
+use super::shortlist::{declined, quickest};
+use crate::DType;
+use crate::gpu::engines::{Bid, Context};
+use crate::gpu::launch::Launch;
+use crate::gpu::recipe::Recipe;
+use crate::op::conv::ConvProblem;
+
+/// A block's rows and columns, and each warp's.
+type Shape = ([usize; 2], [usize; 2]);
+
+const SHAPES: [Shape; 11] = [
+    ([256, 128], [64, 64]),
+    ([128, 128], [64, 64]),
+    ([256, 64], [64, 64]),
+    ([128, 128], [64, 32]),
+    ([128, 64], [64, 32]),
+    ([128, 64], [32, 32]),
+    ([256, 32], [64, 32]),
+    ([128, 32], [32, 32]),
+    ([64, 64], [32, 32]),
+    ([128, 16], [32, 16]),
+    ([32, 32], [16, 16]),
+];
+
+/// What the cache gives each unit when all ask at once.
+const L2_BYTES_PER_CYCLE: f64 = 45.0;
+
+struct Tiling {
+    tile: Tile,
+    warp: [usize; 2],
+    copying: [Copying; 2],
+    stages: usize,
+    stage_bytes: usize,
+    resident: usize,
+    schedule: Schedule,
+}
+
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let parts = match lower(problem, context.aligned) {
+        Ok(parts) => parts,
+        Err(reason) => return declined("mma", reason),
+    };
+    let candidates = SHAPES.iter().filter_map(|&shape| {
+        let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect::<Option<_>>()?;
+        Some((tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings))
+    });
+    quickest("mma", Ok(candidates.collect()), |_, tilings| {
+        let mut recipe = Recipe::default();
+        for (part, tiling) in parts.iter().zip(&tilings) {
+            part.output.produce(&mut recipe, &tiling.schedule, |output| launch(part, tiling, output));
+        }
+        let Tile { m, n, threads, .. } = tilings[0].tile;
+        (format!("{m}x{n}w{}", threads / 32), recipe)
+    })
+}
+
+/// Adds what `fragments.h` needs to store to `output`.
+pub(super) fn with_fragments(launch: Launch, output: &Output) -> Launch {
+    let mut access = output.access(16 / output.dtype.size());
+    // A lane holds pairs of columns, and trades with its neighbours only for a whole 16 bytes.
+    access.vector = match access.vector * output.dtype.size() {
+        16 if access.along_rows && output.dtype == DType::F32 => 4,
+        _ if access.along_rows => 1,
+        16 => access.vector,
+        _ => access.vector.min(2),
+    };
+    output
+        .bind(launch, access)
+        .header(include_str!("../../kernels/sm80/fragments.h"))
+        .flag("OUT_IS_BF16", output.dtype == DType::BF16)
+}
+
+fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> Launch {
+    let form = match part.dtype {
+        DType::F64 => "m16n8k8.row.col.f64.f64.f64.f64".into(),
+        DType::F32 => "m16n8k8.row.col.f32.tf32.tf32.f32".into(),
+        half => format!("m16n8k16.row.col.f32.{half}.{half}.f32"),
+    };
+    let launch = Launch::new("mma", include_str!("../../kernels/sm80/mma.cu"), part.dtype.accumulator())
+        .define("MMA_FORM", format!("{form:?}"))
+        .define("WARP_M", tiling.warp[0])
+        .define("WARP_N", tiling.warp[1])
+        .define("STAGES", tiling.stages)
+        .resident_blocks(tiling.resident)
+        .when(tiling.schedule.is_long(), Launch::starts_late)
+        .dynamic_shared(tiling.stages * tiling.stage_bytes);
+    part.bind(with_fragments(launch, output), tiling.tile, tiling.copying, tiling.schedule.split_steps)
+}
+
+fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Option<Tiling> {
+    let (device, size) = (context.device, part.dtype.size());
+    let (warps, sum_registers) = (m * n / (warp[0] * warp[1]), warp[0] * warp[1] / 32 * size.max(4) / 4);
+    let threads = 32 * warps;
+    let copying = part.copying(16 / size);
+    let most_resident = (65_536
+        / (threads
+            * if sum_registers > 64 {
+                256
+            } else {
+                (sum_registers + (warp[0] + warp[1]) * size.max(4) / 8 + 32).max(96).next_multiple_of(32)
+            }))
+    .max(1);
+    let stage_bytes = |k: usize| (m + n) * k * size;
+    let tables = m * 16 + threads * 48 + 1024;
+    let stages =
+        |k: usize, resident: usize| ((device.shared / resident).saturating_sub(tables) / stage_bytes(k)).min(4);
+    // A step has at least two products along the depth, so that one can be loaded during the other.
+    let least = (64 / size).max(16);
+    let depths = [if part.depth() <= least { least } else { 128 / size }, least];
+    // Long lines matter more than a third or fourth resident block.
+    let choices = [
+        (depths[0], most_resident.min(4)),
+        (depths[0], most_resident.min(3)),
+        (depths[0], most_resident.min(2)),
+        (depths[1], most_resident.min(2)),
+        (depths[0], 1),
+        (depths[1], 1),
+    ];
+    let (k, resident) = choices
+        .into_iter()
+        .find(|&(k, resident)| stages(k, resident) >= 3)
+        .filter(|_| sum_registers <= if size == 8 { 64 } else { 128 })?;
+    let tile = Tile { m, n, k, threads };
+
+    // Where wgmma exists, mma.sync reaches only part of the tensor cores' rate in the narrow types.
+    let rate = device.tensor_lanes as f64
+        * match size {
+            8 => 0.9 / 16.0,
+            _ if device.tensor_lanes > 1024 => 0.62 * 2.0 / size as f64,
+            _ => 0.9 * 2.0 / size as f64,
+        };
+    let copies = [(m, copying[0]), (n, copying[1])].map(|(extent, c)| (extent * k) as f64 / (32 * c.vector) as f64);
+    let lines =
+        |c: Copying| if !c.is_coalesced || c.vector * size < 4 { 24.0 } else { 3.0 + (c.vector * size) as f64 / 2.0 };
+    let fragment_words = (warps * (warp[0] + warp[1]) * k * size) as f64 / 128.0;
+    let shared_cycles = fragment_words + copies[0] * lines(copying[0]) + copies[1] * lines(copying[1]);
+    let is_blocking = copying.iter().any(|c| c.vector * size < 4);
+    let step = overlapped(
+        overlapped((m * n * k) as f64 / rate, shared_cycles),
+        ((m + n) * k * size) as f64 / L2_BYTES_PER_CYCLE,
+    );
+    let cost = BlockCost {
+        step,
+        step_latency: if is_blocking { 1500.0 + step } else { (1.3 * step).max(350.0) },
+        ends: (m * n) as f64 * part.output.cycles_to_store_fragments() + 1200.0,
+        resident,
+    };
+    let schedule = schedule(part.tiles(tile), part.depth().div_ceil(k), cost, part.input_bytes, &part.output, context);
+    Some(Tiling { tile, warp, copying, stages: stages(k, resident), stage_bytes: stage_bytes(k), resident, schedule })
+}

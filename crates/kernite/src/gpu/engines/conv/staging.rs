@@ -1,0 +1,195 @@
+//! Copying operands into scratch memory, in the layout that a kernel is quickest with.
+
+use super::output::{flat_stride, prefixed};
+use super::shortlist::{declined, wrapped};
+use crate::gpu::engines::{Bid, Context, best};
+use crate::gpu::launch::Place;
+use crate::gpu::recipe::{Binding, Recipe};
+use crate::op::Problem;
+use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
+use crate::op::map::{self, MapFn, MapProblem};
+use crate::{DType, TensorDesc};
+
+type Engines = fn(&ConvProblem, Context<'_>) -> Vec<Bid>;
+
+/// One operand, as `[outer, group, channel, depth, height, width]`.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub sizes: [usize; 6],
+    pub strides: ConvStrides,
+}
+
+impl Layout {
+    pub fn of(problem: &ConvProblem, slot: usize) -> Self {
+        let geometry = &problem.geometry;
+        let (outer, channels, [d, h, w], strides) = match slot {
+            slot::X => (problem.batch, problem.channels, geometry.input, problem.x),
+            slot::Y => (problem.batch, problem.filters, geometry.output, problem.y),
+            _ => (problem.filters, problem.channels, geometry.window, problem.w),
+        };
+        Self { sizes: [outer, problem.groups, channels, d, h, w], strides }
+    }
+
+    /// The same sizes, with axes in `order` from the outermost, and every line starting on a multiple of `line`.
+    pub fn packed(&self, order: [usize; 6], line: usize) -> (Self, usize) {
+        let (mut strides, mut elements) = ([0; 6], 1);
+        for axis in order.into_iter().rev() {
+            strides[axis] = if self.sizes[axis] > 1 { elements } else { 0 };
+            elements *= self.sizes[axis];
+            // All the pixels together are one line.
+            if order != PIXELS_LAST || axis == 0 {
+                elements = elements.next_multiple_of(line);
+            }
+        }
+        let [outer, group, channel, d, h, w] = strides;
+        (Self { sizes: self.sizes, strides: ConvStrides { outer, group, channel, spatial: [d, h, w] } }, elements)
+    }
+
+    pub fn all_strides(&self) -> [usize; 6] {
+        let ConvStrides { outer, group, channel, spatial: [d, h, w] } = self.strides;
+        [outer, group, channel, d, h, w]
+    }
+
+    /// Whether `axis` is contiguous and every other stride is a multiple of `line`.
+    fn has_lines_along(&self, axis: usize, line: usize) -> bool {
+        let fits = |(i, stride): (usize, usize)| {
+            self.sizes[i] == 1 || if i == axis { stride == 1 } else { stride > 0 && stride % line == 0 }
+        };
+        self.all_strides().into_iter().enumerate().all(fits)
+    }
+
+    fn has_even_pixels(&self, with_outer: bool) -> bool {
+        let [outer, _, _, d, h, w] = self.sizes;
+        let sizes = [if with_outer { outer } else { 1 }, d, h, w];
+        flat_stride(sizes.into_iter().zip(prefixed(self.strides.outer, self.strides.spatial))).is_some()
+    }
+}
+
+pub(super) const IMAGE_CHANNELS_LAST: [usize; 6] = [0, 3, 4, 5, 1, 2];
+pub(super) const FILTER_CHANNELS_LAST: [usize; 6] = [1, 0, 3, 4, 5, 2];
+const PIXELS_LAST: [usize; 6] = [1, 2, 0, 3, 4, 5];
+const FILTERS_LAST: [usize; 6] = [1, 2, 3, 4, 5, 0];
+const TAPS_FIRST_FILTERS_LAST: [usize; 6] = [1, 3, 4, 5, 2, 0];
+
+/// Gives tensor cores channels-last images, and a filter whose lines they can take.
+pub(super) fn channels_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let line = 16 / problem.dtype.size();
+    let image = |slot: usize, needs_even_pixels: bool| {
+        let layout = Layout::of(problem, slot);
+        let suits = layout.has_lines_along(2, line) && (!needs_even_pixels || layout.has_even_pixels(true));
+        (!suits).then_some((slot, IMAGE_CHANNELS_LAST))
+    };
+    let filter = |depth_axis: usize, order: [usize; 6]| {
+        let layout = Layout::of(problem, slot::W);
+        // Only the 16-bit types can be transposed on the way to the tensor cores.
+        let has_lines =
+            layout.has_lines_along(depth_axis, line) || (line == 8 && layout.has_lines_along(2 - depth_axis, line));
+        (!(has_lines && layout.has_even_pixels(false))).then_some((slot::W, order))
+    };
+    let moves = match problem.pass {
+        Pass::Forward => [image(slot::X, false), filter(2, FILTER_CHANNELS_LAST)],
+        Pass::BackwardData => [image(slot::Y, false), filter(0, FILTERS_LAST)],
+        Pass::BackwardFilter => [image(slot::X, false), image(slot::Y, true)],
+    };
+    staged("staged", problem, context, engines, moves.into_iter().flatten().collect())
+}
+
+/// Gives the TF32 filter gradient a channels-last source, and a gradient with all its pixels contiguous.
+pub(super) fn gradient_in_planes(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let source = (!Layout::of(problem, slot::X).has_lines_along(2, 4)).then_some((slot::X, IMAGE_CHANNELS_LAST));
+    staged("turned", problem, context, engines, source.into_iter().chain([(slot::Y, PIXELS_LAST)]).collect())
+}
+
+/// Gives a TF32 data gradient whose source is read in place a filter that is contiguous along its depth.
+pub(super) fn depth_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let suits =
+        Layout::of(problem, slot::W).has_lines_along(0, 4) || Layout::of(problem, slot::Y).has_lines_along(2, 4);
+    staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, FILTERS_LAST)] })
+}
+
+/// Has a strided data gradient written channels-last and then copied, where its phases would interleave in each line.
+pub(super) fn result_channels_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let (given, dtype) = (Layout::of(problem, slot::X), problem.dtype);
+    if problem.pass != Pass::BackwardData || problem.geometry.stride[2] == 1 || given.has_lines_along(2, 1) {
+        return Vec::new();
+    }
+    let (layout, elements) = given.packed(IMAGE_CHANNELS_LAST, 16 / dtype.size());
+    let copying = match copy(dtype, &given.sizes, &layout.all_strides(), &given.all_strides(), context) {
+        Ok(copying) => copying,
+        Err(reason) => return declined("copied", reason),
+    };
+    wrapped("copied", engines(&ConvProblem { x: layout.strides, ..*problem }, context), |product| {
+        let mut recipe = Recipe::default();
+        let place = recipe.workspace(elements * dtype.size());
+        recipe.append(product, &[Binding::plain(slot::X, place)]);
+        recipe
+            .append(copying.clone(), &[Binding::plain(map::slot::A, place), Binding::operand(map::slot::OUT, slot::X)]);
+        recipe
+    })
+}
+
+/// Gives the multiply-add and f64 kernels a filter that is contiguous along their columns.
+pub(super) fn filters_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let (column_axis, order) = match problem.pass {
+        _ if context.device.is_processor() => return Vec::new(),
+        Pass::Forward => (0, TAPS_FIRST_FILTERS_LAST),
+        Pass::BackwardData => (2, FILTER_CHANNELS_LAST),
+        Pass::BackwardFilter => return Vec::new(),
+    };
+    let suits = Layout::of(problem, slot::W).has_lines_along(column_axis, 1);
+    staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, order)] })
+}
+
+/// A recipe that copies between two layouts, from the slot `map::slot::A` to `map::slot::OUT`.
+pub(super) fn copy(
+    dtype: DType,
+    sizes: &[usize],
+    from: &[usize],
+    to: &[usize],
+    context: Context<'_>,
+) -> Result<Recipe, String> {
+    let desc = |strides| TensorDesc::strided(dtype, sizes, strides).map_err(|error| error.to_string());
+    best(&Problem::Map(MapProblem { function: MapFn::Copy, a: Some(desc(from)?), b: None, out: desc(to)? }), context)
+}
+
+pub(super) fn copy_slots(from: impl Into<Place>, to: impl Into<Place>) -> [Binding; 2] {
+    [Binding::plain(map::slot::A, from), Binding::plain(map::slot::OUT, to)]
+}
+
+fn staged(
+    name: &str,
+    problem: &ConvProblem,
+    context: Context<'_>,
+    engines: Engines,
+    moves: Vec<(usize, [usize; 6])>,
+) -> Vec<Bid> {
+    if moves.is_empty() || !context.aligned {
+        return Vec::new();
+    }
+    let (mut inner, mut preparation, mut bindings) = (*problem, Recipe::default(), Vec::new());
+    for (slot, order) in moves {
+        let given = Layout::of(problem, slot);
+        let (layout, elements) = given.packed(order, 16 / problem.dtype.size());
+        let copying = match copy(problem.dtype, &given.sizes, &given.all_strides(), &layout.all_strides(), context) {
+            Ok(copying) => copying,
+            Err(reason) => return declined(name, reason),
+        };
+        let bytes = elements * problem.dtype.size();
+        let place = if slot == slot::W { preparation.packed(bytes) } else { preparation.workspace(bytes) };
+        match slot {
+            slot::W => preparation.append_to_pack(copying, &copy_slots(slot, place)),
+            _ => preparation.append(copying, &copy_slots(slot, place)),
+        }
+        bindings.push(Binding::plain(slot, place));
+        *match slot {
+            slot::X => &mut inner.x,
+            slot::Y => &mut inner.y,
+            _ => &mut inner.w,
+        } = layout.strides;
+    }
+    wrapped(name, engines(&inner, context), |product| {
+        let mut recipe = preparation.clone();
+        recipe.append(product, &bindings);
+        recipe
+    })
+}

@@ -1,0 +1,93 @@
+//! What an H100 would choose for well-known layers, and that it compiles.
+
+use crate::gpu::capabilities::Level;
+use crate::gpu::engines::compile_tests::Compiler;
+use crate::gpu::recipe::Recipe;
+use crate::op::Conv;
+use crate::{DType, TensorDesc};
+
+/// Channels, side, filters, window, stride and groups.
+type Layer = [usize; 6];
+
+const STEM: Layer = [3, 224, 64, 7, 2, 1];
+const POINTWISE: Layer = [1024, 14, 256, 1, 1, 1];
+const NARROW: Layer = [64, 56, 64, 3, 1, 1];
+const STRIDED: Layer = [128, 56, 128, 3, 2, 1];
+const WIDE_WINDOW: Layer = [32, 48, 32, 13, 1, 1];
+const GROUPED: Layer = [256, 28, 256, 3, 1, 32];
+
+/// The first choice among the plain sums of products, for each pass.
+fn choices(layer: Layer, batch: usize, dtype: DType, tf32: bool, level: Level) -> [(String, Recipe); 3] {
+    let [channels, side, filters, window, stride, groups] = layer;
+    let x = TensorDesc::new(dtype, &[batch, channels, side, side]).unwrap();
+    // Only TF32 has kernels that read NCHW in a way of their own.
+    let x = if tf32 && window == 1 { x } else { x.channels_last() };
+    let w = TensorDesc::new(dtype, &[filters, channels / groups, window, window]).unwrap().channels_last();
+    let conv = Conv::new().stride([stride; 2]).padding([window / 2; 2]).groups(groups).allow_tf32(tf32);
+    let forward = conv.forward(&x, &w).unwrap();
+    let y = forward.output();
+    let ranked = [
+        Compiler::ranked(&forward, level),
+        Compiler::ranked(&conv.backward_data(y, &w, &x).unwrap(), level),
+        Compiler::ranked(&conv.backward_filter(&x, y, &w).unwrap(), level),
+    ];
+    let is_plain = |(name, _): &(String, Recipe)| !name.contains("winograd") && !name.contains("fft");
+    ranked.map(|engines| engines.into_iter().find(is_plain).unwrap())
+}
+
+#[test]
+fn each_kind_of_layer_gets_its_kernel() {
+    let expected = [
+        (STEM, Level::Sm90, "folded-halo"),
+        (POINTWISE, Level::Sm90, "wgmma"),
+        (WIDE_WINDOW, Level::Sm90, "halo"),
+        (GROUPED, Level::Sm90, "merged"),
+        (STRIDED, Level::Sm80, "mma"),
+        (STRIDED, Level::Cuda, "gemm"),
+    ];
+    for (layer, level, kernel) in expected {
+        for (name, _) in choices(layer, 128, DType::F16, false, level) {
+            assert!(name.contains(kernel), "{layer:?} at {level:?} gets {name}");
+        }
+    }
+}
+
+#[test]
+fn strict_f32_stays_off_the_tensor_cores() {
+    for (name, _) in
+        [STEM, NARROW, GROUPED].into_iter().flat_map(|layer| choices(layer, 128, DType::F32, false, Level::Sm90))
+    {
+        assert!(name.contains("gemm-"), "{name}");
+    }
+}
+
+#[test]
+fn a_new_batch_size_compiles_nothing_unless_the_tile_changes() {
+    let [one, other] = [120, 128].map(|batch| choices(STRIDED, batch, DType::F16, false, Level::Sm90));
+    let sources = |recipe: &Recipe| {
+        recipe.launches().map(|launch| crate::gpu::source::assemble(launch, Level::Sm90)).collect::<Vec<_>>()
+    };
+    let same_tile: Vec<_> = one.iter().zip(&other).filter(|(a, b)| a.0 == b.0).collect();
+    assert!(!same_tile.is_empty());
+    assert!(same_tile.iter().all(|(a, b)| sources(&a.1) == sources(&b.1)));
+}
+
+#[test]
+fn the_chosen_kernels_compile() {
+    let mut compiler = Compiler::new();
+    let cases = [
+        (STEM, DType::F16, false, Level::Sm90),
+        (STRIDED, DType::BF16, false, Level::Sm90),
+        (STRIDED, DType::F32, true, Level::Sm90),
+        (POINTWISE, DType::F32, true, Level::Sm90),
+        (POINTWISE, DType::F64, false, Level::Sm90),
+        (POINTWISE, DType::F16, false, Level::Sm80),
+        (WIDE_WINDOW, DType::F64, false, Level::Sm80),
+        (POINTWISE, DType::F32, false, Level::Cuda),
+    ];
+    for (layer, dtype, tf32, level) in cases {
+        for (_, recipe) in choices(layer, 128, dtype, tf32, level) {
+            compiler.check(&recipe, level);
+        }
+    }
+}

@@ -1,0 +1,25 @@
+// wgmma takes TF32 from shared memory only with the depth contiguous. A left operand whose rows are contiguous instead
+// goes through registers. It lies in panels of 32 depths by 32 rows, two for each product.
+
+constexpr int PLANAR_BYTES = 32 * 128;
+
+// Waits for the ring's buffer, adds its product to the sums, and releases it. `panels` are this warpgroup's.
+template <int SIZE> DEVICE void multiply_planar(f32 (*sums)[TILE_N / 2], Ring<SIZE>& ring, u32 panels, u64 right) {
+  const int warp = THREAD_ID % 128 / 32, row = warp % 2 * 16 + THREAD_ID % 32 / 4, depth = THREAD_ID % 4;
+  u32 left[4][ROWS][4];
+  ring.await();
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const int own_row = row + i % 2 * 8, own_depth = depth + i / 2 * 4;
+    const u32 first = panels + warp / 2 * PLANAR_BYTES + own_depth * 128 + (own_row * 4 ^ own_depth * 16);
+    UNROLL for (int slice = 0; slice < 4; ++slice)
+      UNROLL for (int product = 0; product < ROWS; ++product)
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(left[slice][product][i]) : "r"(first + product * 2 * PLANAR_BYTES + slice * 8 * 128));
+  }
+  begin_products();
+  UNROLL for (int slice = 0; slice < 4; ++slice)
+    UNROLL for (int product = 0; product < ROWS; ++product) wgmma(sums[product], left[slice][product], moved(right, 32 * slice));
+  commit_products();
+  await_products<0>();
+  ring.advance();
+  ring.release_previous();
+}

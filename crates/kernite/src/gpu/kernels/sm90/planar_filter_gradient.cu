@@ -1,0 +1,56 @@
+// The filter gradient in TF32. Rows are panels, each a chunk of one tap's channels; columns are filters; the depth is
+// pixels, of which a block takes one split. The gradient has all its pixels contiguous.
+
+constexpr int PANELS = 2 * CONSUMERS * ROWS, SOURCE_BYTES = PANELS * PLANAR_BYTES, STAGE_BYTES = SOURCE_BYTES + TILE_N * 128;
+
+KERNEL {
+  extern __shared__ ALIGNED(1024) char shared[];
+  const u32 buffers = shared_address(shared);
+  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
+  ring.create(CONSUMERS);
+  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(gradient);
+  BARRIER();
+  AWAIT_EARLIER_KERNELS();
+
+  index_t group = BLOCK_ID;
+  const int first_filter = take_digit(&group, column_tiles) * TILE_N, first_panel = take_digit(&group, row_tiles) * PANELS;
+  const int split = take_digit(&group, splits), first_step = split * split_steps, steps = MIN(split_steps, all_steps - first_step);
+  const int warpgroup = own_warpgroup();
+
+  if (warpgroup == CONSUMERS) {
+    become_producer();
+    const int lane = THREAD_ID % 128;
+    if (lane < 32) {
+      index_t tap = MIN(first_panel + lane, panels - 1);
+      const int channel = take_digit(&tap, chunks) * 32;
+      NO_UNROLL for (int step = first_step; step < first_step + steps; ++step, ring.advance()) {
+        const u32 buffer = buffers + ring.stage * STAGE_BYTES;
+        const Corner corner = CORNER_OF(step * 32);
+        if (lane == 0) {
+          ring.claim(STAGE_BYTES);
+          load_tile(buffer + SOURCE_BYTES, gradient, ring.full(), step * 32, first_filter, group);
+        }
+        __syncwarp();
+        if (lane < PANELS) load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), corner, channel, group, group_channels, OFFSETS_OF(tap));
+      }
+    }
+  } else {
+    become_consumer();
+    f32 sums[ROWS][TILE_N / 2];
+    clear<ROWS * TILE_N / 2>(sums[0]);
+    NO_UNROLL for (int step = 0; step < steps; ++step) {
+      const u32 buffer = buffers + ring.stage * STAGE_BYTES;
+      multiply_planar(sums, ring, buffer + warpgroup * ROWS * 2 * PLANAR_BYTES, operand<128>(buffer + SOURCE_BYTES));
+    }
+    pin<ROWS * TILE_N / 2>(sums[0]);
+
+    const Output output = OUTPUT_OF(group, split);
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      index_t tap = first_panel + 2 * (warpgroup * ROWS + row) + own_row() / 32;
+      const index_t channel = take_digit(&tap, chunks) * 32 + own_row() % 32;
+      auto row_of = [&](index_t channel) { return row_numbered(&output, channel < group_channels ? tap * group_channels + channel : rows); };
+      const Row own[2] = {row_of(channel), row_of(channel + 8)};
+      store_fragments<TILE_N>(output, own, first_filter, columns, sums[row]);
+    }
+  }
+}

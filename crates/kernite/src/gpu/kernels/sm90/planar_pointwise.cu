@@ -1,0 +1,71 @@
+// A 1x1 layer in TF32 whose source has its pixels contiguous, as NCHW does. Rows are pixels, with each image padded to
+// whole panels, and columns are channels. Blocks are persistent.
+
+constexpr int TEAM_SIZE = CONSUMERS / TEAMS, PANELS = 2 * TEAM_SIZE * ROWS;
+constexpr int PIXEL_BYTES = PANELS * PLANAR_BYTES, STAGE_BYTES = PIXEL_BYTES + TAP_BYTES;
+
+KERNEL {
+  extern __shared__ ALIGNED(1024) char shared[];
+  const u32 buffers = shared_address(shared);
+  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
+  ring.create(TEAM_SIZE);
+  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(filter);
+  BARRIER();
+  AWAIT_EARLIER_KERNELS();
+
+  const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS, warpgroup = own_warpgroup();
+  struct Job { index_t panel, column, group; };
+  auto job_numbered = [&](int number) {
+    index_t tile = BLOCK_ID + number * BLOCKS;
+    const index_t column = take_digit(&tile, column_tiles), row = take_digit(&tile, row_tiles);
+    return Job{row * PANELS, column * TILE_N, tile};
+  };
+
+  if (warpgroup == CONSUMERS) {
+    become_producer();
+    const int lane = THREAD_ID % 128;
+    if (lane < 32)
+      NO_UNROLL for (int number = 0; number < jobs; ++number) {
+        const Job job = job_numbered(number);
+        index_t image = job.panel + lane;
+        const int pixel = take_digit(&image, image_panels) * 32;
+        NO_UNROLL for (int channel = 0; channel < chunks * CHUNK; channel += CHUNK, ring.advance()) {
+          const u32 buffer = buffers + ring.stage * STAGE_BYTES;
+          if (lane == 0) {
+            ring.claim(STAGE_BYTES);
+            load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, 0, job.group);
+          }
+          __syncwarp();
+          if (lane < PANELS) load_tile(buffer + lane * PLANAR_BYTES, source, ring.full(), pixel, channel, job.group, image);
+        }
+      }
+  } else {
+    become_consumer();
+    const int team = warpgroup / TEAM_SIZE, first_panel = warpgroup % TEAM_SIZE * ROWS * 2;
+    NO_UNROLL for (int number = 0; number < jobs; ++number) {
+      if (number % TEAMS != team) {
+        ring.skip(chunks);
+        continue;
+      }
+      f32 sums[ROWS][TILE_N / 2];
+      clear<ROWS * TILE_N / 2>(sums[0]);
+      if (TEAMS > 1 && number > 0) await_turn(team);
+      NO_UNROLL for (int step = 0; step < chunks; ++step) {
+        const u32 buffer = buffers + ring.stage * STAGE_BYTES;
+        multiply_planar(sums, ring, buffer + first_panel * PLANAR_BYTES, filter_operand(buffer + PIXEL_BYTES));
+      }
+      if (TEAMS > 1 && number + 1 < jobs) pass_turn(team);
+      pin<ROWS * TILE_N / 2>(sums[0]);
+
+      const Job job = job_numbered(number);
+      const Output output = OUTPUT_OF(job.group, 0);
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        index_t image = job.panel + first_panel + 2 * row + own_row() / 32;
+        const index_t pixel = take_digit(&image, image_panels) * 32 + own_row() % 32;
+        auto row_of = [&](index_t pixel) { return row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows); };
+        const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
+        store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
+      }
+    }
+  }
+}
