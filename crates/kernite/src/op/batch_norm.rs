@@ -238,6 +238,16 @@ operation! {
 }
 
 impl BatchNormBackward {
+    /// Whether runs take `bias`.
+    pub fn takes_bias(&self) -> bool {
+        self.0.get(slot::BIAS).is_some()
+    }
+
+    /// Whether runs take the forward output `y`.
+    pub fn takes_forward_output(&self) -> bool {
+        self.0.get(slot::Y).is_some()
+    }
+
     /// Gives the forward output `y`, if runs take it, other strides than those that the forward pass picks.
     pub fn with_forward_output(self, y: &TensorDesc) -> Result<Self> {
         self.0.with_layout(slot::Y, y).map(Self)
