@@ -5,6 +5,7 @@ mod clear;
 mod correlation;
 mod cost;
 mod direct;
+mod fft;
 mod panels;
 mod partials;
 mod patch;
@@ -59,6 +60,7 @@ pub(super) fn offers(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> V
     let mut offers: Vec<_> =
         implicit_gemm(&setting, problem).into_iter().map(|engine| offer(Algorithm::ImplicitGemm, engine)).collect();
     offers.extend(winograd::offers(&setting, problem));
+    offers.extend(fft::offers(&setting, problem));
     offers
 }
 
