@@ -80,7 +80,6 @@ pub(super) struct Launch {
     pub blocks: usize,
     pub threads: usize,
     pub resident_blocks: usize,
-    pub cluster: usize,
     pub dynamic_shared: usize,
     pub starts_early: bool,
 }
@@ -98,7 +97,6 @@ impl Launch {
             blocks: 1,
             threads: 1,
             resident_blocks: 0,
-            cluster: 1,
             dynamic_shared: 0,
             starts_early: true,
         }
@@ -193,11 +191,6 @@ impl Launch {
     /// Has CUDA's compiler leave registers for this many blocks on each unit.
     pub fn resident_blocks(self, resident_blocks: usize) -> Self {
         Self { resident_blocks, ..self }
-    }
-
-    /// Groups blocks into clusters, from sm_90 on.
-    pub fn cluster(self, cluster: usize) -> Self {
-        Self { cluster, ..self }
     }
 
     /// The bytes of `extern __shared__` memory, on CUDA.

@@ -72,7 +72,5 @@ fn qualifiers(launch: &Launch, level: Level) -> String {
         return "__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void".into();
     }
     let resident = if launch.resident_blocks > 0 { format!(", {}", launch.resident_blocks) } else { String::new() };
-    let cluster =
-        if launch.cluster > 1 { format!(" __cluster_dims__({}, 1, 1)", launch.cluster) } else { String::new() };
-    format!("extern \"C\" __global__ void __launch_bounds__(THREADS{resident}){cluster}")
+    format!("extern \"C\" __global__ void __launch_bounds__(THREADS{resident})")
 }

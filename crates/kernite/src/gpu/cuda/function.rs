@@ -139,10 +139,12 @@ fn encode(api: &Api, map: &TensorMap, address: usize, encoded: &mut EncodedMap) 
                         FILL_WITH_ZEROS,
                     )
                 )?;
-                // Drivers set a bit here that makes the hardware fault on tensors under 128 KiB.
+                // Drivers up to CUDA 13.1 set a bit here that makes the hardware fault on tensors under 128 KiB.
+                let mut version = 0;
+                call!(api, cuDriverGetVersion(&mut version))?;
                 let last: usize =
                     map.sizes[1..].iter().zip(&map.strides).map(|(size, stride)| (size - 1) * stride).sum();
-                if (last + map.sizes[0]) * map.dtype.size() < 128 << 10 {
+                if version <= 13_010 && (last + map.sizes[0]) * map.dtype.size() < 128 << 10 {
                     encoded.0[10] &= !(1 << 5);
                 }
                 Ok(())

@@ -28,7 +28,6 @@ pub(in crate::gpu) struct Nvrtc {
 pub(in crate::gpu) struct Compiled {
     pub cubin: Vec<u8>,
     /// Warnings, register spills among them.
-    #[cfg_attr(not(test), expect(dead_code, reason = "tests demand that there are none"))]
     pub log: String,
 }
 

@@ -2,6 +2,7 @@
 
 use super::picture::{Picture, Target, kernel, pair, require_two_dimensions};
 use super::schedule::overlapped;
+use super::shortlist::{declined, quickest_or_refused};
 use crate::DType;
 use crate::gpu::engines::walk::Cells;
 use crate::gpu::engines::{Bid, Context, best, require};
@@ -21,11 +22,15 @@ const UNIT_REGISTERS: usize = 65_536;
 const THREAD_REGISTERS: usize = 248;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let recipe = Layer::new(problem, context).and_then(|layer| {
-        let quickest = layer.tiles().min_by(|&a, &b| layer.seconds(a).total_cmp(&layer.seconds(b)));
-        layer.recipe(quickest.ok_or("needs a window that fits in registers")?)
-    });
-    vec![Bid::new("depthwise", recipe)]
+    let layer = match Layer::new(problem, context) {
+        Ok(layer) => layer,
+        Err(reason) => return declined("depthwise", reason),
+    };
+    let tiles = layer.tiles().map(|tile| (layer.seconds(tile), tile));
+    quickest_or_refused("depthwise", tiles.collect(), |_, tile| {
+        let Tile { size: [rows, columns], lanes, rolls } = tile;
+        (format!("{rows}x{columns}x{lanes}{}", if rolls { "r" } else { "" }), layer.recipe(tile))
+    })
 }
 
 /// What one thread takes.

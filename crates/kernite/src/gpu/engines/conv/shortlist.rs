@@ -6,24 +6,33 @@ use crate::gpu::recipe::Recipe;
 /// Enough for tuning to mend the model's errors.
 const LENGTH: usize = 3;
 
-fn length() -> usize {
-    std::env::var("KERNITE_DEV_KEEP").ok().and_then(|keep| keep.parse().ok()).unwrap_or(LENGTH)
-}
-
 /// The bids of the quickest `candidates`, each an estimate and a tiling that `build` turns into a name and a recipe.
 pub(super) fn quickest<T>(
     kernel: &str,
     candidates: Result<Vec<(f64, T)>, String>,
     build: impl Fn(f64, T) -> (String, Recipe),
 ) -> Vec<Bid> {
-    let mut candidates = match candidates {
-        Ok(candidates) if candidates.is_empty() => return declined(kernel, "has no tile that fits".into()),
-        Ok(candidates) => candidates,
-        Err(reason) => return declined(kernel, reason),
-    };
+    match candidates {
+        Ok(candidates) => quickest_or_refused(kernel, candidates, |seconds, tiling| {
+            let (name, recipe) = build(seconds, tiling);
+            (name, Ok(recipe))
+        }),
+        Err(reason) => declined(kernel, reason),
+    }
+}
+
+/// As [`quickest`], where building a recipe can fail.
+pub(super) fn quickest_or_refused<T>(
+    kernel: &str,
+    mut candidates: Vec<(f64, T)>,
+    build: impl Fn(f64, T) -> (String, Result<Recipe, String>),
+) -> Vec<Bid> {
+    if candidates.is_empty() {
+        return declined(kernel, "has no tile that fits".into());
+    }
     candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let built = candidates.into_iter().take(length()).map(|(seconds, tiling)| build(seconds, tiling));
-    built.map(|(tiling, recipe)| Bid::new(format!("{kernel}-{tiling}"), Ok(recipe))).collect()
+    let built = candidates.into_iter().take(LENGTH).map(|(seconds, tiling)| build(seconds, tiling));
+    built.map(|(tiling, recipe)| Bid::new(format!("{kernel}-{tiling}"), recipe)).collect()
 }
 
 pub(super) fn declined(kernel: &str, reason: String) -> Vec<Bid> {
