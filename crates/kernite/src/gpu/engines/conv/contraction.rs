@@ -52,8 +52,15 @@ struct Fields {
 pub(super) struct Copying {
     pub along_depth: bool,
     pub vector: usize,
-    /// Whether neighbouring threads read neighbouring elements at all.
-    pub is_coalesced: bool,
+    /// The elements from one that is read to the next.
+    pub spacing: usize,
+}
+
+impl Copying {
+    /// Whether neighbouring threads read from the same sectors at all.
+    pub fn is_coalesced(&self) -> bool {
+        self.spacing <= 4
+    }
 }
 
 /// A block's share of the product.
@@ -281,5 +288,7 @@ fn choose(widest: usize, own: &[(usize, isize)], depth: &[(usize, isize)], other
     let (along, across) = if along_depth { (depth, own) } else { (own, depth) };
     let others = across.iter().filter(|(size, _)| *size > 1).map(|&(_, stride)| stride).chain(others);
     let vector = vector_width(widest, along, others);
-    Copying { along_depth, vector, is_coalesced: nearness(along).0 <= 4 }
+    let spacing =
+        along.iter().rev().find(|(size, _)| *size > 1).map_or(usize::MAX, |(_, stride)| stride.unsigned_abs());
+    Copying { along_depth, vector, spacing }
 }

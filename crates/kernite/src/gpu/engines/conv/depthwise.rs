@@ -165,7 +165,11 @@ impl<'a> Layer<'a> {
 
         let threads = cells.len().max(device.units * 2 * THREADS) as f64;
         // Straight code past the instruction cache issues at little more than half speed.
-        let issue = if tile.rolls { 1.2 } else { (0.75 + instructions as f64 / 3300.0).clamp(1.2, 1.9) };
+        let issue = match (tile.rolls, pass) {
+            (false, _) => (0.75 + instructions as f64 / 3300.0).clamp(1.2, 1.9),
+            (true, Pass::BackwardFilter) => 1.75,
+            (true, _) => 1.4,
+        };
         let cycles = overlapped(issue * instructions as f64, 2.8 * touched as f64) / device.lanes as f64;
         let working = threads * cycles / (device.units as f64 * device.clock);
         // Rows that two tiles share come a second time, from the second-level cache.

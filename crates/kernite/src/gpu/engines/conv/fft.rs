@@ -138,7 +138,7 @@ impl Fourier {
         let spectrum = self.points() * 2 * real.size() * if domain.is_doubled { 2 } else { 1 };
         let pixels = tiles.span[0] * tiles.span[1] * picture.dtype.size();
         [
-            (tiles.bind(rows).flag("ALONG_ROWS", true), planes * (pixels + between) * 5 / 4),
+            (tiles.bind(rows).flag("ALONG_ROWS", true), planes * (pixels + between) * 13 / 8),
             (
                 columns.flag("ALONG_ROWS", false).flag("DOUBLED", domain.is_doubled),
                 planes * (between + spectrum) * 9 / 8,

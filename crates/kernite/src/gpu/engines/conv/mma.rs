@@ -135,8 +135,10 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
             _ => 0.9 * 2.0 / size as f64,
         };
     let copies = [(m, copying[0]), (n, copying[1])].map(|(extent, c)| (extent * k) as f64 / (32 * c.vector) as f64);
-    let lines =
-        |c: Copying| if !c.is_coalesced || c.vector * size < 4 { 24.0 } else { 3.0 + (c.vector * size) as f64 / 2.0 };
+    let lines = |c: Copying| match c.vector * size {
+        bytes @ 4.. if c.is_coalesced() => (3.0 + bytes as f64 / 2.0) * if c.spacing > 1 { 2.5 } else { 1.0 },
+        _ => 24.0,
+    };
     let fragment_words = (warps * (warp[0] + warp[1]) * k * size) as f64 / 128.0;
     let shared_cycles = fragment_words + copies[0] * lines(copying[0]) + copies[1] * lines(copying[1]);
     let is_blocking = copying.iter().any(|c| c.vector * size < 4);
@@ -144,6 +146,9 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         overlapped((m * n * k) as f64 / rate, shared_cycles),
         ((m + n) * k * size) as f64 / L2_BYTES_PER_CYCLE,
     );
+    // TF32 has no transposing load of fragments.
+    let turned = copying.iter().filter(|c| size == 4 && !c.along_depth).count();
+    let step = step * (1.0 + 0.25 * turned as f64);
     let cost = BlockCost {
         step,
         step_latency: if is_blocking { 1500.0 + step } else { (1.3 * step).max(350.0) },

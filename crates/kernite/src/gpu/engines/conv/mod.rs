@@ -1,7 +1,7 @@
 //! Convolution, and the matrix product as a case of it.
 //!
-//! `portable`, `mma` and `hopper` multiply operands as they lie in memory. `staging`, `stem` and `small_groups` first
-//! rewrite a problem into one that suits them better.
+//! `portable`, `mma` and `hopper` multiply operands as they lie in memory. `staging`, `skipping`, `stem` and
+//! `small_groups` first rewrite a problem into one that suits them better.
 
 mod contraction;
 mod depthwise;
@@ -15,6 +15,7 @@ mod picture;
 mod portable;
 mod schedule;
 mod shortlist;
+mod skipping;
 mod small_groups;
 mod staging;
 mod stem;
@@ -32,8 +33,9 @@ use crate::op::matmul::MatMulProblem;
 use crate::{Algorithm, DType};
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let problem = &without_skipped_pixels(problem);
+    let problem = &skipping::without_skipped_pixels(problem);
     let mut bids = dense(problem, context);
+    bids.extend(skipping::bids(problem, context));
     bids.extend(stem::bids(problem, context));
     bids.extend(small_groups::bids(problem, context));
     bids.push(Bid::new("direct", Ok(direct::recipe(problem, context))));
@@ -63,9 +65,9 @@ pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<
 fn dense(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut bids = on_tensor_cores(problem, context);
     bids.extend(portable::bids(problem, context));
+    bids.extend(staging::result_channels_last(problem, context, dense));
     if uses_tensor_cores(problem, context) && problem.dtype != DType::F64 {
         bids.extend(staging::channels_last(problem, context, on_tensor_cores));
-        bids.extend(staging::result_channels_last(problem, context, dense));
         match problem.pass {
             _ if problem.dtype != DType::F32 || context.device.level < Level::Sm90 => {}
             Pass::BackwardFilter => bids.extend(staging::gradient_in_planes(problem, context, hopper::bids)),
@@ -95,20 +97,6 @@ fn uses_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> bool {
             DType::F64 => context.device.f64_penalty <= 2,
             _ => true,
         }
-}
-
-/// Where a window of 1 steps over pixels of `x`, leaves them out of it, so that nothing copies them.
-fn without_skipped_pixels(problem: &ConvProblem) -> ConvProblem {
-    let mut problem = *problem;
-    let geometry = &mut problem.geometry;
-    for axis in (0..3).filter(|_| problem.pass != Pass::BackwardData) {
-        let (stride, output) = (geometry.stride[axis], geometry.output[axis]);
-        if geometry.window[axis] == 1 && geometry.pad[axis] == 0 && (output - 1) * stride < geometry.input[axis] {
-            problem.x.spatial[axis] *= if output > 1 { stride } else { 0 };
-            (geometry.input[axis], geometry.stride[axis], geometry.dilation[axis]) = (output, 1, 1);
-        }
-    }
-    problem
 }
 
 /// `c = a b` with the depth as pixels, `a` as the gradient of `m` filters and `b` as an image of `n` channels.

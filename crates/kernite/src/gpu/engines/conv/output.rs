@@ -8,6 +8,9 @@ use crate::gpu::recipe::Recipe;
 use crate::op::Activation;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 
+/// A store that fills part of a sector makes the cache fetch the rest.
+const INTERLEAVED_STORE_CYCLES: f64 = 2.5;
+
 /// The strides of a matrix for each group, in elements.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Strides {
@@ -134,11 +137,16 @@ impl Output {
     pub fn cycles_to_store_fragments(&self) -> f64 {
         let (size, access) = (self.dtype.size(), self.access(16 / self.dtype.size()));
         match (access.along_rows, access.vector * size) {
-            (true, _) if self.is_interleaved => 1.0,
+            (true, _) if self.is_interleaved => INTERLEAVED_STORE_CYCLES,
             (false, 16) => size as f64 / 40.0,
             (true, 16) if size == 4 => 0.12,
             _ => 0.28,
         }
+    }
+
+    /// A unit's cycles for each element that a kernel on plain multiply-adds stores.
+    pub fn cycles_to_store(&self) -> f64 {
+        if self.is_interleaved && self.access(1).along_rows { INTERLEAVED_STORE_CYCLES } else { 0.0625 }
     }
 
     /// Adds what `output.h` needs.

@@ -12,9 +12,12 @@ use crate::op::conv::ConvProblem;
 /// A block's rows and columns, and each thread's.
 type Shape = ([usize; 2], [usize; 2]);
 
-const SHAPES: [Shape; 7] = [
+const SHAPES: [Shape; 10] = [
     ([128, 128], [8, 8]),
     ([128, 64], [8, 8]),
+    ([64, 128], [8, 8]),
+    ([64, 64], [8, 8]),
+    ([256, 32], [8, 8]),
     ([128, 32], [8, 4]),
     ([64, 64], [4, 4]),
     ([128, 16], [4, 4]),
@@ -55,7 +58,8 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
                 part.bind(output.bind(launch, output.access(4)), *tile, *copying, schedule.split_steps)
             });
         }
-        (format!("{}x{}", tilings[0].tile.m, tilings[0].tile.n), recipe)
+        let Tile { m, n, threads, .. } = tilings[0].tile;
+        (format!("{m}x{n}w{}", threads / 32), recipe)
     })
 }
 
@@ -67,22 +71,24 @@ fn tiling(part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<
     let copying = part.copying(widest).map(|c| Copying { vector: if c.vector == widest { widest } else { 1 }, ..c });
     // What is fetched waits in registers, which also bounds the depth of a step.
     let held = |k: usize| k * (m + n) / threads * real.size() / 4;
-    let fits = |&k: &usize| shared(k) <= device.static_shared && held(k) <= if own_m * own_n == 64 { 16 } else { 24 };
+    let fits = |&k: &usize| shared(k) <= device.static_shared && held(k) <= if own_m * own_n == 64 { 18 } else { 24 };
     let tile = Tile { m, n, k: [16, 8].into_iter().find(fits).unwrap_or(4), threads };
 
     let registers = (own_m * own_n + 2 * (own_m + own_n)) * real.size() / 4 + 32;
     let resident = (65_536 / (threads * registers.next_multiple_of(32))).clamp(1, 8);
     let copy_cost =
-        |copying: Copying| (10.0 / copying.vector as f64 + 1.5) * if copying.is_coalesced { 1.0 } else { 4.0 };
+        |copying: Copying| (10.0 / copying.vector as f64 + 1.5) * if copying.is_coalesced() { 1.0 } else { 4.0 };
     let penalty = if real == DType::F64 { device.f64_penalty as f64 } else { 1.0 };
-    let arithmetic = (m * n) as f64 * (penalty + (real.size() * (own_m + own_n)) as f64 / (4 * own_m * own_n) as f64);
+    // Shared memory serves a quarter of the lanes at a time, so small shares of the tile wait for it.
+    let reads = (real.size() * (own_m + own_n)) as f64 / (4 * own_m * own_n) as f64;
+    let arithmetic = (m * n) as f64 * (penalty + reads).max(3.9 * reads);
     let instructions =
         tile.k as f64 * (arithmetic + m as f64 * copy_cost(copying[0]) + n as f64 * copy_cost(copying[1]));
     let lanes = device.lanes as f64;
     let cost = BlockCost {
         step: instructions / lanes,
         step_latency: (1.6 * instructions / threads.min(device.lanes) as f64).max(700.0),
-        ends: (8 * m * n + 200 * threads) as f64 / lanes,
+        ends: (m * n) as f64 * part.output.cycles_to_store() + (200 * threads) as f64 / lanes,
         resident,
     };
     let schedule =

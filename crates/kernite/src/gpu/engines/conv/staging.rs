@@ -36,8 +36,8 @@ impl Layout {
         for axis in order.into_iter().rev() {
             strides[axis] = if self.sizes[axis] > 1 { elements } else { 0 };
             elements *= self.sizes[axis];
-            // All the pixels together are one line.
-            if order != PIXELS_LAST || axis == 0 {
+            // Pixels that come last are one line together.
+            if !matches!((order, axis), (PIXELS_LAST, 3..) | (IMAGE_PLANES, 4..)) {
                 elements = elements.next_multiple_of(line);
             }
         }
@@ -67,6 +67,7 @@ impl Layout {
 
 pub(super) const IMAGE_CHANNELS_LAST: [usize; 6] = [0, 3, 4, 5, 1, 2];
 pub(super) const FILTER_CHANNELS_LAST: [usize; 6] = [1, 0, 3, 4, 5, 2];
+pub(super) const IMAGE_PLANES: [usize; 6] = [0, 1, 2, 3, 4, 5];
 const PIXELS_LAST: [usize; 6] = [1, 2, 0, 3, 4, 5];
 const FILTERS_LAST: [usize; 6] = [1, 2, 3, 4, 5, 0];
 const TAPS_FIRST_FILTERS_LAST: [usize; 6] = [1, 3, 4, 5, 2, 0];
@@ -110,7 +111,8 @@ pub(super) fn depth_last(problem: &ConvProblem, context: Context<'_>, engines: E
 /// Has a strided data gradient written channels-last and then copied, where its phases would interleave in each line.
 pub(super) fn result_channels_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
     let (given, dtype) = (Layout::of(problem, slot::X), problem.dtype);
-    if problem.pass != Pass::BackwardData || problem.geometry.stride[2] == 1 || given.has_lines_along(2, 1) {
+    let interleaves = problem.pass == Pass::BackwardData && problem.geometry.stride[2] > 1;
+    if !interleaves || given.has_lines_along(2, 1) || context.device.is_processor() {
         return Vec::new();
     }
     let (layout, elements) = given.packed(IMAGE_CHANNELS_LAST, 16 / dtype.size());
@@ -156,7 +158,8 @@ pub(super) fn copy_slots(from: impl Into<Place>, to: impl Into<Place>) -> [Bindi
     [Binding::plain(map::slot::A, from), Binding::plain(map::slot::OUT, to)]
 }
 
-fn staged(
+/// The `engines` on copies of the operands in `moves`, each with its axes in the given order.
+pub(super) fn staged(
     name: &str,
     problem: &ConvProblem,
     context: Context<'_>,

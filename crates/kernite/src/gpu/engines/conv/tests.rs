@@ -84,6 +84,8 @@ fn the_chosen_kernels_compile() {
         (POINTWISE, DType::F16, false, Level::Sm80),
         (WIDE_WINDOW, DType::F64, false, Level::Sm80),
         (POINTWISE, DType::F32, false, Level::Cuda),
+        (NARROW, DType::F32, false, Level::Cuda),
+        (WIDE_WINDOW, DType::F32, false, Level::Cuda),
     ];
     for (layer, dtype, tf32, level) in cases {
         for (_, recipe) in choices(layer, 128, dtype, tf32, level) {
