@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod activation;
+mod ahead;
 mod batch_norm;
 mod conv;
 pub(crate) mod custom;

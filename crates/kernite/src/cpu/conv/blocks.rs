@@ -41,6 +41,25 @@ pub(super) struct Block {
 }
 
 impl Block {
+    pub fn of(ranges: [Range<usize>; 4]) -> Self {
+        Self { start: from_fn(|axis| ranges[axis].start), size: ranges.map(|range| range.len()) }
+    }
+
+    /// The place of each row along the outer axes.
+    #[inline(always)]
+    pub fn rows(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
+        let (Self { start, size }, mut next) = (*self, [0; 3]);
+        (0..size[0] * size[1] * size[2]).map(move |_| {
+            let row = from_fn(|axis| start[axis] + next[axis]);
+            next = match next {
+                [image, plane, row] if row + 1 < size[2] => [image, plane, row + 1],
+                [image, plane, _] if plane + 1 < size[1] => [image, plane + 1, 0],
+                [image, ..] => [image + 1, 0, 0],
+            };
+            row
+        })
+    }
+
     pub fn len(&self) -> usize {
         self.size.iter().product()
     }
@@ -70,8 +89,7 @@ impl Blocks {
 
     pub fn get(&self, index: usize) -> Block {
         let index = unravel(index, self.0.map(Cut::count));
-        let ranges: [_; 4] = from_fn(|axis| self.0[axis].get(index[axis]));
-        Block { start: from_fn(|axis| ranges[axis].start), size: ranges.map(|range| range.len()) }
+        Block::of(from_fn(|axis| self.0[axis].get(index[axis])))
     }
 }
 

@@ -3,8 +3,10 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::blocks::{Block, Channels};
 use crate::DType;
 use crate::backend::{Address, Call};
+use crate::cpu::ahead::Ahead;
 use crate::op::Activation;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
 
@@ -40,6 +42,18 @@ impl Slide {
         before(0)..before(self.source as isize)
     }
 
+    /// The source positions that the windows of `count` targets from `first` reach across.
+    pub fn covered(&self, first: usize, count: usize) -> Range<usize> {
+        let clipped = |position: isize| (position.max(0) as usize).min(self.source);
+        clipped(self.position(first, 0))..clipped(self.position(first + count - 1, self.taps - 1) + 1)
+    }
+
+    /// The targets whose windows reach across any of `count` source positions from `first`.
+    pub fn reaching(&self, first: usize, count: usize) -> Range<usize> {
+        let before = |distance: isize| (distance.max(0) as usize).div_ceil(self.step).min(self.target);
+        before(first as isize - self.position(0, self.taps - 1))..before((first + count) as isize - self.origin)
+    }
+
     pub fn has_padding(&self) -> bool {
         self.origin < 0 || self.position(self.target - 1, self.taps - 1) >= self.source as isize
     }
@@ -67,6 +81,17 @@ impl Operand {
 
     pub fn address(&self, call: &Call, dtype: DType, index: usize) -> Address {
         call.args[self.slot].address.plus(index * dtype.size())
+    }
+
+    /// The memory of a block.
+    pub fn ahead(&self, call: &Call, dtype: DType, block: &Block, Channels { groups, channels }: &Channels) -> Ahead {
+        let axes: [_; 6] = from_fn(|axis| match axis {
+            4 => (channels.len(), self.channel),
+            5 => (groups.len(), self.group),
+            _ => (block.size[axis], self.axes[axis]),
+        });
+        let start = self.address(call, dtype, self.index(groups.start, channels.start, block.start));
+        Ahead::block(start.offset, dtype.size(), axes)
     }
 }
 
@@ -239,7 +264,7 @@ impl Correlation {
 
 impl Slide {
     /// The greatest common divisor of the step and the dilation.
-    fn common_factor(&self) -> usize {
+    pub fn common_factor(&self) -> usize {
         let (mut a, mut b) = (self.step, self.dilation);
         while b > 0 {
             (a, b) = (b, a % b);

@@ -4,12 +4,14 @@ mod blocks;
 mod clear;
 mod correlation;
 mod cost;
+mod depthwise;
 mod direct;
 mod fft;
 mod panels;
 mod partials;
 mod patch;
 mod plain;
+mod scatter;
 mod stages;
 mod sums;
 mod transfer;
@@ -74,6 +76,12 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
     let forward = Correlation::forward(problem);
     let mut engines = Vec::new();
     let mut offer = |name: String, stages: Stages| engines.push((name, Ok(stages.proposal(setting))));
+    if let Some(stage) = depthwise::plan(setting, &forward, problem.pass) {
+        offer(if problem.channels == 1 { "depthwise" } else { "small-groups" }.into(), Stages::of(stage));
+    }
+    if let Some(stage) = (problem.pass == Pass::BackwardData).then(|| scatter::plan(setting, &forward)).flatten() {
+        offer("scatter".into(), Stages::of(stage));
+    }
     let has_small_groups = problem.groups > 1 && problem.channels.min(problem.filters) < 4 * setting.registers.lanes;
     for (name, lanes) in [("direct", Lanes::Filters), ("groups", Lanes::Groups)] {
         if lanes == Lanes::Groups && !has_small_groups {

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::blocks::{Channels, offsets, row_major};
+use super::blocks::{Block, Channels, offsets, row_major};
 use super::correlation::Correlation;
 use super::cost;
 use super::patch::Patch;
 use super::transfer::{Finish, read, write};
 use crate::backend::{Address, Call};
-use crate::cpu::gemm::Registers;
+use crate::cpu::gemm::{Ahead, Registers};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -106,6 +106,13 @@ impl FilterMatrix {
             axes.map(|Axis { size, strides: [scratch, tensor] }| Axis { size, strides: [scratch, tensor, 0, 0] });
         // SAFETY: the caller's promise.
         unsafe { write::<V>(from, &finish, axes) }
+    }
+
+    /// The memory of a block.
+    pub fn ahead(&self, call: &Call, block: &Channels, filters: Range<usize>) -> Ahead {
+        let [_, depth, height, width] = self.correlation.window();
+        let taps = Block::of([filters, 0..depth, 0..height, 0..width]);
+        self.correlation.filter.ahead(call, self.correlation.dtype, &taps, block)
     }
 
     fn block(&self, call: &Call, block: &Channels, filters: Range<usize>, pitch: usize) -> (Address, [Axis<2>; 6]) {

@@ -8,7 +8,7 @@ use super::cost;
 use super::transfer::read;
 use crate::DType;
 use crate::backend::Call;
-use crate::cpu::gemm::Registers;
+use crate::cpu::gemm::{Ahead, Registers};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -160,6 +160,13 @@ impl Patch {
             unsafe { read::<V>(dtype, address(position), scratch.add(offset), axes, whole_vectors) };
         }
         scratch
+    }
+
+    /// The memory that loading `block` reads.
+    pub fn ahead(&self, call: &Call, block: &Block, channels: &Channels) -> Ahead {
+        let Image { dtype, operand, slides } = self.image;
+        let covered = Block::of(from_fn(|axis| slides[axis].covered(block.start[axis], block.size[axis])));
+        operand.ahead(call, dtype, &covered, channels)
     }
 
     fn margins(&self, block: &Block) -> Margins {

@@ -7,11 +7,11 @@ mod tile;
 
 use std::array::from_fn;
 
+pub(super) use super::ahead::Ahead;
 use super::simd::{Real, Vector};
 
 /// Rows that are swept over all panels together should stay in the first-level cache.
 const SWEEP_BYTES: usize = 12 << 10;
-const LINE_BYTES: usize = 64;
 
 /// The vector registers, as planning sees them.
 #[derive(Clone, Copy, Debug)]
@@ -45,21 +45,6 @@ impl Registers {
     }
 }
 
-/// Memory that the caller will want next, which a product fetches while it computes.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    start: *const u8,
-    bytes: usize,
-}
-
-impl Ahead {
-    pub const NOTHING: Self = Self { start: std::ptr::null(), bytes: 0 };
-
-    pub fn new<T>(start: *const T, len: usize) -> Self {
-        Self { start: start.cast(), bytes: len * size_of::<T>() }
-    }
-}
-
 /// `c = alpha * a * b + beta * c`. With `beta` 0, `c` is not read. Offsets and pitches count elements.
 #[derive(Clone, Copy)]
 pub(super) struct Product<'a, T> {
@@ -80,6 +65,7 @@ pub(super) struct Product<'a, T> {
     pub columns: usize,
     pub alpha: T,
     pub beta: T,
+    /// Fetched while it computes.
     pub ahead: Ahead,
 }
 
@@ -91,9 +77,8 @@ impl<T: Real> Product<'_, T> {
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES);
         let panels = self.columns.div_ceil(self.panel_width);
         let sweep = if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth / height).max(1) * height };
-        let steps = rows.div_ceil(height) * panels * depth;
-        let ahead_step = self.ahead.bytes.div_ceil(steps).min(LINE_BYTES);
-        let mut ahead = if ahead_step == 0 { self.b.cast() } else { self.ahead.start };
+        let mut fetcher =
+            self.ahead.over(rows.div_ceil(height) * panels * depth.div_ceil(tile::STRETCH), 4 * tile::STRETCH);
         let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
         for first in (0..rows).step_by(sweep) {
             let end = rows.min(first + sweep);
@@ -110,9 +95,9 @@ impl<T: Real> Product<'_, T> {
                 for (height, range) in [(short + 2, first..middle), (short, middle..end)] {
                     if !range.is_empty() {
                         let (a_rows, c_rows) = (&self.a_rows[range.clone()], &self.c_rows[range]);
-                        let part = Self { a_rows, c_rows, b, c, columns, ..*self };
+                        let part = tile::Panel { a_rows, c_rows, b, c, columns };
                         // SAFETY: the part lies within the whole.
-                        unsafe { select(height, vectors)(&part, &mut ahead, ahead_step) };
+                        unsafe { select(height, vectors)(self, &part, &mut fetcher) };
                     }
                 }
             }

@@ -1,11 +1,24 @@
 //! The innermost loop: a tile of sums that stays in registers.
 
 use super::Product;
+use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
 
-/// Adds up the tiles of `ROWS` by `VECTORS` that cover `product`, which is one panel wide. `ahead` moves on by
-/// `ahead_step` bytes for each step along the depth.
-type Tiles<T> = unsafe fn(product: &Product<'_, T>, ahead: &mut *const u8, ahead_step: usize);
+/// The steps along the depth between two bursts of fetching.
+pub(super) const STRETCH: usize = 16;
+
+/// The fields of a [`Product`] for some rows of one panel.
+#[derive(Clone, Copy)]
+pub(super) struct Panel<'a, T> {
+    pub a_rows: &'a [usize],
+    pub c_rows: &'a [usize],
+    pub b: *const T,
+    pub c: *mut T,
+    pub columns: usize,
+}
+
+/// Adds up the tiles of `ROWS` by `VECTORS` that cover a panel.
+type Tiles<T> = unsafe fn(&Product<'_, T>, &Panel<'_, T>, &mut Fetcher<'_>);
 
 /// The most rows that a tile of `vectors` can have. It is even.
 pub(super) const fn max_rows(registers: usize, vectors: usize) -> usize {
@@ -35,25 +48,24 @@ pub(super) fn select<V: Vector, const LANEWISE: bool>(rows: usize, vectors: usiz
 
 unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
     product: &Product<'_, V::Real>,
-    ahead: &mut *const u8,
-    ahead_step: usize,
+    panel: &Panel<'_, V::Real>,
+    fetcher: &mut Fetcher<'_>,
 ) {
     vectorized!(V, {
-        for (a_rows, c_rows) in product.a_rows.chunks(ROWS).zip(product.c_rows.chunks(ROWS)) {
+        for (a_rows, c_rows) in panel.a_rows.chunks(ROWS).zip(panel.c_rows.chunks(ROWS)) {
             // A short tile repeats its last row, and does not store the copy.
             let mut a = [product.a; ROWS];
             for (row, a) in a.iter_mut().enumerate() {
                 *a = a.wrapping_add(a_rows[row.min(a_rows.len() - 1)]);
             }
             for &row in c_rows {
-                (0..VECTORS).for_each(|vector| prefetch(product.c.wrapping_add(row + vector * V::LANES)));
+                (0..VECTORS).for_each(|vector| prefetch(panel.c.wrapping_add(row + vector * V::LANES)));
             }
             // SAFETY: the promise made to `Product::run`.
             unsafe {
-                let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, *ahead, ahead_step);
-                store(product, &sums, c_rows);
+                let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, panel.b, fetcher);
+                store(product, panel, &sums, c_rows);
             }
-            *ahead = ahead.wrapping_add(ahead_step * product.a_depth.len());
         }
     })
 }
@@ -62,25 +74,29 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
 unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
     product: &Product<'_, V::Real>,
     a: [*const V::Real; ROWS],
-    mut ahead: *const u8,
-    ahead_step: usize,
+    mut b: *const V::Real,
+    fetcher: &mut Fetcher<'_>,
 ) -> [[V; VECTORS]; ROWS] {
-    let (mut sums, mut b) = ([[V::zero(); VECTORS]; ROWS], product.b);
-    for &offset in product.a_depth {
-        let mut right = [V::zero(); VECTORS];
-        for (vector, right) in right.iter_mut().enumerate() {
-            // SAFETY: the rows of `b` are padded to whole vectors.
-            *right = unsafe { V::load(b.add(vector * V::LANES)) };
-        }
-        for (sums, a) in sums.iter_mut().zip(a) {
-            // SAFETY: each row and depth name an element of `a`.
-            let left = unsafe { if LANEWISE { V::load(a.add(offset)) } else { V::splat(*a.add(offset)) } };
-            for (sum, right) in sums.iter_mut().zip(right) {
-                *sum = left.mul_add(right, *sum);
+    let (mut sums, mut depth, b_pitch) = ([[V::zero(); VECTORS]; ROWS], product.a_depth, product.b_pitch);
+    while !depth.is_empty() {
+        let stretch;
+        (stretch, depth) = depth.split_at(if fetcher.is_done() { depth.len() } else { STRETCH.min(depth.len()) });
+        fetcher.step();
+        for &offset in stretch {
+            let mut right = [V::zero(); VECTORS];
+            for (vector, right) in right.iter_mut().enumerate() {
+                // SAFETY: the rows of `b` are padded to whole vectors.
+                *right = unsafe { V::load(b.add(vector * V::LANES)) };
             }
+            for (sums, a) in sums.iter_mut().zip(a) {
+                // SAFETY: each row and depth name an element of `a`.
+                let left = unsafe { if LANEWISE { V::load(a.add(offset)) } else { V::splat(*a.add(offset)) } };
+                for (sum, right) in sums.iter_mut().zip(right) {
+                    *sum = left.mul_add(right, *sum);
+                }
+            }
+            b = b.wrapping_add(b_pitch);
         }
-        prefetch(ahead);
-        (b, ahead) = (b.wrapping_add(product.b_pitch), ahead.wrapping_add(ahead_step));
     }
     sums
 }
@@ -88,10 +104,11 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
 #[inline(always)]
 unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     product: &Product<'_, V::Real>,
+    panel: &Panel<'_, V::Real>,
     sums: &[[V; VECTORS]; ROWS],
     c_rows: &[usize],
 ) {
-    let Product { c, alpha, beta, columns, .. } = *product;
+    let (Product { alpha, beta, .. }, Panel { c, columns, .. }) = (*product, *panel);
     let is_whole = alpha == V::Real::ONE && columns == VECTORS * V::LANES && c_rows.len() == ROWS;
     if is_whole && beta == V::Real::ONE {
         for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {

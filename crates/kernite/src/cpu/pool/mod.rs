@@ -12,6 +12,7 @@ use std::ops::Range;
 use stage::{Operand, Plane};
 use windows::Work;
 
+use super::ahead::Ahead;
 use super::simd::{Isa, Vector, dispatch};
 use super::{proposal, split, threads};
 use crate::DType;
@@ -53,6 +54,24 @@ pub(super) fn propose(isa: Isa, problem: &PoolProblem) -> Proposal {
     })
 }
 
+/// The gradient of an average at stride 1 whose windows all have one divisor is itself such an average, which stores
+/// each result once.
+fn gathering(problem: &PoolProblem) -> Option<Geometry> {
+    let (PoolKind::Average { count_padding }, Direction::Backward) = (problem.kind, problem.direction) else {
+        return None;
+    };
+    let Geometry { input, output, window, stride, pad, .. } = problem.geometry;
+    let is_uniform = |axis: usize| stride[axis] == 1 && output[axis] + window[axis] == input[axis] + 2 * pad[axis] + 1;
+    let overlaps = output != [1; 3];
+    let pad = from_fn(|axis| (window[axis] - 1).saturating_sub(pad[axis]));
+    (count_padding && overlaps && (0..3).all(is_uniform)).then_some(Geometry {
+        input: output,
+        output: input,
+        pad,
+        ..problem.geometry
+    })
+}
+
 struct Tiling {
     geometry: Geometry,
     kind: PoolKind,
@@ -70,11 +89,14 @@ struct Tiling {
 
 impl Tiling {
     fn new<V: Vector>(problem: &PoolProblem) -> Self {
-        let PoolProblem { kind, direction, dtype, mut batch, mut channels, mut geometry, x, y, guide } = *problem;
+        let PoolProblem { kind, mut direction, dtype, mut batch, mut channels, mut geometry, x, y, guide } = *problem;
         let operand =
             |slot, dtype, strides, pixels| Some(Operand { slot, dtype, strides, len: batch * channels * pixels });
-        let (large, small) =
+        let (mut large, mut small) =
             (operand(slot::X, dtype, x, geometry.input_pixels()), operand(slot::Y, dtype, y, geometry.output_pixels()));
+        if let Some(reversed) = gathering(problem) {
+            (geometry, direction, large, small) = (reversed, Direction::Forward, small, large);
+        }
         let guide = |dtype| operand(slot::GUIDE, dtype, guide?, 0);
         let mut operands = match direction {
             Direction::Forward | Direction::ForwardWithIndices | Direction::Select => {
@@ -164,9 +186,8 @@ impl Tiling {
         self.counts().iter().product()
     }
 
-    /// # Safety
-    /// The call is valid, and the scratch from `scratch_start` is this thread's.
-    unsafe fn run<V: Vector>(&self, call: &Call, mut tile: usize, scratch_start: usize) {
+    /// The image, first channel and channels of a tile, and each operand's block.
+    fn locate(&self, mut tile: usize) -> ([usize; 3], [Block; 4]) {
         let Geometry { input, output, window, stride, pad, .. } = self.geometry;
         let mut place = self.counts();
         for count in place.iter_mut().rev() {
@@ -185,25 +206,43 @@ impl Tiling {
             }
             outputs => outputs.clone(),
         });
-        let has_windows = windows.iter().all(|range| !range.is_empty());
         let read: Block = from_fn(|axis| {
-            let end = (windows[axis].end - 1) * stride[axis] + window[axis] - pad[axis];
+            let end = (windows[axis].end * stride[axis] + window[axis]).saturating_sub(stride[axis] + pad[axis]);
             (windows[axis].start * stride[axis]).saturating_sub(pad[axis])..end.min(input[axis])
         });
+        ([image, channel, width], [read, windows.clone(), windows, written])
+    }
 
+    /// The memory of a tile, but for outputs that bypass the cache.
+    fn ahead(&self, call: &Call, tile: usize) -> Ahead {
+        let (place, blocks) = self.locate(tile);
+        let cached = |part: usize| self.operands[part].filter(|operand| !(self.is_written(part) && operand.streams()));
+        let each = (0..4).filter_map(|part| Some(cached(part)?.ahead(call, place, &blocks[part])));
+        each.fold(Ahead::NOTHING, Ahead::and)
+    }
+
+    fn is_written(&self, part: usize) -> bool {
+        [false, !self.is_backward(), self.direction == Direction::ForwardWithIndices, true][part]
+    }
+
+    /// # Safety
+    /// The call is valid, and the scratch from `scratch_start` is this thread's.
+    unsafe fn run<V: Vector>(&self, call: &Call, tile: usize, scratch_start: usize) {
+        let Geometry { input, output, window, stride, pad, .. } = self.geometry;
+        let (place @ [.., width], blocks) = self.locate(tile);
+        let (windows, written) = (&blocks[SMALL], &blocks[TARGET]);
+        let has_windows = windows.iter().all(|range| !range.is_empty());
         let (mut scratch, mut planes) = (call.workspace.plus(scratch_start), [Plane::ABSENT; 4]);
-        let is_written = [false, !self.is_backward(), self.direction == Direction::ForwardWithIndices, true];
-        let blocks = [&read, &windows, &windows, &written];
         let mut staged = [None, None, None, None];
         for (part, operand) in self.operands.iter().enumerate() {
             let Some(operand) = operand.filter(|_| has_windows || part == TARGET) else { continue };
-            let piece = operand.piece::<V>(call, is_written[part], [image, channel, width], blocks[part], scratch);
-            if !is_written[part] {
+            let piece = operand.piece::<V>(call, self.is_written(part), place, &blocks[part], scratch);
+            if !self.is_written(part) {
                 // SAFETY: the block lies within the operand, and fits its scratch.
                 unsafe { piece.fetch() };
             }
             (planes[part], scratch) = (piece.plane, scratch.plus(self.scratch[part]));
-            staged[part] = is_written[part].then_some(piece);
+            staged[part] = self.is_written(part).then_some(piece);
         }
         let covers =
             |axis: usize| stride[axis] == window[axis] && output[axis] * stride[axis] >= input[axis] + pad[axis];
@@ -215,7 +254,8 @@ impl Tiling {
                 target.clear();
             }
             if has_windows {
-                Work::<V> { geometry, kind, direction, accumulates, planes, width }.run(&windows, &written);
+                let ahead = self.ahead(call, (tile + 1) % self.tiles());
+                Work::<V> { geometry, kind, direction, accumulates, planes, width }.run(windows, written, &ahead);
             }
             staged.iter().flatten().for_each(|piece| piece.flush());
         }

@@ -2,6 +2,7 @@
 
 use super::Block;
 use crate::backend::{Address, Arg, Call};
+use crate::cpu::ahead::Ahead;
 use crate::cpu::port::{Port, STREAMED_BYTES, transpose, vectors};
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::op::window::ImageStrides;
@@ -52,6 +53,18 @@ impl Operand {
         self.dtype == V::Real::DTYPE && self.strides.channel == 1
     }
 
+    pub fn streams(&self) -> bool {
+        self.len * self.dtype.size() >= STREAMED_BYTES
+    }
+
+    pub fn ahead(&self, call: &Call, [image, channel, width]: [usize; 3], block: &Block) -> Ahead {
+        let ImageStrides { batch, channel: step, spatial } = self.strides;
+        let start = image * batch + channel * step + offset(block.each_ref().map(|range| range.start), spatial);
+        let [depth, height, row] = std::array::from_fn(|axis| (block[axis].len(), spatial[axis]));
+        let (start, bytes) = (call.args[self.slot].address.plus(start * self.dtype.size()), self.dtype.size());
+        Ahead::block(start.offset, bytes, [(width, step), depth, height, row])
+    }
+
     pub fn piece<'a, V: Vector>(
         self,
         call: &Call,
@@ -62,8 +75,7 @@ impl Operand {
     ) -> Piece<'a, V> {
         let (arg, start) = (call.args[self.slot], image * self.strides.batch + channel * self.strides.channel);
         let arg = Arg { address: arg.address.plus(start * self.dtype.size()), ..arg };
-        let streams = self.len * self.dtype.size() >= STREAMED_BYTES;
-        let is_staged = !self.is_direct::<V>() || is_written && (streams || (arg.alpha, arg.beta) != (1.0, 0.0));
+        let is_staged = !self.is_direct::<V>() || is_written && (self.streams() || (arg.alpha, arg.beta) != (1.0, 0.0));
         let plane = if is_staged {
             let strides = [block[1].len() * block[2].len() * width, block[2].len() * width, width];
             let corner = offset(block.each_ref().map(|range| range.start), strides);
@@ -131,10 +143,15 @@ impl<V: Vector> Piece<'_, V> {
             true => Port::<V>::output(self.arg, dtype, step).streaming(self.operand.len, &[]),
             false => Port::input(self.arg, dtype, step),
         };
+        let is_blended = outwards && (self.arg.alpha, self.arg.beta) != (1.0, 0.0);
+        let are_plain_indices = dtype == DType::I32 && channel == 1 && spatial[2] == width && !is_blended;
         // SAFETY: the block lies within the operand and within the scratch.
         self.stretches(|pixel, len| unsafe {
             let (start, copy) = (offset(pixel, spatial), self.plane.at(pixel));
             match (transposes, outwards) {
+                _ if are_plain_indices => {
+                    convert_indices::<V>(self.arg.address.pointer::<i32>().add(start), copy, len * width, outwards)
+                }
                 (true, false) => transpose((&port, start, channel), (&Port::plain(copy), 0, width), [width, len]),
                 (true, true) => transpose((&Port::plain(copy), 0, width), (&port, start, channel), [len, width]),
                 (false, _) => vectorized!(
@@ -154,4 +171,16 @@ impl<V: Vector> Piece<'_, V> {
         });
         port.finish();
     }
+}
+
+/// Between `len` indices and the floats that hold them, in loops that the compiler turns into vectors.
+unsafe fn convert_indices<V: Vector>(indices: *mut i32, floats: *mut V::Real, len: usize, outwards: bool) {
+    // SAFETY: the caller's promise. The floats that go out are positions in an image, which an index can hold.
+    vectorized!(V, unsafe {
+        if outwards {
+            (0..len).for_each(|at| *indices.add(at) = (*floats.add(at)).to_f64().to_int_unchecked());
+        } else {
+            (0..len).for_each(|at| *floats.add(at) = Stored::from_f64((*indices.add(at)).into()));
+        }
+    })
 }

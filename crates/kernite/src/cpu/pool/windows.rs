@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use super::stage::{Plane, offset};
 use super::{Block, INDICES, SMALL, SOURCE, TARGET};
-
+use crate::cpu::ahead::{Ahead, Fetcher};
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::op::pool::{Direction, PoolKind};
 use crate::op::window::Geometry;
@@ -73,14 +73,14 @@ struct Shape<V> {
 
 impl<V: Vector> Work<V> {
     /// Does the windows of the outputs in `windows`. Of the target, only `written` is touched.
-    pub unsafe fn run(&self, windows: &Block, written: &Block) {
+    pub unsafe fn run(&self, windows: &Block, written: &Block, ahead: &Ahead) {
         // SAFETY: the caller's promise.
         unsafe {
             match (self.kind, self.direction) {
-                (PoolKind::Average { .. }, Direction::Forward) => self.rows::<false, false>(windows, written),
-                (PoolKind::Average { .. }, _) => self.rows::<false, true>(windows, written),
-                (_, Direction::Backward | Direction::Unpool) => self.rows::<true, true>(windows, written),
-                _ => self.rows::<true, false>(windows, written),
+                (PoolKind::Average { .. }, Direction::Forward) => self.rows::<false, false>(windows, written, ahead),
+                (PoolKind::Average { .. }, _) => self.rows::<false, true>(windows, written, ahead),
+                (_, Direction::Backward | Direction::Unpool) => self.rows::<true, true>(windows, written, ahead),
+                _ => self.rows::<true, false>(windows, written, ahead),
             }
         }
     }
@@ -99,7 +99,7 @@ impl<V: Vector> Work<V> {
         Span { read_start: start, read: end - start, write_start, write: write_end - write_start, counted }
     }
 
-    unsafe fn rows<const MAX: bool, const BACKWARD: bool>(self, windows: &Block, written: &Block) {
+    unsafe fn rows<const MAX: bool, const BACKWARD: bool>(self, windows: &Block, written: &Block, ahead: &Ahead) {
         let Geometry { input, window, stride, pad, .. } = self.geometry;
         let positions = [input[1] * input[2], input[2], 1];
         // The outputs of a row before this one have windows that end within what may be touched.
@@ -107,6 +107,8 @@ impl<V: Vector> Work<V> {
         let whole_end = ((limit + pad[2] + stride[2]).saturating_sub(window[2]) / stride[2]).min(windows[2].end);
         let pixel_steps =
             from_fn(|part| self.planes[part].strides[2] * if part == SOURCE || part == TARGET { stride[2] } else { 1 });
+        let vectors = windows.iter().map(|range| range.len()).product::<usize>() * self.width.div_ceil(V::LANES);
+        let mut fetcher = ahead.over(vectors / GROUP, 32);
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
             for depth in windows[0].clone() {
@@ -135,7 +137,7 @@ impl<V: Vector> Work<V> {
                         let at = from_fn(|part| self.planes[part].at(corners[part]));
                         let along_pixels =
                             Batch { at, steps: pixel_steps, count: V::LANES, position, position_step: stride[2] };
-                        self.stretch::<MAX, BACKWARD>(shape, along_pixels, pixels);
+                        self.stretch::<MAX, BACKWARD>(shape, along_pixels, pixels, &mut fetcher);
                         column += pixels;
                     }
                 }
@@ -150,6 +152,7 @@ impl<V: Vector> Work<V> {
         shape: Shape<V>,
         mut along_pixels: Batch<V::Real>,
         mut pixels: usize,
+        fetcher: &mut Fetcher<'_>,
     ) {
         let (grouped, columns) = (self.width / (GROUP * V::LANES) * GROUP, self.width.div_ceil(V::LANES));
         let along_channels = |batch: Batch<V::Real>| Batch { steps: [V::LANES; 4], position_step: 0, ..batch };
@@ -170,8 +173,12 @@ impl<V: Vector> Work<V> {
                 // SAFETY: the caller's promise.
                 unsafe {
                     while left >= GROUP && batch.count == V::LANES {
+                        fetcher.step();
                         self.windows::<MAX, BACKWARD, GROUP>(shape, &batch, V::LANES);
                         (batch, left) = (batch.skip(GROUP), left - GROUP);
+                    }
+                    if left > 0 {
+                        fetcher.step();
                     }
                     for vector in 0..left {
                         self.windows::<MAX, BACKWARD, 1>(shape, &batch.skip(vector), batch.count);

@@ -84,6 +84,10 @@ impl Vector for Singles {
             let high = _mm256_permute2f128_ps::<0x31>(self.0, other.0);
             (Self(_mm256_shuffle_ps::<0x88>(low, high)), Self(_mm256_shuffle_ps::<0xdd>(low, high)))
         };
+        fn exchange(self, bits: usize) -> Self = {
+            let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+            Self(_mm256_permutevar8x32_ps(self.0, _mm256_xor_si256(lanes, _mm256_set1_epi32(bits as i32))))
+        };
         unsafe fn load_f16(from: *const f16, count: usize) -> Self = match count {
             8 => Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
             _ => Self::gather(from, 1, count),
@@ -154,6 +158,8 @@ impl Vector for Doubles {
         fn shift_out_of_exponent(self) -> Self =
             Self(_mm256_castsi256_pd(_mm256_srli_epi64::<52>(_mm256_castpd_si256(self.0))));
         fn round(self) -> Self = Self(_mm256_round_pd::<NEAREST>(self.0));
+        fn exchange(self, bits: usize) -> Self =
+            Self(_mm256_castps_pd(Singles(_mm256_castpd_ps(self.0)).exchange(2 * bits).0));
         fn mask(bits: u32) -> Self = {
             let lanes = _mm256_setr_epi64x(1, 2, 4, 8);
             let set = _mm256_and_si256(_mm256_set1_epi32(bits as i32), lanes);

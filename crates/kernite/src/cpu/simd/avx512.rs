@@ -67,6 +67,10 @@ impl Vector for Singles {
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
             (Self(_mm512_permutex2var_ps(self.0, even, other.0)), Self(_mm512_permutex2var_ps(self.0, odd, other.0)))
         };
+        fn exchange(self, bits: usize) -> Self = {
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            Self(_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(bits as i32)), self.0))
+        };
         unsafe fn load_f16(from: *const f16, count: usize) -> Self =
             Self(_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(Self::first(count), from.cast())));
         unsafe fn store_f16(self, to: *mut f16, count: usize) =
@@ -114,6 +118,10 @@ impl Vector for Doubles {
         fn shift_out_of_exponent(self) -> Self =
             Self(_mm512_castsi512_pd(_mm512_srli_epi64::<52>(_mm512_castpd_si512(self.0))));
         fn round(self) -> Self = Self(_mm512_roundscale_pd::<NEAREST>(self.0));
+        fn exchange(self, bits: usize) -> Self = {
+            let lanes = _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
+            Self(_mm512_permutexvar_pd(_mm512_xor_si512(lanes, _mm512_set1_epi64(bits as i64)), self.0))
+        };
         fn mask(bits: u32) -> u8 = bits as u8;
         unsafe fn load_masked(from: *const f64, mask: u8) -> Self = Self(_mm512_maskz_loadu_pd(mask, from));
         unsafe fn store_masked(self, to: *mut f64, mask: u8) = _mm512_mask_storeu_pd(to, mask, self.0);

@@ -335,6 +335,13 @@ pub(super) trait Vector:
         self.lanes()[0]
     }
 
+    /// Lane `l` takes lane `l ^ bits`.
+    #[inline(always)]
+    fn exchange(self, bits: usize) -> Self {
+        let lanes = self.lanes();
+        Self::from_lanes(&std::array::from_fn(|lane| lanes[(lane ^ bits) % MAX_LANES]))
+    }
+
     /// Transposes the first `LANES` rows.
     #[inline(always)]
     fn transpose(rows: &mut [Self; MAX_LANES]) {
@@ -354,6 +361,16 @@ pub(super) fn prefetch<T>(_address: *const T) {
     // SAFETY: a prefetch never faults, and every x86-64 processor has it.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}
+
+/// The same, without displacing anything from the first-level cache.
+#[inline(always)]
+pub(super) fn prefetch_far(_address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::without_provenance(_address));
     }
 }
 

@@ -34,6 +34,7 @@ fn check_shuffles<V: Vector>() {
     expect(odd, |lane| (2 * lane + 1) as f64);
     let (low, high) = even.interleave(odd);
     assert_eq!([low, high].map(V::lanes), [rows[0], rows[1]].map(V::lanes));
+    (0..V::LANES).for_each(|bits| expect(rows[0].exchange(bits), |lane| (lane ^ bits) as f64));
     V::transpose(&mut rows);
     (0..V::LANES).for_each(|row| expect(rows[row], |lane| (lane * V::LANES + row) as f64));
 }

@@ -205,7 +205,12 @@ impl FilterGradient {
         let (source, target) = self.cell(cell);
         let [patch, panels, _] = tiling.parts.each_ref().map(|part| part.reals::<V::Real>(scratch));
         let (rows, mut margins) = (self.rows.get(source.channels.len()), Margins::default());
-        for (index, block) in share(tiling.blocks.count(), tiling.splits, split).enumerate() {
+        let blocks = share(tiling.blocks.count(), tiling.splits, split);
+        for (index, block) in blocks.clone().enumerate() {
+            let ahead = match block + 1 < blocks.end {
+                true => self.ahead(call, cell, block + 1),
+                false => self.ahead(call, (cell + 1) % tiling.cells(), blocks.start),
+            };
             let block = tiling.blocks.get(block);
             // SAFETY: the caller's promise, and the tiling sized each part of the scratch memory.
             unsafe {
@@ -223,11 +228,16 @@ impl FilterGradient {
                     columns: (target.channels.len() * tiling.shape.unit).next_multiple_of(V::LANES),
                     alpha: Real::ONE,
                     beta: if index == 0 { Real::ZERO } else { Real::ONE },
-                    ahead: Ahead::NOTHING,
+                    ahead,
                 }
                 .run::<V>();
             }
         }
+    }
+
+    fn ahead(&self, call: &Call, cell: usize, block: usize) -> Ahead {
+        let ((source, target), block) = (self.cell(cell), self.tiling.blocks.get(block));
+        self.tiling.patch.ahead(call, &block, &source).and(self.tiling.panel.ahead(call, &block, &target))
     }
 
     unsafe fn load_panels<V: Vector>(

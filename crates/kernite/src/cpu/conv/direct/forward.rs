@@ -86,6 +86,12 @@ impl Tiling {
         self.grid().iter().product()
     }
 
+    /// Whether a task's panels leave the core's cache before the next task can use them.
+    fn has_large_panels(&self) -> bool {
+        let Shape { correlation, unit, .. } = &self.shape;
+        correlation.channels * correlation.taps() * self.filters.size * unit > 2 * self.shape.buffer_len()
+    }
+
     /// The panels of the whole filter, for one piece of the groups.
     fn all_panels(&self) -> Cut {
         Cut { len: self.filters.len, size: self.shape.panel_filters() }
@@ -100,7 +106,6 @@ impl Estimate for Tiling {
         let (depth, columns) = (channels.size * correlation.taps(), filters.size * unit);
         let vectors = |len: usize| len as f64 / registers.lanes as f64;
         let share = |cut: &Cut| cut.len as f64 / cut.size as f64;
-        let is_large = |len: usize| len > 2 * shape.buffer_len();
 
         let mut piece =
             2.0 * cost::CALL + patch.cost + registers.product_cost(block.len(), depth, columns, shape.panel_width);
@@ -111,7 +116,7 @@ impl Estimate for Tiling {
         let panels_cost = shape.matrix.cost(*registers, channels.size, filters.size);
         match self.panels {
             Panels::Passing => piece += panels_cost,
-            _ if is_large(correlation.channels * correlation.taps() * columns) => {
+            _ if self.has_large_panels() => {
                 piece += 0.5 * cost::MEMORY * vectors(depth * columns);
             }
             _ => {}
@@ -249,6 +254,45 @@ impl Forward {
         }
     }
 
+    /// The first of the packed panels for `filters`, at the rows of `channels`.
+    fn packed(&self, call: &Call, group: usize, filters: &Range<usize>, channels: &Range<usize>) -> Address {
+        let Tiling { shape, panel_pitch, .. } = &self.tiling;
+        let panel = group * self.tiling.all_panels().count() + filters.start / shape.panel_filters();
+        let first_row = channels.start * shape.correlation.taps() * shape.panel_width;
+        call.packed.plus((panel * panel_pitch + first_row) * shape.registers.lane_bytes)
+    }
+
+    /// What the product after the one for piece `step` of the channels will want.
+    fn ahead(&self, call: &Call, task: usize, step: usize, has_panels: bool) -> Ahead {
+        let Tiling { shape, channels, filters, blocks, patch, .. } = &self.tiling;
+        let Shape { correlation, registers, panel_width, .. } = shape;
+        let (is_last, mut ahead) = (step + 1 == channels.count(), Ahead::NOTHING);
+        let (next, channels) = if is_last { (task + 1, channels.get(0)) } else { (task, channels.get(step + 1)) };
+        if next < self.tiling.tasks() {
+            let [group, piece, block] = unravel(next, self.tiling.grid());
+            let (source, filters) = (Channels { groups: shape.groups.get(group), channels }, filters.get(piece));
+            let are_new = if is_last { block == 0 } else { !has_panels };
+            if self.tiling.panels == Panels::Packed && (are_new || self.tiling.has_large_panels()) {
+                let start = self.packed(call, group, &filters, &source.channels).offset;
+                let len = source.channels.len() * correlation.taps() * panel_width;
+                let panels = (filters.len().div_ceil(shape.panel_filters()), self.tiling.panel_pitch);
+                ahead = Ahead::block(start, registers.lane_bytes, [(len, 1), panels]);
+            } else if are_new || self.tiling.panels == Panels::Passing {
+                ahead = shape.matrix.ahead(call, &source, filters);
+            }
+            ahead = ahead.and(patch.ahead(call, &blocks.get(block), &source));
+        }
+        if is_last {
+            let [group, piece, block] = unravel(task, self.tiling.grid());
+            let target = Channels { groups: shape.groups.get(group), channels: filters.get(piece) };
+            let staged = self.tiling.sums_pitch.map(|_| correlation.target);
+            for operand in staged.into_iter().chain(correlation.residual) {
+                ahead = ahead.and(operand.ahead(call, correlation.dtype, &blocks.get(block), &target));
+            }
+        }
+        ahead
+    }
+
     unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize, scratch: Address) {
         let tiling = &self.tiling;
         let Shape { correlation, panel_width, unit, .. } = &tiling.shape;
@@ -269,13 +313,10 @@ impl Forward {
                 (1.0, 0.0),
             ),
         };
-        for channels in tiling.channels.iter() {
+        for (step, channels) in tiling.channels.iter().enumerate() {
             let first_row = channels.start * correlation.taps() * panel_width;
             let (panels, are_ready) = match tiling.panels {
-                Panels::Packed => {
-                    let panel = group * tiling.all_panels().count() + filters.start / tiling.shape.panel_filters();
-                    (call.packed.pointer::<V::Real>().wrapping_add(panel * tiling.panel_pitch + first_row), true)
-                }
+                Panels::Packed => (self.packed(call, group, &filters, &channels).pointer(), true),
                 Panels::Kept => (own_panels.wrapping_add(first_row), has_panels),
                 Panels::Passing => (own_panels, false),
             };
@@ -299,7 +340,7 @@ impl Forward {
                     columns: filters.len() * unit,
                     alpha: Stored::from_f64(early_blend.0),
                     beta: if source.channels.start == 0 { Stored::from_f64(early_blend.1) } else { Real::ONE },
-                    ahead: Ahead::NOTHING,
+                    ahead: self.ahead(call, task, step, has_panels),
                 }
                 .run::<V>();
             }

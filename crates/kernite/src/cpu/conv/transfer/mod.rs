@@ -197,4 +197,4 @@ macro_rules! with_stored {
     };
 }
 
-use with_stored;
+pub(super) use with_stored;

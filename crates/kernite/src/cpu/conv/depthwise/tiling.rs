@@ -1,0 +1,179 @@
+//! Cutting a depthwise layer into pieces, and what that costs.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::reach::Reach;
+use super::tile::RESULTS;
+use crate::cpu::conv::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
+use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
+use crate::cpu::conv::cost::{self, Estimate};
+use crate::cpu::gemm::Registers;
+use crate::cpu::threads;
+use crate::op::conv::Pass;
+
+/// The most products for each vector of the source at which it is read where it lies. With more, a compact copy pays
+/// for itself by staying in the first-level cache.
+const IN_PLACE_PRODUCTS: usize = 25;
+
+/// The most pixels that one copy of a filter's gradient sums, which bounds the rounding error.
+const SPLIT_PIXELS: usize = 1 << 15;
+
+pub(super) struct Tiling {
+    /// One group of all channels, whose target has the results.
+    pub flat: Correlation,
+    pub registers: Registers,
+    pub reaches: [Reach; 4],
+    pub rounds: usize,
+    pub taps: usize,
+    pub channels: Cut,
+    pub blocks: Blocks,
+    pub source_in_place: bool,
+    pub results_in_place: bool,
+    /// Between pixels in scratch memory.
+    pub pitch: usize,
+    /// For the filter's gradient, the tasks that share the blocks.
+    pub splits: Option<usize>,
+    pub scratch: Scratch,
+    /// The source and the results.
+    pub parts: [Part; 2],
+}
+
+/// Some channels of a block of results, and the source that they meet.
+pub(super) struct Piece {
+    pub channels: Range<usize>,
+    pub results: Block,
+    pub source: Block,
+}
+
+impl Tiling {
+    pub fn all(
+        registers: Registers,
+        forward: &Correlation,
+        pass: Pass,
+        reaches: [Reach; 4],
+    ) -> impl Iterator<Item = Self> {
+        let (flat, rounds, taps) = (flat(forward, &reaches), forward.channels, forward.taps());
+        let is_plain = |operand: &Operand| flat.is_wide() && operand.channel == 1;
+        let source_in_place = is_plain(&flat.source) && rounds * taps <= IN_PLACE_PRODUCTS;
+        let results_in_place = is_plain(&flat.target) && !flat.has_epilogue();
+        let width = match flat.source.channel {
+            1 => (if source_in_place { 2048 } else { 256 }) / registers.lane_bytes,
+            _ => registers.lanes,
+        };
+        let channels = Cut::at_most(flat.channels, width, registers.lanes);
+        let pitch = channels.size.next_multiple_of(registers.lanes);
+        let pixel_bytes = pitch * registers.lane_bytes;
+        let tilings = cost::halvings(flat.pixels().min(cost::BUFFER_BYTES / pixel_bytes)).map(move |pixels| {
+            let blocks = Blocks::at_most(flat.sizes(), pixels);
+            let source = if source_in_place { 0 } else { source_pixels(&reaches, &blocks) };
+            let mut scratch = Scratch::default();
+            let parts = [source, blocks.full().len()].map(|pixels| scratch.reserve(pixels.saturating_mul(pixel_bytes)));
+            let wanted = (8 * threads::count()).div_ceil(channels.count()).max((flat.pixels() / SPLIT_PIXELS).min(256));
+            let splits = (pass == Pass::BackwardFilter).then(|| wanted.min(blocks.count()));
+            Self {
+                flat,
+                registers,
+                reaches,
+                rounds,
+                taps,
+                channels,
+                blocks,
+                source_in_place,
+                results_in_place,
+                pitch,
+                splits,
+                scratch,
+                parts,
+            }
+        });
+        // The next piece is fetched beside this one.
+        tilings.skip_while(move |Self { blocks, .. }| {
+            let pixels = source_pixels(&reaches, blocks).saturating_add(blocks.full().len());
+            pixels > cost::BUFFER_BYTES / pixel_bytes && blocks.full().len() > 8 * RESULTS
+        })
+    }
+
+    pub fn vectors(&self) -> usize {
+        self.flat.channels.div_ceil(self.registers.lanes)
+    }
+
+    pub fn weights_len(&self) -> usize {
+        self.vectors() * self.rounds * self.taps * self.registers.lanes
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.splits.unwrap_or(self.blocks.count()) * self.channels.count()
+    }
+
+    /// Where the copies of the filter's gradient start in the workspace.
+    pub fn own_bytes(&self) -> usize {
+        self.scratch.bytes.saturating_mul(cost::workers(self.tasks()))
+    }
+
+    pub fn piece(&self, index: usize) -> Piece {
+        let [block, channels] = unravel(index, [self.blocks.count(), self.channels.count()]);
+        let results = self.blocks.get(block);
+        let source = Block::of(from_fn(|axis| self.reaches[axis].span(results.start[axis], results.size[axis])));
+        Piece { channels: self.channels.get(channels), results, source }
+    }
+}
+
+fn source_pixels(reaches: &[Reach; 4], blocks: &Blocks) -> usize {
+    reaches.iter().zip(blocks.full().size).map(|(reach, size)| reach.longest_span(size)).product()
+}
+
+fn flat(forward: &Correlation, reaches: &[Reach; 4]) -> Correlation {
+    let merged = |operand: Operand| Operand {
+        group: 0,
+        channel: if forward.channels == 1 { operand.group } else { operand.channel },
+        ..operand
+    };
+    let (source, target) =
+        if reaches[0].backward { (forward.target, forward.source) } else { (forward.source, forward.target) };
+    Correlation {
+        groups: 1,
+        channels: forward.groups * forward.channels,
+        filters: forward.groups * forward.filters,
+        slides: reaches.map(|reach| Slide::identity(reach.results())),
+        source: merged(source),
+        target: merged(target),
+        bias: forward.bias.map(merged),
+        residual: forward.residual.map(merged),
+        ..*forward
+    }
+}
+
+impl Estimate for Tiling {
+    fn cost(&self) -> f64 {
+        let Self { flat, registers, reaches, channels, blocks, .. } = self;
+        let (block, vectors) = (blocks.full(), (self.pitch / registers.lanes) as f64);
+        let moving = |operand: &Operand, pixels: usize, in_place: bool| match in_place {
+            true => 0.4 * cost::MEMORY * vectors * pixels as f64,
+            false => {
+                cost::CALL + cost::transfer(*registers, (channels.size, operand.channel), (pixels, operand.axes[3]))
+            }
+        };
+        let spacing = reaches[3].spacings()[0];
+        let tiles = block.len() / block.size[3] * spacing * block.size[3].div_ceil(spacing * RESULTS);
+        let met = |reach: &Reach| reach.slide.taps as f64 / if reach.backward { reach.slide.step as f64 } else { 1.0 };
+        let products = reaches.iter().map(met).product::<f64>() * RESULTS as f64;
+        let tile = 30.0 + vectors * (20.0 + self.rounds as f64 * (1.1 * products + 10.0));
+        let piece = 2.0 * cost::CALL
+            + moving(&flat.source, source_pixels(reaches, blocks), self.source_in_place)
+            + moving(&flat.target, block.len(), self.results_in_place)
+            + tiles as f64 * tile;
+        let pieces =
+            (flat.pixels() as f64 / block.len() as f64 + blocks.count() as f64) / 2.0 * channels.count() as f64;
+        let adding = self.splits.map_or(0.0, |splits| {
+            let copies = cost::MEMORY * splits as f64 / registers.lanes as f64;
+            cost::elapsed(self.vectors(), (3.0 + copies) * self.weights_len() as f64)
+        });
+        cost::elapsed(self.tasks(), pieces * piece) + adding
+    }
+
+    fn bytes(&self) -> usize {
+        let copies = self.splits.unwrap_or(0) * self.registers.lane_bytes;
+        self.own_bytes().saturating_add(copies.saturating_mul(self.weights_len()))
+    }
+}
