@@ -37,7 +37,8 @@ def network(name: str) -> tuple[nn.Module, tuple[int, int, int], int]:
     layers: list[nn.Module] = []
     for inputs, outputs in [(1, 32), (32, 64)]:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(True), nn.MaxPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(True), nn.Linear(128, 10)), (1, 28, 28), 10
+    layers += [nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(True), nn.Linear(128, 10)]
+    return nn.Sequential(*layers), (1, 28, 28), 10
 
 
 def training_steps(model: nn.Module, x: torch.Tensor, classes: int, precision: str) -> dict[str, Step]:
