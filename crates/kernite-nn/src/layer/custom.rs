@@ -99,8 +99,9 @@ impl Parameter {
         self.sizes.iter().fold(1, |product, &size| product.saturating_mul(size))
     }
 
-    pub(crate) fn draw(&self, seed: u64) -> Array {
-        let mut random = Random::new(seed, &self.name);
+    /// The first values of the model's parameter at `position`, which do not depend on how its name is spelt.
+    pub(crate) fn draw(&self, seed: u64, position: usize) -> Array {
+        let mut random = Random::new(seed, "weights").fork(position);
         let draw = |_| match self.init {
             Init::Constant(value) => value,
             Init::Uniform(bound) => bound * random.between(-1.0, 1.0) as f32,

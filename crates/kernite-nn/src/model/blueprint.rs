@@ -119,8 +119,8 @@ impl Blueprint {
         };
         let head =
             model.head().filter(|head| is_classifier && (has_other_classes || has_other_width(&head.parameters[0])));
-        for parameter in head.iter().flat_map(|head| &head.parameters) {
-            weights.insert(&parameter.name, parameter.draw(seed));
+        for (position, parameter) in head.iter().flat_map(|head| &head.parameters).enumerate() {
+            weights.insert(&parameter.name, parameter.draw(seed, position));
         }
         let is_new = head.is_some();
         model.check_weights(&weights)?;

@@ -114,7 +114,10 @@ impl Model {
 
     /// Weights drawn as PyTorch draws them, from a generator that is the same on every machine.
     pub fn initial_weights(&self, seed: u64) -> Weights {
-        Weights(self.graph.parameters().map(|parameter| (parameter.name.clone(), parameter.draw(seed))).collect())
+        let parameters = self.graph.parameters().enumerate();
+        Weights(
+            parameters.map(|(position, parameter)| (parameter.name.clone(), parameter.draw(seed, position))).collect(),
+        )
     }
 
     /// Refuses weights that lack an array, or have one too many, since those are another model's.

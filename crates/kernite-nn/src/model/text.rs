@@ -61,8 +61,13 @@ impl Model {
 
 fn typed<T: DeserializeOwned>(value: Value) -> Result<T> {
     value.try_into().map_err(|cause| {
-        let replacements =
-            [("variant", "type"), ("field", "key"), ("usize", "a whole number, 0 or more"), ("f64", "a number")];
+        let replacements = [
+            ("variant", "type"),
+            ("field", "key"),
+            ("usize", "a whole number, 0 or more"),
+            ("i64", "a whole number"),
+            ("f64", "a number"),
+        ];
         let plain = replacements
             .iter()
             .fold(cause.to_string(), |text, (term, plain)| text.replace(&format!(" {term}"), &format!(" {plain}")));

@@ -56,6 +56,15 @@ fn a_file_as_windows_saves_it_reads_the_same() {
 }
 
 #[test]
+fn a_layers_name_does_not_change_its_first_weights() {
+    let drawn = |name: &str| {
+        let model = read(&format!("layers = [{{type='linear', name='{name}'}}]")).unwrap();
+        model.initial_weights(0).get(&format!("{name}.weight")).cloned().unwrap()
+    };
+    assert_eq!(drawn("t\u{ea}te"), drawn("te\u{302}te"));
+}
+
+#[test]
 fn faults_in_a_file_name_the_layer() {
     let cases: [(&str, &[&str]); 13] = [
         ("{type='conv', channels=4, kernel=13}", &["layer 0 (conv)", "[3, 12, 12]", "13"]),
