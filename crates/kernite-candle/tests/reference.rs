@@ -1,0 +1,228 @@
+//! Outputs and gradients, through candle's own backward pass, against the naive f64 reference.
+
+use candle_core::{DType, Device, ModuleT, Result, Tensor, Var};
+use kernite_candle::{Activation, BatchNorm, Conv, Pool, conv, conv_transpose, pool};
+use testkit::reference::{self, Statistics};
+use testkit::{Array, Random};
+
+struct Case {
+    seed: u64,
+    random: Random,
+    dtype: DType,
+}
+
+/// A variable, a view of it with the same values, and those values.
+struct Input {
+    variable: Var,
+    tensor: Tensor,
+    values: Array,
+}
+
+fn cases(check: impl Fn(&mut Case) -> Result<()>) {
+    for seed in 0..100 {
+        let dtype = [DType::F32, DType::F64, DType::F32, DType::F16, DType::BF16][seed as usize % 5];
+        check(&mut Case { seed, random: Random::new(seed), dtype }).unwrap_or_else(|error| panic!("{seed}: {error}"));
+    }
+}
+
+fn array(tensor: &Tensor) -> Result<Array> {
+    Ok(Array { sizes: tensor.dims().into(), values: tensor.to_dtype(DType::F64)?.flatten_all()?.to_vec1()? })
+}
+
+impl Case {
+    /// Contiguous, or channels-last from an offset into a larger tensor.
+    fn input_of(&mut self, dtype: DType, sizes: &[usize]) -> Result<Input> {
+        let values = Array::from_fn(sizes, |_| self.random.real(-1.0, 1.0)).values;
+        let variable = Var::from_tensor(&Tensor::from_vec(values, sizes, &Device::Cpu)?.to_dtype(dtype)?)?;
+        let (mut tensor, last) = (variable.as_tensor().clone(), sizes.len() - 1);
+        if self.random.chance(0.4) {
+            let padded = tensor.transpose(last.min(1), last)?.pad_with_zeros(0, 1, 0)?.contiguous()?;
+            tensor = padded.narrow(0, 1, sizes[0])?.transpose(last.min(1), last)?;
+        }
+        Ok(Input { values: array(&variable)?, variable, tensor })
+    }
+
+    fn input(&mut self, sizes: &[usize]) -> Result<Input> {
+        self.input_of(self.dtype, sizes)
+    }
+
+    /// Checks `y`, and the gradient of each input against what `gradients` makes of a random one of `y`.
+    fn check(
+        &mut self,
+        (y, expected): (&Tensor, &Array),
+        inputs: &[&Input],
+        gradients: impl FnOnce(&Array) -> Vec<Array>,
+    ) -> Result<()> {
+        self.assert_close("the output", y, expected)?;
+        let dy = self.input(y.dims())?;
+        let found = (y * dy.tensor.detach())?.sum_all()?.backward()?;
+        for (index, (input, expected)) in inputs.iter().zip(gradients(&dy.values)).enumerate() {
+            self.assert_close(&format!("gradient {index}"), found.get(&input.variable).unwrap(), &expected)?;
+        }
+        Ok(())
+    }
+
+    fn assert_close(&self, name: &str, found: &Tensor, expected: &Array) -> Result<()> {
+        let tolerance = match self.dtype {
+            DType::F64 => 1e-11,
+            DType::F32 => 2e-4,
+            DType::F16 => 2e-3,
+            _ => 1.6e-2,
+        };
+        assert_eq!(found.dims(), expected.sizes, "{name} of case {}", self.seed);
+        let limit = tolerance * expected.magnitude().max(1.0);
+        for (found, expected) in array(found)?.values.iter().zip(&expected.values) {
+            assert!((found - expected).abs() <= limit, "{name} of case {} has {found} for {expected}", self.seed);
+        }
+        Ok(())
+    }
+
+    /// The settings, and the sizes of an image and a filter.
+    fn layer(&mut self) -> (reference::Conv, Vec<usize>, Vec<usize>) {
+        let random = &mut self.random;
+        let (rank, groups) = (random.pick(&[1, 2, 2, 3]), random.pick(&[1, 1, 2]));
+        let [stride, dilation] = [(); 2].map(|()| random.sizes(rank, 1..=2));
+        let settings =
+            reference::Conv { stride, dilation, groups, ..reference::Conv::uniform(rank, 1, random.size(0..=1)) };
+        let [channels, filters] = [(); 2].map(|()| random.pick(&[1, 3, 18]));
+        let x = [vec![random.size(1..=3), groups * channels], random.sizes(rank, 5..=8)].concat();
+        (settings, x, [vec![groups * filters, channels], random.sizes(rank, 1..=3)].concat())
+    }
+}
+
+fn per_channel(image: &[usize]) -> Vec<usize> {
+    [&[1, image[1]], &vec![1; image.len() - 2][..]].concat()
+}
+
+fn plus_bias(y: Array, bias: Option<&Input>) -> Array {
+    bias.iter().fold(y, |y, bias| y.zip(&bias.values.reshaped(&per_channel(&y.sizes)), |y, bias| y + bias))
+}
+
+fn channel_sums(dy: &Array) -> Array {
+    dy.sum(&per_channel(&dy.sizes)).reshaped(&dy.sizes[1..2])
+}
+
+#[test]
+fn convolution() {
+    cases(|case| {
+        let (settings, x, w) = case.layer();
+        let (bias, x, w) = (case.input(&w[..1])?, case.input(&x)?, case.input(&w)?);
+        let bias = case.random.chance(0.6).then_some(&bias);
+        let y = conv(&x.tensor, &w.tensor, bias.map(|bias| &bias.tensor), &settings.operation())?;
+        let expected = plus_bias(settings.forward(&x.values, &w.values), bias);
+        case.check((&y, &expected), &[&[&x, &w], bias.as_slice()].concat(), |dy| {
+            let (x, w) = (&x.values, &w.values);
+            vec![settings.backward_data(dy, w, &x.sizes), settings.backward_filter(x, dy, &w.sizes), channel_sums(dy)]
+        })
+    });
+}
+
+#[test]
+fn transposed_convolution() {
+    cases(|case| {
+        let (settings, large, w) = case.layer();
+        let left_over = |axis: usize| {
+            let reach = (w[axis + 2] - 1) * settings.dilation[axis] + 1;
+            (large[axis + 2] + 2 * settings.pad_before[axis] - reach) % settings.stride[axis]
+        };
+        let extra: Vec<_> = (0..large.len() - 2).map(left_over).collect();
+        let (bias, x, w) =
+            (case.input(&large[1..2])?, case.input(&settings.output_sizes(&large, &w))?, case.input(&w)?);
+        let bias = case.random.chance(0.6).then_some(&bias);
+        let y = conv_transpose(&x.tensor, &w.tensor, bias.map(|bias| &bias.tensor), &settings.operation(), extra)?;
+        let expected = plus_bias(settings.backward_data(&x.values, &w.values, &large), bias);
+        case.check((&y, &expected), &[&[&x, &w], bias.as_slice()].concat(), |dy| {
+            let (x, w) = (&x.values, &w.values);
+            vec![settings.forward(dy, w), settings.backward_filter(dy, x, &w.sizes), channel_sums(dy)]
+        })
+    });
+}
+
+#[test]
+fn pooling() {
+    cases(|case| {
+        let (_, x, _) = case.layer();
+        let (x, rank, random) = (case.input(&x)?, x.len() - 2, &mut case.random);
+        let settings = reference::Pool {
+            is_max: random.chance(0.5),
+            window: random.sizes(rank, 2..=3),
+            stride: random.sizes(rank, 1..=3),
+            padding: random.sizes(rank, 0..=1),
+            ceil: random.chance(0.3),
+            count_padding: random.chance(0.5),
+            propagate_nan: true,
+        };
+        let y = pool(&x.tensor, &settings.operation())?;
+        case.check((&y, &settings.forward(&x.values)), &[&x], |dy| vec![settings.backward(&x.values, dy)])
+    });
+}
+
+#[test]
+fn batch_norm() {
+    cases(|case| {
+        let ((_, sizes, _), exact) = (case.layer(), if case.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+        let (x, small) = (case.input(&sizes)?, per_channel(&sizes));
+        let [weight, bias, mean] = [(); 3].map(|()| case.input_of(exact, &sizes[1..2]).unwrap());
+        let variance = Var::ones(sizes[1], exact, &Device::Cpu)?;
+        let (trains, has_relu) = (case.random.chance(0.7), case.random.chance(0.7));
+        let layer =
+            BatchNorm::new(&weight.tensor, &bias.tensor, &mean.variable, &variance).epsilon(0.01).momentum(0.25);
+        let y = if has_relu { layer.activation(Activation::relu()) } else { layer }.forward_t(&x.tensor, trains)?;
+
+        let [scale, shift, old_mean] = [&weight, &bias, &mean].map(|input| input.values.reshaped(&small));
+        let (old, count) = ((old_mean, Array::filled(&small, 1.0)), (x.values.values.len() / sizes[1]) as f64);
+        let used = if trains { Statistics::moments(&x.values, &small) } else { old.clone() };
+        let unbiased = used.1.map(|variance| if trains { variance * count / (count - 1.0) } else { variance });
+        for (running, old, new) in [(&mean.variable, &old.0, &used.0), (&variance, &old.1, &unbiased)] {
+            let expected = old.zip(new, |old, new| 0.75 * old + 0.25 * new).reshaped(&sizes[1..2]);
+            case.assert_close("a running statistic", running, &expected)?;
+        }
+        let statistics = Statistics::new(&used.0, &used.1, 0.01);
+        let normal = statistics.forward(&x.values, &scale, &shift);
+        let passed = |values: &Array| values.zip(&normal, |value, y| if has_relu && y <= 0.0 { 0.0 } else { value });
+        case.check((&y, &passed(&normal)), &[&x, &weight, &bias], |dy| {
+            let gradients = statistics.backward(&x.values, &passed(dy), &scale, !trains);
+            vec![gradients.x, gradients.scale.reshaped(&sizes[1..2]), gradients.bias.reshaped(&sizes[1..2])]
+        })
+    });
+}
+
+#[test]
+fn an_input_that_nothing_learns_from_gets_no_gradient() -> Result<()> {
+    let (x, w) = (Tensor::ones((2, 1, 4), DType::F32, &Device::Cpu)?, Var::ones((1, 1, 3), DType::F32, &Device::Cpu)?);
+    let gradients = conv(&x, &w, None, &Conv::new())?.sum_all()?.backward()?;
+    assert!(gradients.get(&x).is_none());
+    assert_eq!(gradients.get(&w).unwrap().to_vec3::<f32>()?, [[[4.0; 3]]]);
+    Ok(())
+}
+
+#[test]
+fn broadcast_and_empty_inputs_are_taken() -> Result<()> {
+    let w = Tensor::new(2f32, &Device::Cpu)?.broadcast_as((1, 2, 3))?;
+    let x = Tensor::new(&[1f32, 2.0, 3.0, 4.0], &Device::Cpu)?.broadcast_as((2, 2, 4))?;
+    assert_eq!(conv(&x, &w, None, &Conv::new())?.to_vec3::<f32>()?, [[[24.0, 36.0]]; 2]);
+    assert_eq!(conv(&x.contiguous()?.narrow(0, 2, 0)?, &w, None, &Conv::new())?.dims(), [0, 1, 2]);
+    Ok(())
+}
+
+#[test]
+fn each_mistake_is_named() -> Result<()> {
+    let ones = |sizes: &[usize]| Var::ones(sizes, DType::F32, &Device::Cpu).unwrap();
+    let (x, w, two, three) = (ones(&[1, 2, 4]), ones(&[2, 2, 3]), ones(&[2]), ones(&[3]));
+    let mistakes = [
+        (conv(&x, &ones(&[2, 3, 3]), None, &Conv::new()), "kernite conv: x has 2 channels"),
+        (conv(&x, &w, Some(&three), &Conv::new()), "bias has sizes [3]"),
+        (conv(&x, &w.to_dtype(DType::F64)?, None, &Conv::new()), "w is f64; expected f32"),
+        (conv_transpose(&x, &w, Some(&three), &Conv::new(), [0]), "bias has 3 values"),
+        (pool(&x.to_dtype(DType::U32)?, &Pool::max([2])), "expected f32, f64, f16 or bf16"),
+        (pool(&x, &Pool::max([5])), "the window is 5"),
+        (BatchNorm::new(&three, &two, &two, &two).forward_t(&x, true), "scale is"),
+        (BatchNorm::new(&two, &two, &three, &two).forward_t(&x, false), "mean is"),
+        (BatchNorm::new(&two, &two, &two, &two).momentum(2.0).forward_t(&x, true), "momentum is 2"),
+    ];
+    for (outcome, words) in mistakes {
+        let message = outcome.unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+    Ok(())
+}
