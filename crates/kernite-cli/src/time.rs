@@ -11,7 +11,7 @@ use crate::profile;
 
 /// The made-up data fills about this many bytes, so that a timed epoch is neither one launch nor a long wait.
 const DATA_BYTES: usize = 16 << 20;
-const MAX_BATCH_BYTES: usize = 1 << 30;
+const MAX_BATCH_BYTES: usize = 1 << 28;
 
 #[derive(clap::Args)]
 pub struct Arguments {

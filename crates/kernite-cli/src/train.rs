@@ -130,6 +130,12 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
         signal_hook::flag::register(signal, stop.clone())?;
     }
     let folder = run.folder().map(|folder| folder.display().to_string()).unwrap_or_default();
+    if let (done, epochs) = run.epochs()
+        && done == epochs
+    {
+        say(format!("The run in {folder} finished with epoch {done}; a greater --epochs continues it"));
+        return Ok(());
+    }
     let [parameters, trained, tested] =
         [run.model().parameter_count(), run.data().train().len(), run.data().test().len()]
             .map(|count| HumanCount(count as u64));

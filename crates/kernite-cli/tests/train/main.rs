@@ -119,6 +119,22 @@ fn an_autoencoder_learns_a_flat_folder() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_network_that_memory_cannot_hold_is_refused() {
+    let folder = workshop();
+    let mut capped = Command::new("sh");
+    let script = r#"ulimit -v 2000000; exec "$0" train --device cpu --image-size 1200"#;
+    fails(capped.current_dir(&folder).args(["-c", script, env!("CARGO_BIN_EXE_kernite")]), &["no room", "parameters"]);
+
+    // Each of these layers keeps 2.7 GB, and they have few weights.
+    let layers = "{type='conv', channels=1, kernel=1}, {type='upsample', factor=16},".to_owned()
+        + &"{type='conv', channels=1, kernel=1},".repeat(4000);
+    let model = format!("layers = [{layers} {{type='global-max-pool'}}, {{type='linear'}}]");
+    fs::write(folder.path().join("deep.toml"), model).unwrap();
+    fails(&mut kernite(folder.path(), "train --device cpu --model deep.toml --batch-size 3400"), &["layer", "bytes"]);
+}
+
+#[test]
 fn faults_are_one_line_and_leave_nothing_behind() {
     let folder = workshop();
     let faults: [(&str, &[&str]); 9] = [

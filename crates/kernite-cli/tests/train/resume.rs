@@ -68,6 +68,10 @@ fn an_earlier_run_is_kept_until_told_otherwise() {
     assert!(read(folder, "run/checkpoint.safetensors") == saved);
     fs::remove_dir(folder.join("run/checkpoint.safetensors.partial")).unwrap();
 
+    assert!(succeeds(&mut train("--resume --epochs 1")).contains("finished with epoch 1"));
+    succeeds(&mut train("--resume --epochs 2"));
+    fails(&mut train("--resume --epochs 1"), &["epochs is 1", "finished 2"]);
+
     fs::write(folder.join("run/checkpoint.safetensors"), &saved[..saved.len() - 1]).unwrap();
     fails(&mut train("--resume"), &["checkpoint.safetensors"]);
     succeeds(&mut train("--overwrite --epochs 1 --seed 1"));

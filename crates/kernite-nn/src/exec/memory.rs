@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use kernite::op::{Binary, BinaryFn, Convert, Fill};
 use kernite::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut, bf16};
 
-use crate::Result;
+use crate::error::{Result, ensure};
 
 const IN_BOUNDS: &str = "a slot lies within its buffer";
 const UNSHARED: &str = "no operation reads a buffer that it writes";
@@ -162,6 +162,13 @@ impl Pool {
         if let Some(buffer) = free.filter(fits).min_by_key(|buffer| buffer.desc.len()) {
             return Ok(buffer.seen_as(*desc));
         }
+        // The host hands out pages only as they are touched, so there it is the total that must be checked.
+        let needed = self.buffers.iter().map(|buffer| buffer.desc.span_bytes()).sum::<usize>() + desc.span_bytes();
+        let memory = self.device.memory().unwrap_or(usize::MAX);
+        ensure!(
+            Device: needed <= memory,
+            "a batch needs more than the {memory} bytes that {} has; a smaller one may fit", self.device.name()
+        );
         let buffer = Slot::zeros(&self.device, desc.dtype(), &[desc.len()])?;
         self.buffers.push(buffer.clone());
         Ok(buffer.seen_as(*desc))

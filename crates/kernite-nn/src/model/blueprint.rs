@@ -109,6 +109,7 @@ impl Blueprint {
             head.features = None;
         }
         let model = self.model(input, classes)?;
+        model.check_room()?;
         let Some(mut weights) = self.weights else {
             let weights = model.initial_weights(seed);
             return Ok((model, weights, false));

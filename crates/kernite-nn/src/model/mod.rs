@@ -22,6 +22,9 @@ use crate::{Preprocess, Shape, Weights};
 pub(crate) const DESCRIPTION_FILE: &str = "model.toml";
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 
+/// The first weights, the trainer's with their gradient and two moments, and a checkpoint's arrays and bytes, in f32.
+const HOST_BYTES_PER_PARAMETER: usize = 4 * (1 + 4 + 2 * 3);
+
 named! {
     /// What training minimises. Both are means over the batch.
     Loss, "loss" {
@@ -118,6 +121,15 @@ impl Model {
         Weights(
             parameters.map(|(position, parameter)| (parameter.name.clone(), parameter.draw(seed, position))).collect(),
         )
+    }
+
+    /// Refuses a model that the host could not hold, before any of its weights are made.
+    pub(crate) fn check_room(&self) -> Result<()> {
+        let count = self.parameter_count();
+        let (bytes, mut probe) = (count.saturating_mul(HOST_BYTES_PER_PARAMETER), Vec::<u8>::new());
+        let fits = std::hint::black_box(&mut probe).try_reserve_exact(bytes).is_ok();
+        ensure!(Model: fits, "the host has no room for the {bytes} bytes that training {count} parameters takes");
+        Ok(())
     }
 
     /// Refuses weights that lack an array, or have one too many, since those are another model's.

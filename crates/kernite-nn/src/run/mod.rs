@@ -114,6 +114,8 @@ impl Run {
         let mut history = Vec::new();
         if let Some((_, checkpoint)) = resumed {
             ensure!(Data: checkpoint.fingerprint == fingerprint, "the data has changed since the run began, so it cannot go on");
+            let (done, epochs) = (checkpoint.history.len(), recipe.epoch_count());
+            ensure!(Settings: done <= epochs, "epochs is {epochs}, but the run has already finished {done}");
             trainer.restore(&checkpoint.state)?;
             history = checkpoint.history;
         }
