@@ -244,6 +244,7 @@ pub(crate) struct PoolProblem {
     pub geometry: Geometry,
     pub x: ImageStrides,
     pub y: ImageStrides,
+    /// An average has none, even where its caller passes the forward input.
     pub guide: Option<ImageStrides>,
 }
 
@@ -259,7 +260,20 @@ impl Parameters for Resolved {
             geometry: self.geometry,
             x: ImageStrides::of(x),
             y: ImageStrides::of(spec.desc(slot::Y)),
-            guide: spec.get(slot::GUIDE).map(ImageStrides::of),
+            guide: spec.get(slot::GUIDE).filter(|_| matches!(self.kind, PoolKind::Max { .. })).map(ImageStrides::of),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_engine_gets_the_input_of_an_average_as_a_guide() -> Result<()> {
+        let (pool, x) = (Pool::average([2, 2]).stride([1, 1]), TensorDesc::new(DType::F16, &[1, 1, 3, 3])?);
+        let backward = pool.backward(&x, pool.forward(&x)?.output())?;
+        assert!(matches!(backward.0.problem(), Problem::Pool(PoolProblem { guide: None, .. })));
+        Ok(())
     }
 }
