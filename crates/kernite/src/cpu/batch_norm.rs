@@ -20,32 +20,51 @@ const DY: usize = 3;
 const Y: usize = 4;
 const PARAMETERS: usize = 5;
 
+/// The most columns whose sums are kept in registers.
+const NARROW: usize = 4;
+/// The rows that are added up without compensation.
+const ROWS: usize = 16;
+
 pub(super) fn propose(isa: Isa, problem: &BatchNormProblem) -> Proposal {
-    dispatch!(isa, problem.x.dtype(), V => plan::<V>(*problem))
+    let is_fused = problem.residual.is_some() || problem.activation.is_some();
+    dispatch!(isa, problem.x.dtype(), V => if is_fused { plan::<V, true>(*problem) } else { plan::<V, false>(*problem) })
 }
 
-fn plan<V: Vector>(problem: BatchNormProblem) -> Proposal {
+fn plan<V: Vector, const FUSED: bool>(problem: BatchNormProblem) -> Proposal {
     let BatchNormProblem { x, out, residual, dy, y, parameters, .. } = problem;
     let [residual, dy, y] = [residual, dy, y].map(|optional| optional.unwrap_or(x));
     let sweep = Sweep::new::<V>([&x, &out, &residual, &dy, &y, &parameters], problem.reduced);
     proposal(split::seconds(2 * x.len()), sweep.workspace::<V, 3>(), move |call| {
         // SAFETY: the call matches the problem, which the sweep was made from.
-        unsafe { sweep.run(call.workspace, &Norm::<V>::new(&problem, &sweep, call)) };
+        unsafe { sweep.run(call.workspace, &Norm::<V, FUSED>::new(&problem, &sweep, call)) };
     })
 }
 
-struct Norm<'a, V: Vector> {
+struct Norm<'a, V: Vector, const FUSED: bool> {
     problem: &'a BatchNormProblem,
     sweep: &'a Sweep<6>,
     call: &'a Call,
     ports: [Port<V>; 5],
-    fused: Fused,
+    fused: Fused<FUSED>,
 }
 
+/// Without `ANY`, loops are compiled with no test for either.
 #[derive(Clone, Copy)]
-struct Fused {
+struct Fused<const ANY: bool> {
     has_residual: bool,
     activation: Option<Activation>,
+}
+
+impl<const ANY: bool> Fused<ANY> {
+    #[inline(always)]
+    fn has_residual(self) -> bool {
+        ANY && self.has_residual
+    }
+
+    #[inline(always)]
+    fn activation(self) -> Option<Activation> {
+        if ANY { self.activation } else { None }
+    }
 }
 
 /// The value before the activation is `(x - mean) * gain + bias`.
@@ -59,12 +78,14 @@ struct Affine<V> {
 
 struct Scratch<V> {
     sums: [[Sum<V>; 2]; COLUMNS],
+    /// The sums of a few rows of a wide tile.
+    recent: [[V; 2]; COLUMNS],
     affines: [Affine<V>; COLUMNS],
     /// What the gradient loses through the statistics: a constant, and a factor on `x - mean`.
     corrections: [[V; 2]; COLUMNS],
 }
 
-impl<'a, V: Vector> Norm<'a, V> {
+impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
     fn new(problem: &'a BatchNormProblem, sweep: &'a Sweep<6>, call: &'a Call) -> Self {
         let (steps, dtype) = (sweep.steps(), problem.x.dtype());
         let input = |tensor: usize, slot: usize| Port::input(call.args[slot], dtype, steps[tensor]);
@@ -73,7 +94,10 @@ impl<'a, V: Vector> Norm<'a, V> {
             if problem.dy.is_some() { output(RESIDUAL, slot::RESIDUAL) } else { input(RESIDUAL, slot::RESIDUAL) };
         let inputs = [slot::X, slot::DY, slot::RESIDUAL].map(|slot| call.args[slot]);
         let out = output(OUT, slot::OUT).streaming(problem.x.len(), &inputs);
-        let ports = [input(X, slot::X), out, residual, input(DY, slot::DY), input(Y, slot::Y)];
+        // An absent operand must not keep the others out of the loop for direct ports.
+        let optional = |desc: Option<_>, port| desc.map_or(Port::plain(std::ptr::null_mut()), |_| port);
+        let (dy, y) = (optional(problem.dy, input(DY, slot::DY)), optional(problem.y, input(Y, slot::Y)));
+        let ports = [input(X, slot::X), out, optional(problem.residual, residual), dy, y];
         Self {
             problem,
             sweep,
@@ -137,13 +161,13 @@ impl<'a, V: Vector> Norm<'a, V> {
 
     /// `x - mean`, and the gradient of the value before the activation.
     #[inline(always)]
-    unsafe fn terms(fused: Fused, affine: &Affine<V>, [x, dy, y]: [Place<'_, V>; 3]) -> (V, V) {
+    unsafe fn terms(fused: Fused<FUSED>, affine: &Affine<V>, [x, dy, y]: [Place<'_, V>; 3]) -> (V, V) {
         // SAFETY: the caller's promise.
         unsafe {
             let (centred, dy) = (x.load() - affine.mean, dy.load());
-            let Some(activation) = fused.activation else { return (centred, dy) };
-            let point = if fused.has_residual { y.load() } else { centred.mul_add(affine.gain, affine.bias) };
-            (centred, gradient(activation, fused.has_residual, point, dy))
+            let Some(activation) = fused.activation() else { return (centred, dy) };
+            let point = if fused.has_residual() { y.load() } else { centred.mul_add(affine.gain, affine.bias) };
+            (centred, gradient(activation, fused.has_residual(), point, dy))
         }
     }
 
@@ -157,20 +181,40 @@ impl<'a, V: Vector> Norm<'a, V> {
         totals: &mut [[V; 3]],
         scratch: &mut Scratch<V>,
     ) {
-        let (Scratch { sums, affines, .. }, [x, out, _, dy, y], fused) = (scratch, &self.ports, self.fused);
-        let has_short_runs = self.sweep.has_short_runs();
+        let (Scratch { sums, recent, affines, .. }, &[x, out, _, dy, y], fused) = (scratch, &self.ports, self.fused);
+        let (has_short_runs, tile) = (self.sweep.has_short_runs(), *tile);
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
             let zero = V::zero();
             sums[..tile.columns].fill([Sum::of(zero); 2]);
-            for line in self.sweep.lines::<V>(tile, points) {
+            // A wide tile goes in the order of memory, since its rows may all fall in one set of the cache.
+            let (by_rows, by_lines) = if tile.columns > NARROW { (points, 0..0) } else { (0..0, points) };
+            for first in by_rows.clone().step_by(ROWS) {
+                recent[..tile.columns].fill([zero; 2]);
+                for Row { start: at, len } in self.sweep.rows(&tile, first..by_rows.end.min(first + ROWS)) {
+                    let mut next = 0;
+                    for_vectors!(V, [x = at[X], dy = at[DY], y = at[Y]], len, |_| {
+                        let column = tile.turn(&mut next);
+                        let (centred, term) = match BACKWARD {
+                            true => Self::terms(fused, &affines[column], [x, dy, y]),
+                            false => (x.load() - affines[column].mean, x.load() - affines[column].mean),
+                        };
+                        recent[column] = [recent[column][0] + term, term.mul_add(centred, recent[column][1])];
+                    });
+                }
+                for (sums, recent) in sums.iter_mut().zip(&recent[..tile.columns]) {
+                    sums[0].add(recent[0]);
+                    sums[1].add(recent[1]);
+                }
+            }
+            for line in self.sweep.lines::<V>(&tile, by_lines) {
                 let (affine, mut plain, mut weighted) = (affines[line.column], zero, zero);
-                line.prefetch(x, X);
+                line.prefetch(&x, X);
                 if has_short_runs {
-                    line.prefetch(out, OUT);
+                    line.prefetch(&out, OUT);
                 }
                 if BACKWARD {
-                    line.prefetch(dy, DY);
+                    line.prefetch(&dy, DY);
                     for_line!(V, [x = X, dy = DY, y = Y], line, {
                         let (centred, term) = Self::terms(fused, &affine, [x, dy, y]);
                         (plain, weighted) = (plain + term, term.mul_add(centred, weighted));
@@ -220,10 +264,10 @@ impl<'a, V: Vector> Norm<'a, V> {
                 for_vectors!(V, [x = start[X], out = start[OUT], residual = start[RESIDUAL]], len, |_| {
                     let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
                     let mut value = (x.load() - mean).mul_add(gain, bias);
-                    if fused.has_residual {
+                    if fused.has_residual() {
                         value = value + residual.load();
                     }
-                    if let Some(activation) = fused.activation {
+                    if let Some(activation) = fused.activation() {
                         value = activate(activation, value);
                     }
                     out.store(value);
@@ -256,7 +300,7 @@ impl<'a, V: Vector> Norm<'a, V> {
                         let (affine, [offset, slope]) = (&affines[column], corrections[column]);
                         let (centred, term) = Self::terms(fused, affine, [x, dy, y]);
                         out.store(affine.gain * if is_frozen { term } else { centred.mul_add(slope, term + offset) });
-                        if fused.has_residual {
+                        if fused.has_residual() {
                             residual.store(term);
                         }
                     }
@@ -268,7 +312,7 @@ impl<'a, V: Vector> Norm<'a, V> {
 
 /// Training's totals are a guess at the mean, and the sums of the differences from it and of their squares. The guess,
 /// which all parts make alike, keeps the variance accurate far from zero.
-impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
+impl<V: Vector, const FUSED: bool> Passes<V, 6, 3> for Norm<'_, V, FUSED> {
     type Scratch = Scratch<V>;
 
     fn scratch(&self) -> Scratch<V> {
@@ -277,6 +321,7 @@ impl<V: Vector> Passes<V, 6, 3> for Norm<'_, V> {
             let affine = Affine { mean: zero, inverse_deviation: zero, gain: zero, bias: zero };
             Scratch {
                 sums: [[Sum::of(zero); 2]; COLUMNS],
+                recent: [[zero; 2]; COLUMNS],
                 affines: [affine; COLUMNS],
                 corrections: [[zero; 2]; COLUMNS],
             }

@@ -17,6 +17,12 @@ use crate::op::nest::{Axes, Axis, Nest};
 /// What the rows of one ring should fit in, when they are of pixels.
 const RING_BYTES: usize = 8 << 10;
 
+/// How far ahead rows of channels are fetched, since the stages take turns at memory.
+const AHEAD_BYTES: usize = 2 << 10;
+
+/// cuDNN's default window, which nearly every network keeps along with its `beta` of 0.75. Loops are compiled for both.
+const USUAL_REACH: [usize; 2] = [2, 2];
+
 // The tensors of the nests.
 const X: usize = 0;
 const DY: usize = 1;
@@ -84,10 +90,17 @@ impl Rows {
         let input = |slot: usize, tensor: usize| Port::<V>::input(call.args[slot], dtype, lanes.strides[tensor]);
         let ports =
             [input(slot::X, X), input(slot::DY, DY), Port::output(call.args[slot::OUT], dtype, lanes.strides[OUT])];
+        let is_usual = self.reach == USUAL_REACH && self.problem.lrn.beta == 0.75;
+        let stages = match (is_usual, self.problem.dy.is_some()) {
+            (true, false) => Self::strip::<V, true, false>,
+            (true, true) => Self::strip::<V, true, true>,
+            (false, false) => Self::strip::<V, false, false>,
+            (false, true) => Self::strip::<V, false, true>,
+        };
         // SAFETY: the caller's promise.
         let strip = |start, width, count| unsafe {
             scratch.cast::<u8>().write_bytes(0, self.scratch_bytes::<V>());
-            self.strip(&ports, start, width, Axis { size: count, ..rows }, scratch.add(self.pitch));
+            stages(self, &ports, start, width, Axis { size: count, ..rows }, scratch.add(self.pitch));
         };
         if self.rows_are_pixels {
             return split::runs(&self.pixels, items).for_each(|(start, count)| strip(start, self.width, count));
@@ -104,9 +117,9 @@ impl Rows {
     }
 
     /// Takes `rows` of `width` lanes through the stages. The rings start as zeros.
-    unsafe fn strip<V: Vector>(
+    unsafe fn strip<V: Vector, const USUAL: bool, const BACKWARD: bool>(
         &self,
-        [x, dy, out]: &[Port<V>; 3],
+        &[x, dy, out]: &[Port<V>; 3],
         start: [usize; 3],
         width: usize,
         rows: Axis<3>,
@@ -114,7 +127,7 @@ impl Rows {
     ) {
         let Self { reach: [below, above], depth, pitch, rows_are_pixels, .. } = *self;
         let Lrn { window, alpha, beta, k } = self.problem.lrn;
-        let (weight, taps, is_backward) = (alpha / window as f64, below + above + 1, self.problem.dy.is_some());
+        let (weight, taps) = (alpha / window as f64, below + above + 1);
         // A lag of one pixel lets stores finish before loads that straddle them.
         let (second_lag, third_lag) = if rows_are_pixels { (1, 2) } else { (above, above + below) };
         let tap_pitch = if rows_are_pixels { 1 } else { pitch };
@@ -124,12 +137,15 @@ impl Rows {
             if rows_are_pixels { ring.wrapping_add(place).wrapping_sub(reach) } else { ring }
         };
         let quarters = [0.5, 0.75, 1.0].iter().position(|&usual| usual == beta).map_or(0, |index| index + 2);
+        let ahead = if rows_are_pixels { [AHEAD_BYTES / size_of::<V::Real>(); 3] } else { rows.strides };
         // Where in its ring each stage's row is.
         let mut places = [0, second_lag, third_lag].map(|lag| (depth - lag) % depth * pitch);
 
         // SAFETY: rows are within the operands, and each ring's rows have room for whole vectors and their windows.
         vectorized!(V, unsafe {
-            for step in 0..rows.size + if is_backward { third_lag } else { second_lag } {
+            let (taps, quarters) = if USUAL { (USUAL_REACH[0] + USUAL_REACH[1] + 1, 3) } else { (taps, quarters) };
+            let (pull_factor, weight, k) = (V::of(-2.0 * beta * weight), V::of(weight), V::of(k));
+            for step in 0..rows.size + if BACKWARD { third_lag } else { second_lag } {
                 for place in &mut places {
                     *place =
                         if *place + pitch >= depth * pitch { *place + pitch - depth * pitch } else { *place + pitch };
@@ -137,6 +153,9 @@ impl Rows {
                 let (row, to) = (split::stepped(start, rows.strides, step), squares.add(places[0]));
                 if step < rows.size {
                     for_vectors!(V, [x = row[X]], width, |lane| {
+                        if rows_are_pixels {
+                            x.prefetch(AHEAD_BYTES / size_of::<V::Real>());
+                        }
                         let x = x.only(x.load());
                         (x * x).store(to.add(lane));
                     });
@@ -151,12 +170,12 @@ impl Rows {
                     for_vectors!(V, [x = row[X], dy = row[DY], out = row[OUT]], width, |lane| {
                         if !rows_are_pixels {
                             x.prefetch((second_lag + 1) * rows.strides[X]);
-                            out.prefetch(rows.strides[OUT]);
                         }
-                        let base = window_sum::<V>(sums.add(lane), taps, tap_pitch).mul_add(V::of(weight), V::of(k));
+                        out.prefetch(ahead[OUT]);
+                        let base = window_sum::<V>(sums.add(lane), taps, tap_pitch).mul_add(weight, k);
                         let (factor, inverse) = powers(base, beta, quarters);
-                        if is_backward {
-                            dy.prefetch(rows.strides[DY]);
+                        if BACKWARD {
+                            dy.prefetch(ahead[DY]);
                             let direct = dy.load() * factor;
                             direct.store(scaled_row.add(lane));
                             x.only(direct * x.load() * inverse).store(pulls_row.add(lane));
@@ -168,11 +187,11 @@ impl Rows {
                     pulls_row.write_bytes(0, pitch);
                 }
 
-                let Some(third) = step.checked_sub(third_lag).filter(|_| is_backward) else { continue };
+                let Some(third) = step.checked_sub(third_lag).filter(|_| BACKWARD) else { continue };
                 let (row, sums) = (split::stepped(start, rows.strides, third), first_tap(pulls, places[2], above));
                 for_vectors!(V, [x = row[X], out = row[OUT]], width, |lane| {
                     let pull = window_sum::<V>(sums.add(lane), taps, tap_pitch) * x.load();
-                    out.store(pull.mul_add(V::of(-2.0 * beta * weight), V::load(scaled.add(places[2] + lane))));
+                    out.store(pull.mul_add(pull_factor, V::load(scaled.add(places[2] + lane))));
                 });
             }
         });

@@ -103,6 +103,15 @@ impl<V: Vector> Port<V> {
         }
     }
 
+    /// Asks for each cache line of `len` neighbours once.
+    #[inline(always)]
+    pub fn prefetch_run(&self, offset: usize, len: usize) {
+        if self.access != Access::Streamed {
+            let start = self.address.pointer::<u8>().wrapping_add(offset * self.dtype.size());
+            (0..(len * self.dtype.size()).div_ceil(64)).for_each(|line| prefetch(start.wrapping_add(64 * line)));
+        }
+    }
+
     /// The lanes past `count` hold anything.
     #[inline(always)]
     pub unsafe fn load(&self, offset: usize, count: usize) -> V {

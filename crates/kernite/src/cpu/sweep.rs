@@ -93,7 +93,7 @@ impl<const N: usize> Line<N> {
     #[inline(always)]
     pub fn prefetch<V: Vector>(self, port: &Port<V>, tensor: usize) {
         if let Some(ahead) = self.ahead {
-            (0..self.len).for_each(|vector| port.prefetch(ahead[tensor] + vector * V::LANES));
+            port.prefetch_run(ahead[tensor], self.len * V::LANES);
         }
     }
 
