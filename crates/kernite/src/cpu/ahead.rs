@@ -73,21 +73,6 @@ impl Ahead {
         self
     }
 
-    /// Part `index` of each region, cut into `parts`.
-    pub fn share(self, parts: usize, index: usize) -> Self {
-        let part = |mut region: Region| {
-            let (count, pitch) = match &mut region.levels {
-                [(1, _), _] => (&mut region.lines, LINE_BYTES),
-                [(count, pitch), (outer, _)] if *count >= *outer => (count, *pitch),
-                [_, (count, pitch)] => (count, *pitch),
-            };
-            let (first, end) = (*count * index / parts, *count * (index + 1) / parts);
-            *count = end - first;
-            Self::of(Region { start: region.start.wrapping_add(first * pitch), ..region })
-        };
-        self.regions[..self.count].iter().fold(Self::NOTHING, |all, &region| all.and(part(region)))
-    }
-
     /// Spreads the fetching evenly over `steps`, with at most `most` lines in each.
     pub fn over(&self, steps: usize, most: usize) -> Fetcher<'_> {
         let regions = &self.regions[..self.count];

@@ -127,4 +127,4 @@ macro_rules! passes {
     )*};
 }
 
-passes!(arbitrary: 120, dense: 40, grouped: 40, wide: 16);
+passes!(arbitrary: 120, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16);

@@ -95,6 +95,17 @@ pub fn dense(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.pick(&[1, 2, 3, 4, 8]), widths, &image, &vec![window; rank])
 }
 
+/// 3-D layers whose slices suit Winograd's method, with anything along the depth.
+pub fn volumes(trial: &mut Trial) -> Layer {
+    let random = &mut trial.random;
+    let mut conv = Conv { groups: random.pick(&[1, 1, 2]), flip: random.chance(0.3), ..Conv::uniform(3, 1, 1) };
+    (conv.stride[0], conv.dilation[0]) = (random.pick(&[1, 1, 2]), random.pick(&[1, 1, 2]));
+    (conv.pad_before[0], conv.pad_after[0]) = (random.size(0..=2), random.size(0..=2));
+    let (widths, window) = ([(); 2].map(|()| random.pick(&[1, 3, 8, 20])), [random.size(1..=3), 3, 3]);
+    let image = [random.size(1..=6), random.size(2..=11), random.size(2..=11)];
+    Layer::new(conv, random.size(1..=5), widths, &image, &window)
+}
+
 /// Depthwise layers and small groups.
 pub fn grouped(trial: &mut Trial) -> Layer {
     let random = usual_layout(trial);
@@ -111,6 +122,16 @@ pub fn grouped(trial: &mut Trial) -> Layer {
         Conv { groups, dilation: vec![dilation; rank], flip: random.chance(0.1), ..Conv::uniform(rank, stride, pad) };
     let image = usual_image(random, rank);
     Layer::new(conv, random.pick(&[1, 2, 3, 5]), widths, &image, &vec![window; rank])
+}
+
+/// Depthwise layers in NCHW, with each axis set by itself.
+pub fn planes(trial: &mut Trial) -> Layer {
+    trial.layout = Layout::Contiguous;
+    let random = &mut trial.random;
+    let [stride, dilation, pad_before, pad_after] = [1..=2, 1..=3, 0..=5, 0..=5].map(|range| random.sizes(2, range));
+    let conv = Conv { stride, dilation, pad_before, pad_after, groups: random.size(1..=9), flip: random.chance(0.3) };
+    let (image, window) = (random.sizes(2, 2..=70), random.sizes(2, 1..=5));
+    Layer::new(conv, random.size(1..=3), [1, 1], &image, &window)
 }
 
 /// Two-dimensional layers at stride 1 with filters up to 32x32, which the Fourier engines take.

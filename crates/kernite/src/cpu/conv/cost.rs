@@ -26,7 +26,10 @@ const FORK: f64 = 6000.0;
 /// and its stride in the tensor.
 pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize, usize)) -> f64 {
     let vectors = lanes.0.div_ceil(registers.lanes) as f64;
-    let elements = lanes.0 as f64 * rows.0 as f64;
+    // A short run with gaps around it still brings a whole cache line, which nothing has fetched ahead.
+    let line = 64 / registers.lane_bytes;
+    let is_scattered = lanes.1 == 1 && lanes.0 < line && rows.1 >= line;
+    let elements = if is_scattered { line } else { lanes.0 } as f64 * rows.0 as f64;
     let shuffling = match (lanes.1, rows.1) {
         (1, _) => vectors * rows.0 as f64,
         (2, _) => 4.0 * vectors * rows.0 as f64,
@@ -40,7 +43,7 @@ pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize
 pub(super) fn transfer_groups(registers: Registers, operand: &Operand, channels: usize, row: (usize, usize)) -> f64 {
     let lanes = (registers.lanes, operand.group);
     let by_pixels = channels as f64 * transfer(registers, lanes, row);
-    by_pixels.min(row.0 as f64 * transfer(registers, lanes, (channels, operand.channel)))
+    by_pixels.min(row.0 as f64 * (CALL / 4.0 + transfer(registers, lanes, (channels, operand.channel))))
 }
 
 /// The workers that `tasks` keep busy.

@@ -11,6 +11,7 @@ mod panels;
 mod partials;
 mod patch;
 mod plain;
+mod planes;
 mod scatter;
 mod stages;
 mod sums;
@@ -78,6 +79,9 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
     let mut offer = |name: String, stages: Stages| engines.push((name, Ok(stages.proposal(setting))));
     if let Some(stage) = depthwise::plan(setting, &forward, problem.pass) {
         offer(if problem.channels == 1 { "depthwise" } else { "small-groups" }.into(), Stages::of(stage));
+    }
+    if let Some(stage) = planes::plan(setting, &forward, problem.pass) {
+        offer("planes".into(), Stages::of(stage));
     }
     if let Some(stage) = (problem.pass == Pass::BackwardData).then(|| scatter::plan(setting, &forward)).flatten() {
         offer("scatter".into(), Stages::of(stage));

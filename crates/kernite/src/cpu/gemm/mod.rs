@@ -5,8 +5,6 @@
 
 mod tile;
 
-use std::array::from_fn;
-
 pub(super) use super::ahead::Ahead;
 use super::simd::{Real, Vector};
 
@@ -76,7 +74,8 @@ impl<T: Real> Product<'_, T> {
         let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES);
         let panels = self.columns.div_ceil(self.panel_width);
-        let sweep = if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth / height).max(1) * height };
+        let sweep =
+            if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth.max(1) / height).max(1) * height };
         let mut fetcher =
             self.ahead.over(rows.div_ceil(height) * panels * depth.div_ceil(tile::STRETCH), 4 * tile::STRETCH);
         let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
@@ -101,49 +100,6 @@ impl<T: Real> Product<'_, T> {
                     }
                 }
             }
-        }
-    }
-}
-
-/// `c = alpha * a * b + beta * c` for plain matrices of sizes `[rows, depth, columns]`, none of them 0.
-///
-/// `a` comes with its row and depth strides, and `b` and `c` with the pitch of their contiguous rows.
-///
-/// # Safety
-/// All three are valid, and the rows of `b` are padded to whole vectors.
-pub(super) unsafe fn multiply<V: Vector>(
-    [rows, depth, columns]: [usize; 3],
-    (a, row_stride, depth_stride): (*const V::Real, usize, usize),
-    (b, b_pitch): (*const V::Real, usize),
-    (c, c_pitch): (*mut V::Real, usize),
-    (alpha, beta): (V::Real, V::Real),
-) {
-    const ROWS: usize = 48;
-    const DEPTH: usize = 128;
-    let (a_rows, c_rows): ([_; ROWS], [_; ROWS]) = (from_fn(|row| row * row_stride), from_fn(|row| row * c_pitch));
-    let a_depth: [_; DEPTH] = from_fn(|k| k * depth_stride);
-    let panel_width = Registers::of::<V>().panel_width(columns);
-    for k in (0..depth).step_by(DEPTH) {
-        for row in (0..rows).step_by(ROWS) {
-            let height = ROWS.min(rows - row);
-            let product = Product {
-                a: a.wrapping_add(row * row_stride + k * depth_stride),
-                a_rows: &a_rows[..height],
-                a_depth: &a_depth[..DEPTH.min(depth - k)],
-                lanewise: false,
-                b: b.wrapping_add(k * b_pitch),
-                b_pitch,
-                panel_width,
-                panel_pitch: panel_width,
-                c: c.wrapping_add(row * c_pitch),
-                c_rows: &c_rows[..height],
-                columns,
-                alpha,
-                beta: if k == 0 { beta } else { V::Real::ONE },
-                ahead: Ahead::NOTHING,
-            };
-            // SAFETY: the block lies within the caller's matrices.
-            unsafe { product.run::<V>() };
         }
     }
 }

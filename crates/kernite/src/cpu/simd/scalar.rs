@@ -19,18 +19,6 @@ pub(in crate::cpu) trait Stored: Element {
     unsafe fn load_first<V: Vector<Real = Self::Wide>>(from: *const Self, count: usize) -> V;
     /// Rounds and stores the first `count` lanes.
     unsafe fn store_first<V: Vector<Real = Self::Wide>>(vector: V, to: *mut Self, count: usize);
-
-    #[inline(always)]
-    unsafe fn load<V: Vector<Real = Self::Wide>>(from: *const Self) -> V {
-        // SAFETY: the caller's promise.
-        unsafe { Self::load_first(from, V::LANES) }
-    }
-
-    #[inline(always)]
-    unsafe fn store<V: Vector<Real = Self::Wide>>(vector: V, to: *mut Self) {
-        // SAFETY: the caller's promise.
-        unsafe { Self::store_first(vector, to, V::LANES) }
-    }
 }
 
 /// A float type that arithmetic is done in.

@@ -5,7 +5,8 @@ mod tile;
 mod tiling;
 mod weights;
 
-use reach::{Combs, Reach};
+use reach::Combs;
+pub(super) use reach::Reach;
 use tile::{Line, Placed, RESULTS, Tile};
 use tiling::{Piece, Tiling};
 use weights::Weights;

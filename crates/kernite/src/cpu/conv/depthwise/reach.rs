@@ -12,7 +12,7 @@ use crate::cpu::conv::correlation::Slide;
 pub(super) const MAX_TAPS: usize = 7;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Reach {
+pub(in crate::cpu::conv) struct Reach {
     /// Of the forward pass.
     pub slide: Slide,
     /// Whether the results are the slide's source.
@@ -84,7 +84,7 @@ impl Reach {
         if self.backward { [sources, targets] } else { [targets, sources] }
     }
 
-    pub fn combs(&self) -> Combs {
+    pub(super) fn combs(&self) -> Combs {
         let ([spacing, pitch], taps) = (self.spacings(), self.slide.taps);
         let period = self.slide.step / self.slide.common_factor();
         let (mut order, mut slots) = (Vec::new(), Vec::new());

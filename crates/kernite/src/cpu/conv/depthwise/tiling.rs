@@ -59,6 +59,8 @@ impl Tiling {
         let results_in_place = is_plain(&flat.target) && !flat.has_epilogue();
         let width = match flat.source.channel {
             1 => (if source_in_place { 2048 } else { 256 }) / registers.lane_bytes,
+            // Wide windows have much to set up for each tile, which several vectors can share.
+            _ if rounds == 1 && taps > IN_PLACE_PRODUCTS => 128 / registers.lane_bytes,
             _ => registers.lanes,
         };
         let channels = Cut::at_most(flat.channels, width, registers.lanes);

@@ -170,7 +170,7 @@ impl Tiles {
 
     fn lines_cost(&self, narrow: [usize; 2], channels: usize) -> f64 {
         let values = self.size[0] * (self.size[1] + narrow[1]);
-        60.0 + (values * channels.div_ceil(self.registers.lanes)) as f64 * (1.5 + 0.25 * narrow[0] as f64)
+        200.0 + (values * channels.div_ceil(self.registers.lanes)) as f64 * (1.5 + 0.25 * narrow[0] as f64)
     }
 
     fn window(&self) -> [usize; 2] {
