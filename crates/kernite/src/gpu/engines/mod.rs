@@ -10,6 +10,8 @@ mod lrn;
 mod map;
 mod pool;
 mod reduce;
+#[cfg(all(test, feature = "cuda"))]
+mod sample_tests;
 mod softmax;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
@@ -67,7 +69,11 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
 
 /// The quickest recipe for a problem that is a step of another engine's. `context.aligned` is about its own operands.
 pub(super) fn best(problem: &Problem, context: Context<'_>) -> Result<Recipe, String> {
-    let recipes = bids(problem, context).into_iter().filter_map(|bid| bid.outcome.ok()?.fitted(context.device, 0).ok());
+    best_of(bids(problem, context), context)
+}
+
+fn best_of(bids: Vec<Bid>, context: Context<'_>) -> Result<Recipe, String> {
+    let recipes = bids.into_iter().filter_map(|bid| bid.outcome.ok()?.fitted(context.device, 0).ok());
     recipes.min_by(|a, b| a.seconds().total_cmp(&b.seconds())).ok_or_else(|| "has a step that no engine takes".into())
 }
 

@@ -1,6 +1,8 @@
 // Batches of 2-D images, which a filter is too: where their pixels are, and how results are stored in `out`.
 
-#define ORIGIN(p, group, image, channel) (p##_start + (group) * p##_g + (image) * p##_n + (channel) * p##_c)
+// Each slice of a volume counts as an image.
+#define ORIGIN(p, group, image, channel) \
+  (p##_start + (group) * p##_g + (image) / p##_slices * p##_n + (image) % p##_slices * p##_d + (channel) * p##_c)
 
 // Tiles are numbered by image, row and column. With dilation, neighbouring tiles interleave.
 // Declares `image`, and the `top` and `left` of the tile in the tensor that has no padding.

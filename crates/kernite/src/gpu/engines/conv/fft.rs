@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::picture::{Picture, Target, kernel};
+use super::picture::{Picture, Target, kernel, require_two_dimensions};
 use super::tiling::{Correlation, Tiles};
 use super::transformed::{self, Domain, Step, Transform, literal, rough_cost};
 use crate::gpu::engines::{Bid, Context, require};
@@ -41,7 +41,7 @@ const WHOLE_BUDGET: usize = 1 << 30;
 const TILED_BUDGET: usize = 256 << 20;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let layer = Correlation::of(problem);
+    let layer = require_two_dimensions(problem).and_then(|()| Correlation::of(problem));
     vec![
         Bid::new("fft", layer.clone().and_then(|layer| whole(&layer, context))).of_family(Algorithm::Fft),
         Bid::new("fft-tiled", layer.and_then(|layer| tiled(&layer, context))).of_family(Algorithm::FftTiled),

@@ -77,7 +77,7 @@ pub(super) fn with_fragments(launch: Launch, output: &Output) -> Launch {
 
 fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> Launch {
     let form = match part.dtype {
-        DType::F64 => "m16n8k8.row.col.f64.f64.f64.f64".into(),
+        DType::F64 => "m16n8k4.row.col.f64.f64.f64.f64".into(),
         DType::F32 => "m16n8k8.row.col.f32.tf32.tf32.f32".into(),
         half => format!("m16n8k16.row.col.f32.{half}.{half}.f32"),
     };
@@ -97,14 +97,12 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     let (warps, sum_registers) = (m * n / (warp[0] * warp[1]), warp[0] * warp[1] / 32 * size.max(4) / 4);
     let threads = 32 * warps;
     let copying = part.copying(16 / size);
-    let most_resident = (65_536
-        / (threads
-            * if sum_registers > 64 {
-                256
-            } else {
-                (sum_registers + (warp[0] + warp[1]) * size.max(4) / 8 + 32).max(96).next_multiple_of(32)
-            }))
-    .max(1);
+    let (fragment_registers, other_registers) = ((warp[0] + warp[1]) / 2, if size == 8 { 48 } else { 32 });
+    let registers = match sum_registers {
+        ..=64 => (sum_registers + fragment_registers + other_registers).max(96).next_multiple_of(32),
+        _ => 256,
+    };
+    let most_resident = (65_536 / (threads * registers)).max(1);
     let stage_bytes = |k: usize| (m + n) * k * size;
     let tables = m * 16 + threads * 48 + 1024;
     let stages =
@@ -121,10 +119,8 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         (depths[0], 1),
         (depths[1], 1),
     ];
-    let (k, resident) = choices
-        .into_iter()
-        .find(|&(k, resident)| stages(k, resident) >= 3)
-        .filter(|_| sum_registers <= if size == 8 { 64 } else { 128 })?;
+    let (k, resident) =
+        choices.into_iter().find(|&(k, resident)| stages(k, resident) >= 3).filter(|_| sum_registers <= 128)?;
     let tile = Tile { m, n, k, threads };
 
     // Where wgmma exists, mma.sync reaches only part of the tensor cores' rate in the narrow types.

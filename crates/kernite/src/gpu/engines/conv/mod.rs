@@ -12,6 +12,7 @@ mod mma;
 mod output;
 mod phase;
 mod picture;
+mod point_products;
 mod portable;
 mod schedule;
 mod shortlist;
@@ -36,12 +37,14 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let problem = &skipping::without_skipped_pixels(problem);
     let mut bids = dense(problem, context);
     bids.extend(skipping::bids(problem, context));
-    bids.extend(stem::bids(problem, context));
+    bids.extend(stem::bids(problem, context, dense));
     bids.extend(small_groups::bids(problem, context));
     bids.push(Bid::new("direct", Ok(direct::recipe(problem, context))));
     bids.extend(depthwise::bids(problem, context));
     let plain = bids.into_iter().map(|bid| bid.of_family(Algorithm::ImplicitGemm));
-    plain.chain(winograd::bids(problem, context)).chain(fft::bids(problem, context)).collect()
+    let folded = stem::bids(problem, context, winograd::bids_in_passes);
+    let folded = folded.into_iter().map(|bid| bid.of_family(Algorithm::WinogradNonFused));
+    plain.chain(winograd::bids(problem, context)).chain(folded).chain(fft::bids(problem, context)).collect()
 }
 
 pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<Bid> {

@@ -1,4 +1,4 @@
-//! The operands of a 2-D convolution as batches of images: see `kernels/picture.h`.
+//! The operands of a convolution as batches of images: see `kernels/picture.h`.
 
 use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
 use crate::gpu::engines::{Context, best, require};
@@ -32,7 +32,9 @@ pub(super) struct Picture {
     pub dtype: DType,
     pub place: Place,
     pub groups: usize,
+    /// With each slice of a volume as one.
     pub images: usize,
+    pub slices: usize,
     /// In each group.
     pub channels: usize,
     pub size: [usize; 2],
@@ -57,7 +59,8 @@ impl Picture {
             dtype,
             place: slot.into(),
             groups,
-            images,
+            images: images * size[0],
+            slices: size[0],
             channels,
             size: pair(size),
             strides,
@@ -69,7 +72,7 @@ impl Picture {
     /// The same pixels with images and channels exchanged.
     pub fn transposed(self) -> Self {
         let strides = ConvStrides { outer: self.strides.channel, channel: self.strides.outer, ..self.strides };
-        Self { images: self.channels, channels: self.images, strides, ..self }
+        Self { images: self.channels * self.slices, channels: self.images / self.slices, strides, ..self }
     }
 
     pub fn mirrored(self) -> Self {
@@ -122,9 +125,9 @@ impl Picture {
 
     /// The widest vector along a row, for runs of `run` columns.
     pub fn column_lanes(&self, run: usize, context: Context<'_>) -> usize {
-        let ConvStrides { outer, group, channel, spatial: [_, row, column] } = self.strides;
+        let ConvStrides { outer, group, channel, spatial: [slice, row, column] } = self.strides;
         let fits = context.aligned && column == 1 && !self.is_mirrored;
-        if fits { dividing(16 / self.dtype.size(), [run, self.size[1], outer, group, channel, row]) } else { 1 }
+        if fits { dividing(16 / self.dtype.size(), [run, self.size[1], outer, group, channel, slice, row]) } else { 1 }
     }
 
     /// Adds the picture as the input `name`.
@@ -133,7 +136,7 @@ impl Picture {
     }
 
     fn shape(&self, name: &str, launch: Launch) -> Launch {
-        let ConvStrides { outer, group, channel, spatial: [_, h, w] } = self.strides;
+        let ConvStrides { outer, group, channel, spatial: [d, h, w] } = self.strides;
         let (sign, last) = (if self.is_mirrored { -1 } else { 1 }, (self.size[0] - 1) * h + (self.size[1] - 1) * w);
         let values = [
             ("start", if self.is_mirrored { last } else { 0 }),
@@ -147,6 +150,10 @@ impl Picture {
         ];
         let launch =
             values.into_iter().fold(launch, |launch, (part, value)| launch.index(format!("{name}_{part}"), value));
+        let launch = match self.slices {
+            1 => launch.define(format!("{name}_slices"), 1).define(format!("{name}_d"), 0),
+            slices => launch.index(format!("{name}_slices"), slices).index(format!("{name}_d"), d),
+        };
         let launch = launch.signed(format!("{name}_h"), sign * h as isize);
         match sign * w as isize {
             stride if stride == 1 || (self.is_pinned && w < 1 << 16) => launch.define(format!("{name}_w"), stride),

@@ -12,13 +12,14 @@ use crate::op::conv::ConvProblem;
 /// A block's rows and columns, and each thread's.
 type Shape = ([usize; 2], [usize; 2]);
 
-const SHAPES: [Shape; 10] = [
+const SHAPES: [Shape; 11] = [
     ([128, 128], [8, 8]),
     ([128, 64], [8, 8]),
     ([64, 128], [8, 8]),
     ([64, 64], [8, 8]),
     ([256, 32], [8, 8]),
     ([128, 32], [8, 4]),
+    ([256, 16], [8, 4]),
     ([64, 64], [4, 4]),
     ([128, 16], [4, 4]),
     ([128, 8], [4, 4]),

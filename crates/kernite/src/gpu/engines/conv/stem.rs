@@ -3,7 +3,6 @@
 //! The stride phases of the image and the filter are folded into channels, which leaves a stride-1 problem with a
 //! smaller window and whole vectors in each pixel.
 
-use super::dense;
 use super::shortlist::wrapped;
 use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
 use crate::gpu::engines::{Bid, Context};
@@ -14,7 +13,11 @@ use crate::op::window::Geometry;
 
 const MAX_FOLDED_CHANNELS: usize = 48;
 
-pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+pub(super) fn bids(
+    problem: &ConvProblem,
+    context: Context<'_>,
+    inner: fn(&ConvProblem, Context<'_>) -> Vec<Bid>,
+) -> Vec<Bid> {
     let (geometry, line) = (&problem.geometry, 16 / problem.dtype.size());
     let channels = geometry.stride.iter().fold(problem.channels, |channels, &stride| channels.saturating_mul(stride));
     let changes_nothing = channels == problem.channels && channels.is_multiple_of(line);
@@ -35,7 +38,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     (folded.x, folded.w) = (image.strides, filter.strides);
 
     let size = problem.dtype.size();
-    wrapped("folded", dense(&folded, context), |product| {
+    wrapped("folded", inner(&folded, context), |product| {
         let mut recipe = Recipe::default();
         let image = recipe.workspace(image_elements * size);
         let filter_bytes = filter_elements * size;

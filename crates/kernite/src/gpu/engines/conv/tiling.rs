@@ -1,6 +1,6 @@
 //! A convolution at stride 1 as overlapping tiles, which Winograd's and Fourier's methods transform.
 
-use super::picture::{Picture, Target, pair, require_two_dimensions};
+use super::picture::{Picture, Target, pair};
 use crate::gpu::engines::require;
 use crate::gpu::launch::Launch;
 use crate::op::conv::{ConvProblem, Pass, slot};
@@ -8,6 +8,7 @@ use crate::op::conv::{ConvProblem, Pass, slot};
 /// Any pass as a correlation of `source` with `other`. The data gradient is one with the filter mirrored.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Correlation {
+    pub problem: ConvProblem,
     pub source: Picture,
     /// The filter, with an image for each channel of the source; or for the filter gradient, the output's gradient.
     pub other: Picture,
@@ -16,12 +17,10 @@ pub(super) struct Correlation {
     pub window: [usize; 2],
     pub dilation: [usize; 2],
     pub pad: [isize; 2],
-    pub tf32: bool,
 }
 
 impl Correlation {
     pub fn of(problem: &ConvProblem) -> Result<Self, String> {
-        require_two_dimensions(problem)?;
         let geometry = &problem.geometry;
         require!(pair(geometry.stride) == [1; 2], "needs stride 1");
         require!(
@@ -38,6 +37,7 @@ impl Correlation {
             Pass::BackwardFilter => (x, y, pad),
         };
         Ok(Self {
+            problem: *problem,
             source,
             other,
             target: Target::of(problem),
@@ -45,7 +45,6 @@ impl Correlation {
             window: pair(geometry.window),
             dilation: pair(geometry.dilation),
             pad,
-            tf32: problem.tf32,
         })
     }
 
@@ -87,7 +86,7 @@ pub(super) struct Tiles {
     first: usize,
     pub count: usize,
     /// In each image.
-    counts: [usize; 2],
+    pub counts: [usize; 2],
     outputs: [usize; 2],
     /// The pixels that are read or written of each.
     pub span: [usize; 2],

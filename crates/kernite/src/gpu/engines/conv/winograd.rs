@@ -1,6 +1,6 @@
 //! Winograd's method: as passes around a batched product, and fused into one kernel.
 
-use super::picture::{Picture, Target, kernel};
+use super::picture::{Picture, Target, kernel, require_two_dimensions};
 use super::schedule::overlapped;
 use super::tiling::{Correlation, Tiles};
 use super::transformed::{self, Domain, Step, Transform, rough_cost};
@@ -19,23 +19,24 @@ const MOST_TAPS: usize = 5;
 const WORKSPACE_BUDGET: usize = 1 << 30;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let layer = Correlation::of(problem).and_then(|layer| {
-        let is_small = layer.window.iter().all(|&taps| taps <= MOST_TAPS) && layer.window != [1; 2];
-        require!(is_small, "needs a filter of 2 to {MOST_TAPS} taps on a side");
-        Ok(layer)
-    });
-    let fused = layer.clone().and_then(|layer| fused(&layer, context));
-    let mut bids = vec![Bid::new("winograd-fused", fused).of_family(Algorithm::Winograd)];
-    let passes = match layer {
-        Ok(layer) => in_passes(&layer, context),
-        Err(reason) => vec![Bid::new("winograd-passes", Err(reason))],
-    };
-    bids.extend(passes.into_iter().map(|bid| bid.of_family(Algorithm::WinogradNonFused)));
-    bids
+    let fused = Bid::new("winograd-fused", layer(problem).and_then(|layer| fused(&layer, context)));
+    let passes = bids_in_passes(problem, context).into_iter().map(|bid| bid.of_family(Algorithm::WinogradNonFused));
+    std::iter::once(fused.of_family(Algorithm::Winograd)).chain(passes).collect()
+}
+
+fn layer(problem: &ConvProblem) -> Result<Correlation, String> {
+    let layer = Correlation::of(problem)?;
+    let is_small = layer.window.iter().all(|&taps| taps <= MOST_TAPS) && layer.window != [1; 2];
+    require!(is_small, "needs a filter of 2 to {MOST_TAPS} taps on a side");
+    Ok(layer)
 }
 
 /// The two likeliest sizes of transform.
-fn in_passes(layer: &Correlation, context: Context<'_>) -> Vec<Bid> {
+pub(super) fn bids_in_passes(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let layer = &match layer(problem) {
+        Ok(layer) => layer,
+        Err(reason) => return vec![Bid::new("winograd-passes", Err(reason))],
+    };
     let sizes = [4, 6, 7, MAX_SIZE].into_iter().filter(|&size| layer.window.iter().all(|&taps| size > taps));
     let mut transforms: Vec<_> =
         sizes.map(|size| Winograd(layer.window.map(|taps| if taps > 1 { size } else { 1 }))).collect();
@@ -139,6 +140,7 @@ impl Transform for Winograd {
 
 fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     const SIDE: usize = 32;
+    require_two_dimensions(&layer.problem)?;
     require!(layer.window == [3; 2], "needs a 3x3 filter");
     let Correlation { source, other, target, is_filter_gradient, .. } = *layer;
     let (device, real, transform) = (context.device, source.dtype.accumulator(), Winograd([4; 2]));

@@ -1,7 +1,8 @@
 // The implicit product on mma.sync, fed by a ring of cp.async copies. A warp keeps WARP_M x WARP_N sums.
 // Tiles lie in shared memory as they do in global memory, with each line's pieces permuted to spread them over the banks.
 
-constexpr int BYTES = sizeof(a_t), MMA_K = BYTES == 2 ? 16 : 8;
+// f64 takes the shallowest product, whose small fragments leave registers for more sums.
+constexpr int BYTES = sizeof(a_t), MMA_K = 32 / BYTES, QUARTERS = BYTES == 8 ? 2 : 4;
 #define TILE_SIZE(X) (X##_EXTENT * TILE_K)
 constexpr int STAGE_SIZE = TILE_SIZE(A) + TILE_SIZE(B);
 
@@ -33,12 +34,12 @@ template <int VECTOR> DEVICE void copy_or_zero(a_t* to, const a_t* from, bool ex
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE), "r"(exists ? SIZE : 0));
 }
 
-// 16 indices by MMA_K depths, as four quarters: one fragment of A, or two of B.
+// 16 indices by MMA_K depths, as four quarters or in f64 two halves: one fragment of A, or two of B.
 template <bool IS_B, class L> DEVICE void load_quarters(Word* words, const a_t* tile, int warp_index, int index, int depth) {
   constexpr bool ALONG_DEPTH = L::IS_ALONG_DEPTH;
   const u32 lane = THREAD_ID % 32;
-  auto index_of = [](u32 quarter) { return 8 * (IS_B ? quarter / 2 : quarter % 2); };
-  auto depth_of = [](u32 quarter) { return MMA_K / 2 * (IS_B ? quarter % 2 : quarter / 2); };
+  auto index_of = [](u32 quarter) { return 8 * (IS_B && QUARTERS == 4 ? quarter / 2 : quarter % 2); };
+  auto depth_of = [](u32 quarter) { return MMA_K / 2 * (IS_B && QUARTERS == 4 ? quarter % 2 : quarter / 2); };
   auto element = [&](u32 i, u32 k, u32 more_i, u32 more_k) { return tile + (ALONG_DEPTH ? L::at(i, k, more_i, more_k) : L::at(k, i, more_k, more_i)); };
   if constexpr (L::HAS_MATRIX_LOADS) {
     const u32 i = warp_index + index_of(lane / 8) + (ALONG_DEPTH ? lane % 8 : 0), k = depth_of(lane / 8) + (ALONG_DEPTH ? 0 : lane % 8);
@@ -48,7 +49,7 @@ template <bool IS_B, class L> DEVICE void load_quarters(Word* words, const a_t* 
     else asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3]) : "r"(line));
     UNROLL for (int i = 0; i < 4; ++i) words[i] = q[i];
   } else {
-    UNROLL for (int i = 0; i < 4; ++i) words[i] = *(const Word*)element(warp_index + lane / 4, lane % 4, index + index_of(i), depth + depth_of(i));
+    UNROLL for (int i = 0; i < QUARTERS; ++i) words[i] = *(const Word*)element(warp_index + lane / 4, lane % 4, index + index_of(i), depth + depth_of(i));
   }
   // The tensor core cuts f32 to TF32. Half a step more, on average, removes the bias at a third of a rounding's cost.
   if constexpr (BYTES == 4) UNROLL for (int i = 0; i < 4; ++i) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
@@ -59,12 +60,12 @@ DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
   asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #elif __CUDA_ARCH__ >= 900
-  asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+  asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
 #else
-  UNROLL for (int i = 0; i < 4; ++i)
+  UNROLL for (int i = 0; i < 2; ++i)
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(c[i % 2 * 2]), "+d"(c[i % 2 * 2 + 1]) : "d"(a[i]), "d"(b[i / 2]));
+        : "+d"(c[2 * i]), "+d"(c[2 * i + 1]) : "d"(a[i]), "d"(b[0]));
 #endif
 }
 
@@ -101,7 +102,7 @@ KERNEL {
   }
 
   real sums[WARP_M / 16][WARP_N / 2] = {};
-  Word left[2][WARP_M / 16][4], right[2][WARP_N / 16][4];
+  Word left[2][WARP_M / 16][QUARTERS], right[2][WARP_N / 16][QUARTERS];
   int stage = 0, free_stage = (STAGES - 1) * STAGE_SIZE;
   auto load_slice = [&](int slice) {
     UNROLL for (int n = 0; n < WARP_N / 16; ++n)
@@ -124,7 +125,7 @@ KERNEL {
       if (slice == 0) COPY_OPERAND(A, a, ring + free_stage)
       if (slice == SLICES / 2 - 1) COPY_OPERAND(B, b, ring + free_stage + TILE_SIZE(A))
       UNROLL for (int m = 0; m < WARP_M / 16; ++m)
-        UNROLL for (int n = 0; n < WARP_N / 8; ++n) multiply_add(sums[m] + 4 * n, left[slice % 2][m], right[slice % 2][n / 2] + n % 2 * 2);
+        UNROLL for (int n = 0; n < WARP_N / 8; ++n) multiply_add(sums[m] + 4 * n, left[slice % 2][m], right[slice % 2][n / 2] + n % 2 * QUARTERS / 2);
     }
   }
   await_copies<0>();

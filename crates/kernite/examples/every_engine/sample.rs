@@ -1,0 +1,91 @@
+//! Small, ragged problems that between them reach every GPU kernel.
+
+use kernite::op::{
+    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Epilogue, Fill, Gather, Lrn, MatMul,
+    Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
+};
+use kernite::{DType, Result, TensorDesc};
+
+pub trait Sample {
+    fn run(&mut self, operation: &impl Operation) -> Result<()>;
+
+    fn for_portable_kernels(&mut self) -> Result<()> {
+        for (dtype, is_packed) in [(DType::F16, true), (DType::F32, false)] {
+            let x = image(dtype, [2, 8, 7, 6], is_packed)?;
+            self.elements(&x, &image(dtype, [2, 8, 7, 6], !is_packed)?)?;
+            self.pools(&x)?;
+            self.folds(&image(dtype, if is_packed { [3, 8, 19, 19] } else { [3, 2, 27, 27] }, is_packed)?)?;
+            self.convolution(&Conv::new().padding([1, 1]), &x, [8, 8, 3, 3])?;
+            self.convolution(&Conv::new().groups(8).stride([2, 2]).padding([1, 1]), &x, [8, 1, 3, 3])?;
+            self.convolution(&Conv::new().groups(8).padding([3, 3]), &x, [8, 1, 7, 7])?;
+        }
+        let stem = Conv::new().stride([2, 2]).padding([2, 2]);
+        self.convolution(&stem, &image(DType::F16, [2, 3, 13, 11], true)?, [8, 3, 5, 5])?;
+        let volume = TensorDesc::new(DType::F32, &[2, 3, 4, 7, 5])?;
+        self.convolution(&Conv::new().padding([1, 1, 1]), &volume, [5, 3, 3, 3, 3])?;
+        let logits = TensorDesc::new(DType::F32, &[5, 10])?;
+        self.run(&CrossEntropy::new(&logits, &TensorDesc::new(DType::I64, &[5])?)?)?;
+        self.run(&Optimizer::adam().step(&logits, &logits)?)
+    }
+
+    fn for_tensor_cores(&mut self) -> Result<()> {
+        let (padded, tf32) = (Conv::new().padding([1, 1]), Conv::new().allow_tf32(true));
+        self.convolution(&padded, &image(DType::BF16, [3, 72, 13, 10], true)?, [40, 72, 3, 3])?;
+        self.convolution(&padded.groups(8), &image(DType::F16, [2, 32, 9, 7], true)?, [32, 4, 3, 3])?;
+        self.convolution(&tf32, &image(DType::F32, [3, 40, 6, 10], false)?, [24, 40, 1, 1])?;
+        self.convolution(&tf32.stride([2, 2]), &image(DType::F32, [2, 12, 9, 8], true)?, [20, 12, 2, 2])?;
+        let matrix = TensorDesc::new(DType::F64, &[3, 37, 21])?;
+        self.run(&MatMul::new(&matrix, &matrix.permute(&[0, 2, 1])?)?)
+    }
+
+    fn elements(&mut self, x: &TensorDesc, other_layout: &TensorDesc) -> Result<()> {
+        let small = TensorDesc::new(x.dtype(), &[1, x.sizes()[1], 1, 1])?;
+        let indices = TensorDesc::new(DType::I32, &x.sizes()[..1])?;
+        self.run(&Fill::new(x, 1.0)?)?;
+        self.run(&Convert::new(x, other_layout)?)?;
+        self.run(&Binary::new(BinaryFn::Add, x, &small, x)?)?;
+        self.run(&Dropout::new(x, 0.5)?)?;
+        self.run(&Gather::new(x, &indices, x)?.with_start()?)?;
+        self.run(&Lrn::new(4).forward(x)?)?;
+        self.run(&Lrn::new(4).backward(x, x)?)
+    }
+
+    fn folds(&mut self, x: &TensorDesc) -> Result<()> {
+        let small = TensorDesc::new(x.dtype(), &[1, x.sizes()[1], 1, 1])?;
+        let norm = BatchNorm::new().residual(x).activation(Activation::relu());
+        self.run(&Reduce::new(Reduction::Sum, x, &small)?)?;
+        self.run(&Reduce::new(Reduction::ArgMaximum, x, &small.with_dtype(DType::I32))?)?;
+        self.run(&norm.training(x)?.with_running_statistics())?;
+        self.run(&norm.inference(x)?)?;
+        self.run(&norm.backward(x, x)?)?;
+        self.run(&Softmax::over([0, 2, 3]).forward(x)?)?;
+        self.run(&Softmax::over([2, 3]).backward(x, x)?)
+    }
+
+    fn pools(&mut self, x: &TensorDesc) -> Result<()> {
+        let overlapping = Pool::max([3, 3]).stride([2, 2]).padding([1, 1]);
+        let indexed = overlapping.with_indices(x)?;
+        self.run(&indexed)?;
+        self.run(&overlapping.unpool(indexed.output(), indexed.indices(), x)?)?;
+        self.run(&overlapping.select(x, indexed.indices())?)?;
+        for pool in [overlapping, Pool::max([2, 2]), Pool::average([3, 3]).stride([1, 1]), Pool::global_average()] {
+            let forward = pool.forward(x)?;
+            self.run(&forward)?;
+            self.run(&pool.backward(x, forward.output())?)?;
+        }
+        Ok(())
+    }
+
+    fn convolution<const N: usize>(&mut self, conv: &Conv, x: &TensorDesc, filter: [usize; N]) -> Result<()> {
+        let w = TensorDesc::new(x.dtype(), &filter)?;
+        let y = *conv.forward(x, &w)?.output();
+        let epilogue = Epilogue::new().bias(&TensorDesc::new(x.dtype(), &filter[..1])?).residual(&y);
+        self.run(&conv.fused(x, &w, &epilogue)?)?;
+        self.run(&conv.backward_data(&y, &w, x)?)?;
+        self.run(&conv.backward_filter(x, &y, &w)?)
+    }
+}
+
+fn image(dtype: DType, sizes: [usize; 4], is_channels_last: bool) -> Result<TensorDesc> {
+    TensorDesc::new(dtype, &sizes).map(|desc| if is_channels_last { desc.channels_last() } else { desc })
+}
