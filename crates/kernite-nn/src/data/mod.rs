@@ -60,6 +60,21 @@ impl Examples {
         Ok(Self { labels: Some(labels.into()), ..self })
     }
 
+    /// A random order in which each class is spread evenly, so that no batch pulls the model towards a few.
+    pub(crate) fn shuffled(&self, random: &mut Random) -> Vec<usize> {
+        let mut order: Vec<_> = (0..self.len()).collect();
+        random.shuffle(&mut order);
+        let Some(labels) = &self.labels else { return order };
+        order.sort_by_key(|&example| labels[example]);
+        let mut placed = Vec::with_capacity(order.len());
+        for class in order.chunk_by(|&a, &b| labels[a] == labels[b]) {
+            let place = |(rank, &example)| ((rank as f64 + random.between(0.0, 1.0)) / class.len() as f64, example);
+            placed.extend(class.iter().enumerate().map(place));
+        }
+        placed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        placed.into_iter().map(|(_, example)| example).collect()
+    }
+
     /// Gives each example an output to aim for, in row-major order, for [`Loss::SquaredError`].
     #[must_use]
     pub fn with_targets(self, targets: Vec<f32>) -> Self {
@@ -247,5 +262,24 @@ impl Dataset {
         let mut hash = Xxh3::new();
         [&self.train, &self.test].into_iter().for_each(|examples| examples.hash(&mut hash));
         format!("{:016x}", hash.digest())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shuffle_has_each_example_once_and_spreads_each_class_evenly() -> Result<()> {
+        let labels = Vec::from_iter((0..400).map(|example| usize::from(example >= 300)));
+        let examples = Examples::from_values([1, 1, 1], &[0.0; 400])?.with_labels(&labels)?;
+        let [mut order, other] = [0, 1].map(|seed| examples.shuffled(&mut Random::new(seed, "order")));
+        assert_ne!(order, other);
+        for batch in order.chunks(40) {
+            assert_eq!(batch.iter().filter(|&&example| labels[example] == 1).count(), 10);
+        }
+        order.sort_unstable();
+        assert!(order.into_iter().eq(0..400));
+        Ok(())
     }
 }

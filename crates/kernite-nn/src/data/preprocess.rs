@@ -147,7 +147,8 @@ mod tests {
     #[test]
     fn shrinking_averages_fine_stripes() {
         let picture = Picture { shape: [1, 64, 64], pixels: [0, 200].repeat(64 * 32) };
-        assert!(Preprocess::new().fit(&picture, [3, 4, 4], None).iter().all(|value| value.abs_diff(100) <= 1));
+        // The picture's edges cut the outer windows short. PyTorch's anti-aliased scaling gives the same values.
+        assert_eq!(Preprocess::new().fit(&picture, [1, 4, 4], None), [98, 100, 100, 102].repeat(4));
     }
 
     #[test]

@@ -96,8 +96,7 @@ impl Feed {
 
     /// Shuffles, and makes `batch` the next.
     pub fn begin(&mut self, epoch: usize, batch: usize) -> Result<()> {
-        let mut order: Vec<_> = (0..self.examples.len()).collect();
-        Random::new(self.settings.seed, "order").fork(epoch).shuffle(&mut order);
+        let order = self.examples.shuffled(&mut Random::new(self.settings.seed, "order").fork(epoch));
         let batches = (batch..self.batches()).map(|batch| &order[self.share(batch)]).filter(|batch| !batch.is_empty());
         self.order.store(&batches.clone().flatten().map(|&index| index as i32).collect::<Vec<_>>())?;
         self.counters.store(&[0])?;
