@@ -48,6 +48,7 @@ class Job:
     inputs: list[torch.Tensor]  # what must be read; drawn afresh for the check, unless a saved result depends on it
     flops: float = 0
     reference: Callable[[], torch.Tensor] | None = None  # where `in_torch` is no good for the check
+    exact: Callable[[], torch.Tensor] | None = None  # the result in f64, to settle a disagreement
     algorithm: str | None = None  # the family that the last `bind` chose
 
 
@@ -99,13 +100,14 @@ class Workload:
                 scratch = torch.empty(op.workspace(algo), dtype=torch.uint8, device=self.device)
                 return lambda: op.run(algo, pointer(scratch), scratch.nbytes)
 
-            def in_torch() -> torch.Tensor:
+            def in_torch(x: torch.Tensor = x, w: torch.Tensor = w, y: torch.Tensor = y) -> torch.Tensor:
                 if kind == "fwd":
                     return torch.convolution(x, w, None, *geometry)
                 mask = [kind == "dgrad", kind == "wgrad", False]
                 return torch.ops.aten.convolution_backward(y, x, w, None, *geometry, mask)[mask.index(True)]
 
             job = Job(f"{name} {kind}", bind, in_torch, torch.empty_like(like), inputs, 2 * y.numel() * w[0].numel())
+            job.exact = lambda: in_torch(x.double(), w.double(), y.double())
             return job
 
         read = x[..., ::stride, ::stride] if window == 1 else x

@@ -50,10 +50,15 @@ def ceilings(work: Workload) -> tuple[float, float]:
     return flops, 2 * source.nbytes / copy
 
 
-def race(work: Workload, job: Job, ours: Library, vendor: Library | None, choice: Choice) -> tuple[float, float]:
-    """Our time and the peer's. Our result is checked on inputs drawn after the timing."""
+def distance(got: torch.Tensor, right: torch.Tensor) -> float:
+    return float((got.double() - right.double()).norm() / right.double().norm())
+
+
+def race(work: Workload, job: Job, ours: Library, vendor: Library | None, choice: Choice) -> tuple[float, float, float]:
+    """Our time, our time without Find, and the peer's. Our result is checked on inputs drawn after the timing."""
+    guess = [job.bind(ours, Choice(False, choice.family))] if choice.find and job.flops else []
     call, algorithm = job.bind(ours, choice), job.algorithm
-    mine, peer = contest(work.device, call, job.in_torch)
+    mine, peer, *guessed = contest(work.device, call, job.in_torch, *guess)
     if vendor:
         with contextlib.suppress(Status):
             peer = min(peer, seconds(work.device, job.bind(vendor, Choice(find=True))))
@@ -64,11 +69,15 @@ def race(work: Workload, job: Job, ours: Library, vendor: Library | None, choice
     job.out.fill_(math.nan)
     job.algorithm = algorithm
     call()
-    right = (job.reference or job.in_torch)().double()
-    error = float((job.out.double() - right).norm() / right.norm())
+    theirs = (job.reference or job.in_torch)()
+    error = distance(job.out, theirs)
+    if job.exact and not error < TOLERANCE[work.precision]:  # some of cuDNN's algorithms are the less accurate side
+        right = job.exact()
+        error = distance(job.out, right)
+        print(f"  {job.name:42} beside f64, our error is {error:.2g} and the peer's {distance(theirs, right):.2g}")
     if not error < TOLERANCE[work.precision]:
         raise ArithmeticError(f"relative error {error:.2g}")
-    return mine, peer
+    return mine, guessed[0] if guessed else mine, peer
 
 
 def connect(path: str, device: str) -> Library:
@@ -126,7 +135,7 @@ def main() -> int:
         print(f"{config}: {flops_per_s / 1e9:,.0f} GFLOP/s, {bytes_per_s / 1e9:,.0f} GB/s")
         for job in (job for job in work.jobs(args.layers, args.only) if job.flops or not args.algorithm):
             try:
-                mine, peer = race(work, job, ours, vendor, Choice(args.find, args.algorithm))
+                mine, guessed, peer = race(work, job, ours, vendor, Choice(args.find, args.algorithm))
             except Declined:
                 continue
             except (Status, ArithmeticError) as fault:
@@ -134,12 +143,13 @@ def main() -> int:
                 failed.append(f"{config} {job.name}")
                 continue
             floor = max(job.flops / flops_per_s, sum(t.nbytes for t in [job.out, *job.inputs]) / bytes_per_s)
-            rows.append(row := Row(config, job.name, job.algorithm, mine, peer, floor))
+            rows.append(row := Row(config, job.name, job.algorithm, mine, guessed, peer, floor))
             times = f"{mine * 1e6:9.1f} us  peer {peer * 1e6:9.1f} us"
             ratios = f"speed {row.speed:5.2f}  limit {row.limit:4.0%}"
             print(f"  {job.name:42} {times}  {ratios}  {job.algorithm or ''}".rstrip(), flush=True)
     for mean in results.summarise(rows):
-        print(f"{mean.config} {mean.family}: speed {mean.speed:.2f} worst {mean.worst:.2f} limit {mean.limit:.0%}")
+        figures = f"speed {mean.speed:.2f} worst {mean.worst:.2f} limit {mean.limit:.0%}"
+        print(f"{mean.config} {mean.family}: {figures}" + f", without --find {mean.default_speed:.2f}" * args.find)
     print(f"{len(rows)} timed, {len(failed)} failed")
     if args.json:
         results.save(args.json, machine, shlex.join(sys.argv), rows, failed)

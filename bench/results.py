@@ -17,6 +17,7 @@ class Row:
     name: str
     algorithm: str | None
     seconds: float
+    default_seconds: float  # without Find
     peer_seconds: float
     roofline_seconds: float
 
@@ -38,6 +39,7 @@ class Summary:
     speed: float
     worst: float
     limit: float
+    default_speed: float
 
 
 def summarise(rows: list[Row]) -> list[Summary]:
@@ -45,7 +47,13 @@ def summarise(rows: list[Row]) -> list[Summary]:
     for row in rows:
         groups[row.config, row.name.split("/")[0]].append(row)
     return [
-        Summary(*key, mean(r.speed for r in group), min(r.speed for r in group), mean(r.limit for r in group))
+        Summary(
+            *key,
+            speed=mean(r.speed for r in group),
+            worst=min(r.speed for r in group),
+            limit=mean(r.limit for r in group),
+            default_speed=mean(r.peer_seconds / r.default_seconds for r in group),
+        )
         for key, group in groups.items()
     ]
 
