@@ -17,6 +17,10 @@
 //! # Ok::<(), kernite::Error>(())
 //! ```
 
+// A test shares a file with an example, which names the crate.
+#[cfg(test)]
+extern crate self as kernite;
+
 mod backend;
 mod cache;
 mod cpu;
@@ -46,3 +50,8 @@ pub use plan::{Algorithm, Candidate, Launch, PackedFilter, Plan, PlanOptions};
 pub use stream::{Recording, Stream};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/guide.md")]
+struct ExamplesInTheManual;

@@ -3,12 +3,14 @@
 
 mod array;
 mod fenced;
+mod fuzz;
 mod property;
 mod random;
 pub mod reference;
 mod trial;
 
 pub use array::{Array, indices, rounded};
+pub use fuzz::fuzz;
 pub use property::{check, devices};
 pub use random::Random;
 pub use trial::{Accuracy, Layout, Operand, Trial, Views};

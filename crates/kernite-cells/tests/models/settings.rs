@@ -23,14 +23,33 @@ fn a_file_changes_only_what_it_names() -> Result {
     Ok(())
 }
 
+fn defaults_in_the_manual() -> &'static str {
+    let manual = include_str!("../../../../docs/simulator.md");
+    manual.split("```toml").nth(1).unwrap().split("```").next().unwrap()
+}
+
 #[test]
 fn the_manual_shows_the_defaults() -> Result {
-    let manual = include_str!("../../../../docs/simulator.md");
-    assert_eq!(
-        manual.split("```toml").nth(1).unwrap().split("```").next().unwrap().parse::<Config>()?,
-        Config::default()
-    );
+    assert_eq!(defaults_in_the_manual().parse::<Config>()?, Config::default());
     Ok(())
+}
+
+#[test]
+fn fuzz_settings() {
+    let cpu = Device::open("cpu").unwrap();
+    let small = defaults_in_the_manual().replace("2500", "150").replace("4000", "150").replace("# ", "");
+    let small = small.replace("reach = 0.15", "reach = 0.4");
+    testkit::fuzz("simulator settings", 1000, |random| {
+        let Ok(config) = random.damaged_text(&small).parse::<Config>() else { return false };
+        let receptors = config.field.receptors.iter().filter_map(|cluster| cluster.count);
+        // Sizes that are valid and merely slow have nothing to show.
+        let is_slow = |count| (1000..1 << 30).contains(&count);
+        if receptors.chain([config.field.cells, config.cuba.cells]).any(is_slow) {
+            return true;
+        }
+        let run = Run::new(&cpu, random.pick(&[Model::Field, Model::Cuba]), &config, 5, 0);
+        run.map(|mut run| assert_eq!(run.advance(9).unwrap(), 5)).is_ok()
+    });
 }
 
 #[test]

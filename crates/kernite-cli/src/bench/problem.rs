@@ -188,20 +188,10 @@ mod tests {
     }
 
     #[test]
-    fn damaged_text_is_refused_or_reads_back_the_same() {
-        let pieces =
-            ["", " ", ",", "=", "x", "0", "1", "7", "-", "é", "\0", "2147483647", "99999999999999999999", "k="];
-        let (mut random, mut accepted) = (testkit::Random::new(1), 0);
-        for _ in 0..20_000 {
-            let mut text: Vec<String> = FULL.chars().map(String::from).collect();
-            for _ in 0..random.size(1..=3) {
-                text[random.size(0..=FULL.len() - 1)] = random.pick(&pieces).into();
-            }
-            if let Ok(problem) = text.concat().parse::<Problem>() {
-                assert_eq!(problem.to_string().parse(), Ok(problem));
-                accepted += 1;
-            }
-        }
-        assert!(accepted > 100);
+    fn fuzz_problem_strings() {
+        testkit::fuzz("problem strings", 20_000, |random| {
+            let read = random.damaged_text(FULL).parse::<Problem>();
+            read.map(|problem| assert_eq!(problem.to_string().parse(), Ok(problem))).is_ok()
+        });
     }
 }

@@ -7,6 +7,7 @@ mod client;
 mod batch_norm;
 mod conv;
 mod descriptors;
+mod fuzz;
 mod layers;
 mod library;
 mod load;

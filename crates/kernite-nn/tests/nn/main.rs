@@ -3,6 +3,7 @@
 mod data;
 mod gradients;
 mod models;
+mod stored;
 mod training;
 
 use kernite::{Device, DeviceKind};

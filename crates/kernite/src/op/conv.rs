@@ -1,6 +1,6 @@
 //! Convolution in one to three dimensions.
 
-use super::spec::{Parameters, Role, Spec, is_float, operation, same_shape, same_sizes, same_type};
+use super::spec::{Operand, Parameters, Role, Spec, is_float, operation, same_shape, same_sizes, same_type};
 use super::window::{Geometry, ImageStrides, PerAxis, image_sizes, setting, spatial_rank, three};
 use super::{Activation, Problem};
 use crate::error::{Result, ensure, error};
@@ -14,6 +14,9 @@ pub(crate) mod slot {
     pub const BIAS: usize = 3;
     pub const RESIDUAL: usize = 4;
 }
+
+/// Engines keep a table with an entry for each tap.
+const MAX_TAPS: usize = 1 << 20;
 
 /// The settings of a convolution. Its filter is `[output channels, input channels / groups, window..]`.
 ///
@@ -110,7 +113,7 @@ impl Conv {
             same_shape("residual", residual, &y)?;
             spec = spec.operand(slot::RESIDUAL, "residual", residual, Role::ScalableInput);
         }
-        Ok(ConvFused(spec))
+        spec.checked().map(ConvFused)
     }
 
     /// The gradient `dx` of the input, from the gradient `dy` of the output.
@@ -153,7 +156,7 @@ impl Conv {
         // One input channel says nothing of the layout, so the filter decides.
         let y = if x.sizes()[1] == 1 && w.has_channels_innermost() { y.channels_last() } else { y };
         let spec = Spec::new("conv forward", Resolved { activation, ..parameters });
-        Ok(spec.input(slot::X, "x", x).input(slot::W, "w", w).output(slot::Y, "y", &y))
+        spec.input(slot::X, "x", x).input(slot::W, "w", w).output(slot::Y, "y", &y).checked()
     }
 
     fn backward_spec(&self, name: &'static str, pass: Pass, x: Named, w: Named, dy: &TensorDesc) -> Result<Spec> {
@@ -176,6 +179,8 @@ impl Conv {
             dilation: setting("dilation", &self.dilation, rank, 1)?,
             pad: setting("padding", &self.pad_before, rank, 0)?,
         };
+        let taps = geometry.taps();
+        ensure!(taps <= MAX_TAPS, "{name} has a window of {taps} taps; the limit is {MAX_TAPS}");
         Ok((geometry, setting("padding", &self.pad_after, rank, 0)?))
     }
 
@@ -349,6 +354,20 @@ impl ConvProblem {
 }
 
 impl Parameters for Resolved {
+    /// Engines work out offsets into the padding and between windows, which must fit as those of real elements do.
+    fn check_layouts(&self, spec: &Spec) -> Result<()> {
+        for (_, Operand { name, desc, .. }) in spec.present().filter(|&(slot, _)| slot != slot::BIAS) {
+            let reach = std::array::from_fn(|axis| self.geometry.reach(axis));
+            let sizes = image_sizes(desc.sizes()[0], desc.sizes()[1], reach, desc.rank() - 2);
+            ensure!(
+                TensorDesc::strided(desc.dtype(), &sizes, desc.strides()).is_ok(),
+                "the padding, stride and dilation reach across {:?} positions, which is too far for {name}, {desc}",
+                &sizes[2..]
+            );
+        }
+        Ok(())
+    }
+
     fn problem(&self, spec: &Spec) -> Problem {
         let Self { pass, geometry, groups, flip, tf32, activation } = *self;
         let (x, w) = (spec.desc(slot::X), spec.desc(slot::W));

@@ -40,6 +40,12 @@ impl Geometry {
     pub fn extent(&self, axis: usize) -> usize {
         (self.window[axis] - 1) * self.dilation[axis] + 1
     }
+
+    /// The most positions that the padded input, or one step of the window or of a tap, covers.
+    pub fn reach(&self, axis: usize) -> usize {
+        let windows = (self.output[axis] - 1) * self.stride[axis] + self.extent(axis);
+        windows.max(self.input[axis] + self.pad[axis]).max(self.stride[axis]).max(self.dilation[axis])
+    }
 }
 
 /// The strides of an image, with three spatial axes. An axis of size 1 has stride 0.

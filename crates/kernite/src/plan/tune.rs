@@ -26,6 +26,22 @@ struct Record {
     engine: String,
 }
 
+impl Record {
+    fn key(device: &str, problem: &str) -> String {
+        format!("{device}\n{problem}")
+    }
+
+    fn load(cache: &Cache, device: &str, problem: &str) -> Option<Self> {
+        serde_json::from_slice(&cache.load(&Self::key(device, problem))?).ok()
+    }
+
+    fn store(&self, cache: &Cache) {
+        if let Ok(bytes) = serde_json::to_vec(self) {
+            cache.store(&Self::key(&self.device, &self.problem), &bytes);
+        }
+    }
+}
+
 /// The cost model's choice, or with tuning on, the measured one.
 pub(super) fn choose(device: &Device, spec: &Spec, options: &PlanOptions) -> Result<Choice> {
     let mut choices = choose::willing(device, spec, options, true)?;
@@ -34,8 +50,8 @@ pub(super) fn choose(device: &Device, spec: &Spec, options: &PlanOptions) -> Res
     }
     let identity = format!("{} {}", device.model(), device.capabilities().join(" "));
     let problem = format!("{spec}; {options:?}");
-    let (cache, key) = (Cache::open(&format!("tuning-v{FORMAT_VERSION}")), format!("{identity}\n{problem}"));
-    let remembered = cache.load(&key).and_then(|bytes| serde_json::from_slice::<Record>(&bytes).ok());
+    let cache = Cache::open(&format!("tuning-v{FORMAT_VERSION}"));
+    let remembered = Record::load(&cache, &identity, &problem);
     if let Some(index) = remembered.and_then(|record| choices.iter().position(|choice| choice.engine == record.engine))
     {
         return Ok(choices.swap_remove(index));
@@ -52,10 +68,7 @@ pub(super) fn choose(device: &Device, spec: &Spec, options: &PlanOptions) -> Res
         }
     }
     let winner = choices.swap_remove(best.1);
-    let record = Record { version: FORMAT_VERSION, device: identity, problem, engine: winner.engine.clone() };
-    if let Ok(bytes) = serde_json::to_vec(&record) {
-        cache.store(&key, &bytes);
-    }
+    Record { version: FORMAT_VERSION, device: identity, problem, engine: winner.engine.clone() }.store(&cache);
     Ok(winner)
 }
 
@@ -116,5 +129,17 @@ impl<'a> Bench<'a> {
             }
         }
         Ok(best)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_file_of_version_1_is_read() {
+        let cache = Cache::at(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/tuning-v1").as_ref());
+        let record = Record::load(&cache, "A processor AVX2 2 threads", "conv forward; x f32[2, 16, 12, 12]").unwrap();
+        assert_eq!((record.version, &*record.engine), (1, "direct-packed"));
     }
 }

@@ -1,5 +1,5 @@
 use kernite::{DType, Device, Matrix, Order, Result, Tensor, TensorDesc};
-use testkit::{Random, devices};
+use testkit::{devices, fuzz};
 
 use crate::assert_refused;
 
@@ -90,12 +90,35 @@ fn damaged_npy_files_are_refused() -> Result<()> {
     assert_refused(read("'|O'", "(2, 3)", 24), "type is \"|O\"");
     assert_refused(read("[('a', '<f4')]", "(2, 3)", 24), "type is");
 
-    let (whole, mut random) = (Matrix::from_slice(&cpu, 2, 3, &BY_ROWS)?.to_npy(Order::RowMajor)?, Random::new(1));
+    let whole = Matrix::from_slice(&cpu, 2, 3, &BY_ROWS)?.to_npy(Order::RowMajor)?;
     assert!((0..whole.len()).all(|len| Matrix::from_npy(&cpu, &whole[..len]).is_err()));
-    for _ in 0..5_000 {
-        let mut damaged = whole.clone();
-        damaged[random.size(0..=127)] = random.bits() as u8;
-        assert!(Matrix::from_npy(&cpu, &damaged).ok().is_none_or(|matrix| matrix.desc().sizes() == [2, 3]));
-    }
     Ok(())
+}
+
+#[test]
+fn fuzz_matrix_bytes() {
+    let (cpu, whole) = (Device::open("cpu").unwrap(), counted(2, 3, &BY_COLUMNS));
+    fuzz("matrix bytes", 20_000, |random| {
+        let (bytes, order) = (random.damaged(&whole), random.pick(&[Order::ColumnMajor, Order::RowMajor]));
+        let read = Matrix::from_bytes_in(&cpu, &bytes, order);
+        read.map(|matrix| assert_eq!(matrix.to_bytes_in(order).unwrap(), bytes)).is_ok()
+    });
+}
+
+#[test]
+fn fuzz_npy() {
+    let cpu = Device::open("cpu").unwrap();
+    let files = [
+        npy("{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }   \n", &[7; 24]),
+        npy("{'descr': '>i8', 'fortran_order': True, 'shape': (1, 3, 2), }\n", &[7; 48]),
+        npy("{'descr': '|u1', 'fortran_order': True, 'shape': (0, 5, 2), }   \n", &[]),
+    ];
+    fuzz("npy", 20_000, |random| {
+        let whole = random.pick(&files);
+        let bytes = random.damaged(&whole);
+        let Ok(tensor) = Tensor::from_npy(&cpu, &bytes) else { return false };
+        let again = Tensor::from_npy(&cpu, &tensor.view().to_npy().unwrap()).unwrap();
+        assert!(again.desc().sizes() == tensor.desc().sizes() && tensor.desc().span_bytes() < bytes.len());
+        true
+    });
 }

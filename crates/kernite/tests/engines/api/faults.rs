@@ -98,6 +98,15 @@ fn an_oversized_filter_and_stride_0_are_errors() {
 }
 
 #[test]
+fn a_window_or_a_reach_past_the_limits_is_an_error() -> Result<()> {
+    let long = floats(&[1, 1, (1 << 20) + 1]);
+    invalid(Conv::new().forward(&long, &long), "1048577 taps; the limit is 1048576");
+    let (sparse, w) = (TensorDesc::strided(DType::F32, &[1, 1, 2], &[0, 0, 1 << 40])?, floats(&[1, 1, 1]));
+    invalid(Conv::new().stride([1 << 30]).forward(&sparse, &w), "reach across [1073741824] positions");
+    Ok(())
+}
+
+#[test]
 fn a_stride_may_leave_a_remainder_on_one_axis_only() {
     for pad in [0, 1] {
         let layer = crate::layers::Layer {

@@ -3,6 +3,7 @@
 mod allocation;
 mod descriptors;
 mod faults;
+mod fuzz;
 mod plans;
 mod refusals;
 mod streams;
