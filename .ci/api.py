@@ -1,0 +1,70 @@
+#!/usr/bin/env python3
+"""Compares the public Rust items with the listings in api/, or with --write replaces those.
+
+It reads rustdoc's pages, since its JSON needs a nightly compiler. A broken link in the documentation fails too.
+"""
+
+from __future__ import annotations
+
+import difflib
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+CRATES = ["kernite", "kernite-cells", "kernite-nn"]
+AUTO_TRAITS = re.compile(r" !?(Send|Sync) for ")
+
+
+def plain(markup: str) -> str:
+    markup = re.sub(r"<summary.*?</summary>", "", markup, flags=re.S).replace("<div", " <div")
+    text = " ".join(html.unescape(re.sub(r"<[^>]*>", "", markup)).replace("ⓘ", "").split())
+    return re.sub(r",$|,(?= })|, (?=\))|(?<=\() ", "", text)
+
+
+def members(page: str) -> Iterator[str]:
+    """An item's declaration, its methods and the traits that it implements."""
+    yield from map(plain, re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.S))
+    for name, section in re.findall(r'<h2 id="([\w-]+)" class="section-header">(.*?)(?=<h2 id=|\Z)', page, re.S):
+        owner = ""
+        for level, markup in re.findall(r'<h([34]) class="code-header">(.*?)</h\1>', section, re.S):
+            text = plain(markup)
+            owner = text if level == "3" else owner
+            if name == "implementations" and level == "4":
+                yield f"{owner}: {text}"
+            elif level == "3" and "StructuralPartialEq" not in text:
+                is_auto = name == "synthetic-implementations" and AUTO_TRAITS.search(text)
+                yield from [text] if name == "trait-implementations" or is_auto else []
+
+
+def listing(folder: Path) -> list[str]:
+    lines = []
+    for name in sorted(re.findall(r'<li><a href="([^"#]+\.html)"', (folder / "all.html").read_text())):
+        lines.append("::".join([folder.name, *re.sub(r"\w+\.(\w+)\.html", r"\1", name).split("/")]) + "\n")
+        declaration, *others = members((folder / name).read_text())
+        lines += [f"  {line}\n" for line in [declaration, *sorted(others)]]
+    return lines
+
+
+def main() -> int:
+    command = ["cargo", "doc", "--workspace", "--all-features", "--no-deps"]
+    subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"RUSTDOCFLAGS": "-D warnings"})
+    metadata = json.loads(subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT))
+    changes: list[str] = []
+    for crate in CRATES:
+        file, lines = ROOT / f"api/{crate}.txt", listing(Path(metadata["target_directory"], "doc", crate.replace("-", "_")))
+        if "--write" in sys.argv:
+            file.write_text("".join(lines))
+        changes += difflib.unified_diff(file.read_text().splitlines(keepends=True), lines, file.name, "now")
+    if changes:
+        print(*changes, "The public API has changed. If that is meant, run .ci/api.py --write.", sep="")
+    return bool(changes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
