@@ -21,6 +21,7 @@ pub trait Sample {
         }
         let stem = Conv::new().stride([2, 2]).padding([2, 2]);
         self.convolution(&stem, &image(DType::F16, [2, 3, 13, 11], true)?, [8, 3, 5, 5])?;
+        self.convolution(&Conv::new().padding([2, 2]), &image(DType::F32, [3, 3, 13, 11], false)?, [5, 3, 5, 5])?;
         let volume = TensorDesc::new(DType::F32, &[2, 3, 4, 7, 5])?;
         self.convolution(&Conv::new().padding([1, 1, 1]), &volume, [5, 3, 3, 3, 3])?;
         let logits = TensorDesc::new(DType::F32, &[5, 10])?;

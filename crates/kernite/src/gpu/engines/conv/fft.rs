@@ -11,7 +11,9 @@ use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
 use crate::{Algorithm, DType};
 
-const FFT: &str = include_str!("../../kernels/portable/fft.cl");
+const HEADER: &str = include_str!("../../kernels/fft.h");
+const PASS: &str = include_str!("../../kernels/portable/fft.cl");
+const PLANES: &str = include_str!("../../kernels/portable/fft_planes.cl");
 
 /// Each length as the two transforms that threads do in registers, the longer second.
 const LENGTHS: [(usize, usize); 17] = [
@@ -37,6 +39,10 @@ const LENGTHS: [(usize, usize); 17] = [
 const LONGEST_TILE: usize = 64;
 const MOST_TAPS: usize = 32;
 
+/// The longest transform that a thread does alone in f32, and the planes that a block then holds.
+const LONGEST_IN_REGISTERS: usize = 32;
+const PLANES_HELD: usize = 8;
+
 const WHOLE_BUDGET: usize = 1 << 30;
 const TILED_BUDGET: usize = 256 << 20;
 
@@ -56,7 +62,12 @@ fn lengths(real: DType, context: Context<'_>) -> impl Iterator<Item = Length> + 
         };
         let lines = [32, 16, 8, 4, 2, 1].into_iter().find(fits)?;
         let is_common = (first * second).is_power_of_two() && first * second >= 16;
-        (is_common || !context.device.is_processor()).then_some(Length { first, second, lines })
+        let points = first * second;
+        let holds_planes = (16..=LONGEST_IN_REGISTERS).contains(&points)
+            && real == DType::F32
+            && PLANES_HELD * (points * (points + 3) + 36) * real.size() <= context.device.static_shared
+            && !context.device.is_processor();
+        (is_common || !context.device.is_processor()).then_some(Length { first, second, lines, holds_planes })
     })
 }
 
@@ -85,12 +96,14 @@ fn tiled(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     transformed::recipe(layer, &transform.ok_or("needs more shared memory")?, TILED_BUDGET, context)
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Length {
     first: usize,
     second: usize,
     /// The transforms in one block.
     lines: usize,
+    /// Whether one kernel does both passes of a square transform of this length.
+    holds_planes: bool,
 }
 
 impl Length {
@@ -98,24 +111,37 @@ impl Length {
         self.first * self.second
     }
 
-    /// A pass over `repeats` sets of `line_count` lines of a picture's tiles.
-    fn pass(self, picture: &Picture, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> Launch {
+    /// What both kernels need to transform a picture's tiles.
+    fn launch(
+        self,
+        name: &'static str,
+        text: &'static str,
+        picture: &Picture,
+        tiles: Tiles,
+        is_inverse: bool,
+    ) -> Launch {
         let real = picture.dtype.accumulator();
         let root = |power: usize| {
             let (sin, cos) = (TAU * power as f64 / self.points() as f64).sin_cos();
             format!("{{{},{}}}", literal(cos, real), literal(if is_inverse { sin } else { -sin }, real))
         };
-        kernel(if is_inverse { "fft_inverse" } else { "fft" }, FFT, real)
+        kernel(name, text, real)
+            .header(HEADER)
             .define("FIRST", self.first)
             .define("SECOND", self.second)
-            .define("LINES", self.lines)
             .define("ROOTS", format!("{{{}}}", (0..self.points()).map(root).collect::<Vec<_>>().join(",")))
             .flag("INVERSE", is_inverse)
-            .index("line_count", line_count)
             .index("span_h", tiles.span[0])
             .index("span_w", tiles.span[1])
             .index("pixels_are_inner", (!picture.channels_are_inner()).into())
             .divisor("channels", picture.channels)
+    }
+
+    /// A pass over `repeats` sets of `line_count` lines.
+    fn pass(self, picture: &Picture, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> Launch {
+        self.launch(if is_inverse { "fft_inverse" } else { "fft" }, PASS, picture, tiles, is_inverse)
+            .define("LINES", self.lines)
+            .index("line_count", line_count)
             .divisor("line_blocks", line_count.div_ceil(self.lines))
             .grid(line_count.div_ceil(self.lines) * repeats, self.lines * self.second)
     }
@@ -129,14 +155,36 @@ impl Fourier {
         self.0[1].points() / 2 + 1
     }
 
+    fn holds_planes(&self) -> bool {
+        self.0[0] == self.0[1] && self.0[0].holds_planes
+    }
+
+    /// The bytes of one plane as pixels and as a spectrum.
+    fn plane_bytes(&self, picture: &Picture, tiles: Tiles, domain: Domain) -> [usize; 2] {
+        let spectrum = self.points() * 2 * picture.dtype.accumulator().size() * if domain.is_doubled { 2 } else { 1 };
+        [tiles.span[0] * tiles.span[1] * picture.dtype.size(), spectrum]
+    }
+
+    /// Both passes in one launch, with no pointers yet.
+    fn at_once(&self, picture: &Picture, tiles: Tiles, domain: Domain, is_inverse: bool) -> Step {
+        let planes = picture.groups * tiles.count * picture.channels;
+        let name = if is_inverse { "fft_planes_inverse" } else { "fft_planes" };
+        let launch = (tiles.bind(self.0[0].launch(name, PLANES, picture, tiles, is_inverse)))
+            .define("LINES", PLANES_HELD)
+            .flag("DOUBLED", domain.is_doubled)
+            .index("plane_count", planes)
+            .index("line_count", planes * self.kept())
+            .grid(planes.div_ceil(PLANES_HELD), PLANES_HELD * self.kept());
+        (launch, planes * self.plane_bytes(picture, tiles, domain).iter().sum::<usize>() * 3 / 2)
+    }
+
     /// The passes along the rows and down the columns, with no pointers yet.
     fn passes(&self, picture: &Picture, tiles: Tiles, domain: Domain, is_inverse: bool) -> [Step; 2] {
         let (planes, real) = (picture.groups * tiles.count * picture.channels, picture.dtype.accumulator());
         let rows = self.0[1].pass(picture, tiles, is_inverse, planes, tiles.span[0].div_ceil(2));
         let columns = self.0[0].pass(picture, tiles, is_inverse, planes * self.kept(), 1);
         let between = self.scratch(tiles.span[0]) * real.size();
-        let spectrum = self.points() * 2 * real.size() * if domain.is_doubled { 2 } else { 1 };
-        let pixels = tiles.span[0] * tiles.span[1] * picture.dtype.size();
+        let [pixels, spectrum] = self.plane_bytes(picture, tiles, domain);
         [
             (tiles.bind(rows).flag("ALONG_ROWS", true), planes * (pixels + between) * 13 / 8),
             (
@@ -160,11 +208,16 @@ impl Transform for Fourier {
     }
 
     fn scratch(&self, rows: usize) -> usize {
-        rows * self.kept() * 2
+        if self.holds_planes() { 0 } else { rows * self.kept() * 2 }
     }
 
     fn analyse(&self, picture: &Picture, tiles: Tiles, _: bool, domain: Domain, scratch: Place) -> Vec<Step> {
-        let ([rows, columns], real) = (self.passes(picture, tiles, domain, false), picture.dtype.accumulator());
+        let real = picture.dtype.accumulator();
+        if self.holds_planes() {
+            let (launch, bytes) = self.at_once(picture, tiles, domain, false);
+            return vec![(picture.bind("in", launch).output("to", real, domain.place), bytes)];
+        }
+        let [rows, columns] = self.passes(picture, tiles, domain, false);
         vec![
             (picture.bind("in", rows.0).output("to", real, scratch), rows.1),
             (columns.0.input("from", real, scratch).output("to", real, domain.place), columns.1),
@@ -172,9 +225,13 @@ impl Transform for Fourier {
     }
 
     fn synthesise(&self, domain: Domain, scratch: Place, target: &Target, tiles: Tiles, _: Context<'_>) -> Vec<Step> {
-        let ([rows, columns], real) =
-            (self.passes(&target.picture, tiles, domain, true), target.picture.dtype.accumulator());
-        let scale = (self.size().iter().product::<usize>() as f64).recip();
+        let (real, scale) =
+            (target.picture.dtype.accumulator(), (self.size().iter().product::<usize>() as f64).recip());
+        if self.holds_planes() {
+            let (launch, bytes) = self.at_once(&target.picture, tiles, domain, true);
+            return vec![(target.bind(launch, 1, 1).input("from", real, domain.place).scalar("scale", scale), bytes)];
+        }
+        let [rows, columns] = self.passes(&target.picture, tiles, domain, true);
         vec![
             (columns.0.input("from", real, domain.place).output("to", real, scratch), columns.1),
             (target.bind(rows.0, 1, 1).input("from", real, scratch).scalar("scale", scale), rows.1),
