@@ -12,46 +12,23 @@ DEVICE u64 draw(u64 seed, u64 position) {
   return bits ^ bits >> 31;
 }
 
-// The synapses of a block's cells lie together. All its threads fetch a batch of them, and each then sums its own.
-#define ROUNDS 6
-#define BATCH (ROUNDS * THREADS)
-
-typedef struct ALIGNED(8) { real input; i32 activity; } Term;
-
 KERNEL {
-  SHARED Term terms[BATCH];
-  const index_t cell = GLOBAL_ID, own = MIN(cell, cells - 1);
-  const i32 first = offsets[MIN(BLOCK_ID * THREADS, cells)], last = offsets[MIN((BLOCK_ID + 1) * THREADS, cells)];
-  const i32 start = offsets[own], end = offsets[own + 1], activity = ACTIVITY(heard[own]), phase = phases[own];
-  real v = potentials[own], e = energies[own], input = 0;
-  i32 least = FULL, greatest = 0;
   BEGIN_SPIKES;
-  for (i32 base = first, count; base < last; base += count) {
-    count = MIN(last - base, BATCH);
-    i32 from[ROUNDS];
-    real weight[ROUNDS];
-    UNROLL for (int round = 0; round < ROUNDS; ++round) {
-      const i32 at = base + MIN(round * THREADS + (i32)THREAD_ID, count - 1);
-      from[round] = sources[at], weight[round] = weights[at];
-    }
-    UNROLL for (int round = 0; round < ROUNDS; ++round) {
-      const i32 emission = heard[from[round]];
-      const real signal = emission & SIGNAL ? 1 : from[round] < cells ? 0 : emission * (1.0f / FULL);
-      const Term term = {weight[round] * signal, ACTIVITY(emission)};
-      terms[round * THREADS + THREAD_ID] = term;
-    }
-    BARRIER();
-    for (i32 at = MAX(start - base, 0); at < MIN(end - base, count); ++at) {
-      const Term term = terms[at];
-      input += term.input, least = MIN(least, term.activity), greatest = MAX(greatest, term.activity);
-    }
-    BARRIER();
-  }
-
+  const index_t cell = GLOBAL_ID;
   bool has_spiked = false;
   if (cell < cells) {
+    const i32 start = offsets[cell], end = offsets[cell + 1], activity = ACTIVITY(heard[cell]), phase = phases[cell];
+    real v = potentials[cell], e = energies[cell];
     bool moves_on = false;
     if (phase == STABLE && start < end) {
+      real input = 0;
+      i32 least = FULL, greatest = 0;
+      for (i32 at = start; at < end; ++at) {
+        const i32 source = sources[at], emission = heard[source];
+        input += weights[at] * (emission & SIGNAL ? 1 : source < cells ? 0 : emission * (1.0f / FULL));
+        least = MIN(least, ACTIVITY(emission));
+        greatest = MAX(greatest, ACTIVITY(emission));
+      }
       v = integration * (v + input);
       has_spiked = moves_on = v > spike_potential && e > spike_energy;
       e += has_spiked ? -spike_cost : rest_energy;
