@@ -57,7 +57,8 @@ def main() -> int:
     metadata = json.loads(subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT))
     changes: list[str] = []
     for crate in CRATES:
-        file, lines = ROOT / f"api/{crate}.txt", listing(Path(metadata["target_directory"], "doc", crate.replace("-", "_")))
+        file = ROOT / f"api/{crate}.txt"
+        lines = listing(Path(metadata["target_directory"], "doc", crate.replace("-", "_")))
         if "--write" in sys.argv:
             file.write_text("".join(lines))
         changes += difflib.unified_diff(file.read_text().splitlines(keepends=True), lines, file.name, "now")

@@ -35,8 +35,9 @@ def simulate(binary: str, device: str, cells: int, steps: int) -> tuple[dict[str
 def copy_rate(device: str) -> float:
     """Bytes read and written in a second."""
     # Imported after the runs, since a child's peak memory starts from its parent's.
-    import timing
     import torch
+
+    import timing
 
     source = torch.ones(1 << 26, device=device)
     target = source.clone()

@@ -38,7 +38,9 @@ def kernite(*words: object) -> str:
 
 
 def predict(model: object, *pictures: Path) -> list[dict]:
-    return [json.loads(line) for line in kernite("predict", "--model", model, "--json", "--raw", *pictures).splitlines()]
+    return [
+        json.loads(line) for line in kernite("predict", "--model", model, "--json", "--raw", *pictures).splitlines()
+    ]
 
 
 def expect(name: str, error: float, limit: float) -> None:
@@ -79,7 +81,13 @@ def compare_logits(name: str, folder: Path, model: nn.Module, architecture: str)
 
 
 def compare_steps(
-    name: str, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, batch: tuple, steps: int, *options: object
+    name: str,
+    folder: Path,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batch: tuple,
+    steps: int,
+    *options: object,
 ) -> None:
     """Each epoch is one batch, so the order of the examples does not matter."""
     save_file(model.state_dict(), folder / "start.safetensors")
@@ -94,7 +102,9 @@ def compare_steps(
     found = load_file(folder / "run/model.safetensors")
     assert found.keys() == expected.keys()
     model.load_state_dict(found)
-    expect(f"{name}, weights after {steps} steps", max((found[k] - expected[k]).abs().max().item() for k in found), 1e-4)
+    expect(
+        f"{name}, weights after {steps} steps", max((found[k] - expected[k]).abs().max().item() for k in found), 1e-4
+    )
 
 
 def logits(folder: Path) -> None:

@@ -234,8 +234,8 @@ impl<V: Vector> Work<V> {
                     zero,
                     #[inline(always)]
                     |tap, _, ends_row| {
-                        for vector in 0..N {
-                            rows[vector] = rows[vector] + load!(SOURCE, vector, tap);
+                        for (vector, row) in rows.iter_mut().enumerate() {
+                            *row = *row + load!(SOURCE, vector, tap);
                         }
                         if ends_row {
                             for vector in 0..N {

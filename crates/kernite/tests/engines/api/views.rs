@@ -74,12 +74,12 @@ fn an_output_may_be_exactly_its_input() -> Result<()> {
     let norm =
         device.plan(&BatchNorm::new().activation(Activation::relu()).training(&desc)?.without_saved_statistics())?;
     let dropout = device.plan(&Dropout::new(&desc, 0.5)?)?;
-    let runs: [&dyn Fn(View<'_>, ViewMut<'_>) -> Result<()>; 2] =
-        [&|x, y| norm.run(x, ones.view(), ones.view(), None, y, None, None), &|x, y| {
-            let (mut state, mut mask) =
-                (Tensor::zeros(&device, &counter)?, Tensor::zeros(&device, &desc.with_dtype(DType::U8))?);
-            dropout.run(x, state.view_mut(), y, mask.view_mut())
-        }];
+    type Run<'a> = &'a dyn Fn(View<'_>, ViewMut<'_>) -> Result<()>;
+    let runs: [Run<'_>; 2] = [&|x, y| norm.run(x, ones.view(), ones.view(), None, y, None, None), &|x, y| {
+        let (mut state, mut mask) =
+            (Tensor::zeros(&device, &counter)?, Tensor::zeros(&device, &desc.with_dtype(DType::U8))?);
+        dropout.run(x, state.view_mut(), y, mask.view_mut())
+    }];
     for run in runs {
         let mut data: Vec<_> = (0..desc.len()).map(|at| (at as f32).sin()).collect();
         let mut apart = data.clone();

@@ -66,7 +66,7 @@ trait Transform {
         let mut points = [V::zero(); MAX_SIZE];
         unrolled!(row in {
             if row < (Self::OUTPUTS - 1) / 2 * 2 {
-                if row % 2 == 0 {
+                if row.is_multiple_of(2) {
                     let (even, odd) = (dot(&Self::MATRIX[row], line, EVEN), dot(&Self::MATRIX[row], line, !EVEN));
                     (points[row], points[row | 1]) = (even + odd, even - odd);
                 }
@@ -121,7 +121,7 @@ impl<const SIZE: usize, const TERMS: usize> Transform for Collect<SIZE, TERMS> {
     fn of<V: Vector>(points: &Line<V>) -> Line<V> {
         let (mut folded, mut seconds, mut terms) = ([*points; 2], 0, [V::zero(); MAX_SIZE]);
         unrolled!(row in {
-            if row % 2 == 0 && row + 2 < SIZE {
+            if row.is_multiple_of(2) && row + 2 < SIZE {
                 (folded[0][row], folded[1][row]) = (points[row] + points[row | 1], points[row] - points[row | 1]);
                 seconds |= 1 << (row | 1);
             }
