@@ -144,7 +144,8 @@ fn fuzz_operations() {
     fuzz("operations", 5000, |random| {
         let dtype = if random.chance(0.8) { DType::F32 } else { random.pick(&DTYPES) };
         let device = &devices()[random.size(0..=devices().len() - 1)];
-        let build = random.pick(&[Case::convolution, Case::convolution, Case::pooling, Case::product, Case::elements]);
+        let builders = [Case::convolution, Case::convolution, Case::pooling, Case::product, Case::elements];
+        let build = random.pick(&builders);
         build(&mut Case { random, dtype, device }).is_ok()
     });
 }
