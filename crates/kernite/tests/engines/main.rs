@@ -1,4 +1,4 @@
-//! Every engine of every device against the naive reference. `docs/operations.md` lists the settings.
+//! Every engine of every device against the naive reference. `docs/testing.md` lists the settings.
 
 mod activation;
 mod api;
