@@ -65,7 +65,10 @@ impl Backend for Cpu {
             Problem::Lrn(problem) => only("lrn", lrn::propose(isa, problem)),
             Problem::Map(problem) => only("map", map::propose(isa, problem)),
             Problem::Optimizer(problem) => only("optimizer", optimizer::propose(isa, problem)),
-            Problem::Pool(problem) => only("pool", pool::propose(isa, problem)),
+            Problem::Pool(problem) => vec![
+                offer("pool", Ok(pool::propose(isa, problem))),
+                offer("pool-halving", pool::halving::propose(isa, problem)),
+            ],
             Problem::Reduce(problem) => only("reduce", reduce::propose(isa, problem)),
             Problem::Softmax(problem) => only("softmax", softmax::propose(isa, problem)),
         }

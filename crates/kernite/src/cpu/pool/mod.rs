@@ -3,6 +3,7 @@
 //! The written tensor is cut into tiles that fit the cache. An operand that is not channels-last in the type of the
 //! arithmetic is copied, a tile at a time, to scratch that is; for NCHW that is a transposition in registers.
 
+pub(super) mod halving;
 mod stage;
 mod windows;
 

@@ -83,6 +83,13 @@ unsafe fn finish_rows<V: Vector, S: Stored<Wide = V::Real>>(
 ) {
     run.strides[SCRATCH] = 1;
     let (target, stride, only_scales) = (finish.target.pointer::<S>(), run.strides[TENSOR], finish.only_scales());
+    // The whole vectors of the usual epilogue, with channels last, get a loop with little to decide.
+    let Finish { bias, residual, activation, .. } = *finish;
+    let are_neighbours = stride == 1
+        && bias.is_none_or(|_| run.strides[BIAS] == 1)
+        && residual.is_none_or(|_| run.strides[RESIDUAL] == 1);
+    let is_usual = are_neighbours && finish.beta == 0.0 && activation.is_none_or(|given| given == Activation::relu());
+    let plain = if is_usual { run.size / V::LANES * V::LANES } else { 0 };
     vectorized!(V, {
         let (alpha, beta) = (V::of(finish.alpha), V::of(finish.beta));
         for row in 0..rows.size {
@@ -98,7 +105,24 @@ unsafe fn finish_rows<V: Vector, S: Stored<Wide = V::Real>>(
                 }
                 continue;
             }
-            for first in (0..run.size).step_by(V::LANES) {
+            for first in (0..plain).step_by(V::LANES) {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    let mut value = alpha * V::load(sums.add(row[SCRATCH] + first));
+                    if let Some(bias) = bias {
+                        value = value + S::load_first(bias.pointer::<S>().add(row[BIAS] + first), V::LANES);
+                    }
+                    if let Some((residual, factor)) = residual {
+                        let residual = S::load_first(residual.pointer::<S>().add(row[RESIDUAL] + first), V::LANES);
+                        value = V::of(factor).mul_add(residual, value);
+                    }
+                    if activation.is_some() {
+                        value = activate(Activation::relu(), value);
+                    }
+                    S::store_first(value, target.add(row[TENSOR] + first), V::LANES);
+                }
+            }
+            for first in (plain..run.size).step_by(V::LANES) {
                 let (at, count) = (stepped(row, &run, first), V::LANES.min(run.size - first));
                 // SAFETY: the caller's promise.
                 unsafe {
