@@ -45,20 +45,47 @@ fn indices(trial: &mut Trial, pool: &Pool, x: &[usize], y: &[usize]) -> Result<O
     Ok(trial.given("indices", &desc, &moved))
 }
 
+/// A 2x2 or 3x3 maximum at stride 2, with rows that end anywhere in a vector.
+fn halving(trial: &mut Trial) -> (Pool, Vec<usize>, Vec<usize>) {
+    let random = &mut trial.random;
+    let (side, padding) = (random.size(2..=3), random.sizes(2, 0..=1));
+    let [height, width] = [(0, 9), (1, 100)].map(|(axis, most)| {
+        let most = random.pick(&[3, most, most]);
+        random.size(1..=most).max(side - side.min(2 * padding[axis]))
+    });
+    let x = vec![random.size(1..=3), random.pick(&[1, 5, 16, 35]), height, width];
+    let [ceil, propagate_nan] = [0.4, 0.5].map(|chance| random.chance(chance));
+    let (window, stride) = (vec![side; 2], vec![2; 2]);
+    let pool = Pool { is_max: true, window, stride, padding, ceil, count_padding: false, propagate_nan };
+    let y = pool.output_sizes(&x);
+    (pool, x, y)
+}
+
+fn run_forward(trial: &mut Trial, dtype: DType, (pool, x, y): (Pool, Vec<usize>, Vec<usize>)) -> Result<()> {
+    let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
+    let accuracy = if pool.is_max { Accuracy::EXACT } else { Accuracy::of_each(dtype, 0.2) };
+    trial.expect(&y, &pool.forward(&x.values), accuracy);
+    let operation = pool.operation().forward(&x.desc)?.with_output(&y.desc)?;
+    trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.write(&y)));
+    Ok(())
+}
+
+fn run_backward(trial: &mut Trial, dtype: DType, (pool, sizes, y): (Pool, Vec<usize>, Vec<usize>)) -> Result<()> {
+    let (x, dy) = (awkward_input(trial, dtype, &sizes)?, trial.input("dy", dtype, &y)?);
+    let dx = trial.output("dx", dtype, &sizes)?;
+    let accuracy = Accuracy::of_largest(dtype, if pool.is_max { 1.0 } else { 0.01 });
+    trial.expect(&dx, &pool.backward(&x.values, &dy.values), accuracy);
+    let operation = pool.operation().backward(&x.desc, &dy.desc)?.with_output(&dx.desc)?;
+    trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.read(&dy), on.write(&dx)));
+    Ok(())
+}
+
 #[test]
 fn forward() {
     check("pool forward", 120, |trial| {
         let (is_max, dtype) = (trial.random.chance(0.5), trial.random.float_type());
-        let (pool, x, y) = layer(trial, is_max);
-        let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
-        trial.expect(
-            &y,
-            &pool.forward(&x.values),
-            if is_max { Accuracy::EXACT } else { Accuracy::of_each(dtype, 0.2) },
-        );
-        let operation = pool.operation().forward(&x.desc)?.with_output(&y.desc)?;
-        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.write(&y)));
-        Ok(())
+        let layer = layer(trial, is_max);
+        run_forward(trial, dtype, layer)
     });
 }
 
@@ -66,18 +93,21 @@ fn forward() {
 fn backward() {
     check("pool backward", 120, |trial| {
         let (is_max, dtype) = (trial.random.chance(0.5), trial.random.float_type());
-        let (pool, sizes, y) = layer(trial, is_max);
-        let (x, dy) = (awkward_input(trial, dtype, &sizes)?, trial.input("dy", dtype, &y)?);
-        let dx = trial.output("dx", dtype, &sizes)?;
-        trial.expect(
-            &dx,
-            &pool.backward(&x.values, &dy.values),
-            Accuracy::of_largest(dtype, if is_max { 1.0 } else { 0.01 }),
-        );
-        let operation = pool.operation().backward(&x.desc, &dy.desc)?.with_output(&dx.desc)?;
-        trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.read(&dy), on.write(&dx)));
-        Ok(())
+        let layer = layer(trial, is_max);
+        run_backward(trial, dtype, layer)
     });
+}
+
+#[test]
+fn maxima_at_stride_2() {
+    for (name, run) in
+        [("halving forward", run_forward as fn(&mut Trial, _, _) -> _), ("halving backward", run_backward)]
+    {
+        check(name, 100, |trial| {
+            let (layer, dtype) = (halving(trial), trial.random.pick(&[DType::F32, DType::F64]));
+            run(trial, dtype, layer)
+        });
+    }
 }
 
 #[test]
