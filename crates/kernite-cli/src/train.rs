@@ -53,7 +53,7 @@ pub struct Arguments {
     /// adam (the default), adamw, amsgrad, sgd or adadelta
     #[arg(long)]
     optimizer: Option<Optimizer>,
-    /// The learning rate [default: 0.001, or 0.01 for sgd and 1 for adadelta; a tenth of that from trained weights]
+    /// The learning rate [default: 0.001, or 0.01 for sgd and 1 for adadelta; half of that from trained weights]
     #[arg(long, alias = "lr")]
     rate: Option<f64>,
     /// A factor on the last layer's rate [default: 10 where it replaces a trained one, else 1]

@@ -12,8 +12,9 @@ use crate::{Blueprint, Dataset, Model, Optimizer, Precision, Schedule, Settings,
 const VERSION: u64 = 1;
 const DEFAULT_MODEL: &str = "cnn";
 const DEFAULT_EPOCHS: usize = 5;
-/// Trained layers start this much slower than usual, and a new last layer this much faster than they.
-const FINE_TUNING: f64 = 10.0;
+/// Trained layers start this much slower than usual. At 10, a few hundred pictures are far from learnt in five epochs.
+const TRAINED_SLOWDOWN: f64 = 2.0;
+const NEW_HEAD_FACTOR: f64 = 10.0;
 
 /// The options of `kernite train`. What is left as `None` takes its default, or on resuming the value that it had.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,7 +39,7 @@ pub struct Recipe {
     pub precision: Option<Precision>,
     /// See [`Settings::optimizer`].
     pub optimizer: Option<Optimizer>,
-    /// By default the optimiser's usual rate, or a tenth of it from trained weights.
+    /// By default the optimiser's usual rate, or half of it from trained weights.
     pub rate: Option<f64>,
     /// A factor on the rate of the last layer with weights: by default 10 if that layer replaces a trained one.
     pub head_rate_factor: Option<f64>,
@@ -112,7 +113,8 @@ impl Recipe {
     /// What a new run starts from. The defaults are filled in, so that a resumed run never depends on them.
     pub(super) fn begin(&mut self, warn: &mut dyn FnMut(String)) -> Result<(Dataset, Model, Weights)> {
         let blueprint = self.blueprint()?;
-        let (data, slowdown) = (self.data(&blueprint, warn)?, if blueprint.is_trained() { FINE_TUNING } else { 1.0 });
+        let (data, slowdown) =
+            (self.data(&blueprint, warn)?, if blueprint.is_trained() { TRAINED_SLOWDOWN } else { 1.0 });
         let usual = Settings::new();
         let (model, weights, has_new_head) =
             blueprint.fit_head(&data, self.image_size, *self.seed.get_or_insert(usual.seed))?;
@@ -121,7 +123,7 @@ impl Recipe {
         self.batch_size.get_or_insert(if data.train().shape() == Some(model.input) { usual.batch_size } else { 32 });
         self.precision.get_or_insert(usual.precision);
         self.rate.get_or_insert(self.optimizer.get_or_insert(usual.optimizer).usual_rate() / slowdown);
-        self.head_rate_factor.get_or_insert(if has_new_head { FINE_TUNING } else { 1.0 });
+        self.head_rate_factor.get_or_insert(if has_new_head { NEW_HEAD_FACTOR } else { 1.0 });
         self.momentum.get_or_insert(usual.momentum);
         self.schedule.get_or_insert_default();
         self.warmup.get_or_insert_default();

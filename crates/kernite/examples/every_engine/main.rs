@@ -7,7 +7,7 @@
 //! cargo build --release -p kernite --example every_engine
 //! compute-sanitizer --tool racecheck target/release/examples/every_engine cuda
 //! OCL_ICD_VENDORS=/usr/lib/oclgrind/liboclgrind-rt-icd.so OCLGRIND_DATA_RACES=1 OCLGRIND_UNIFORM_WRITES=1 \
-//!     target/release/examples/every_engine opencl
+//!     OCLGRIND_BUILD_OPTIONS=-O1 target/release/examples/every_engine opencl
 //! ```
 
 mod sample;
