@@ -10,6 +10,7 @@
 #define B_PITCH (TILE_N + 4)
 
 typedef struct ALIGNED(16) { real lane[4]; } Quad;
+#define QUADS(reals) ((IN_SHARED Quad*)(reals))
 
 #define FETCH_OPERAND(X, p, held) \
   UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
@@ -20,11 +21,11 @@ typedef struct ALIGNED(16) { real lane[4]; } Quad;
 
 #define STASH_OPERAND(X, p, held, tile) \
   UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
-    IN_SHARED real* to = (IN_SHARED real*)(tile) + DEPTH_OF(X, copy) * X##_PITCH + INDEX_OF(X, copy); \
+    IN_SHARED real* to = (tile) + DEPTH_OF(X, copy) * X##_PITCH + INDEX_OF(X, copy); \
     if (X##_VECTOR == 4 && !X##_ALONG_DEPTH) { \
       Quad quad; \
       UNROLL for (int i = 0; i < X##_VECTOR; ++i) quad.lane[i] = DECODE(p, held[copy].lane[i]); \
-      *(IN_SHARED Quad*)to = quad; \
+      *QUADS(to) = quad; \
     } else { \
       UNROLL for (int i = 0; i < X##_VECTOR; ++i) to[i * (X##_ALONG_DEPTH ? X##_PITCH : 1)] = DECODE(p, held[copy].lane[i]); \
     } \
@@ -34,7 +35,8 @@ typedef struct ALIGNED(16) { real lane[4]; } Quad;
 #define STASH(buffer) { STASH_OPERAND(A, a, a_held, a_tiles[buffer]) STASH_OPERAND(B, b, b_held, b_tiles[buffer]) BARRIER(); }
 
 KERNEL {
-  SHARED Quad a_tiles[2][TILE_K * A_PITCH / 4], b_tiles[2][TILE_K * B_PITCH / 4];
+  // Declared as reals, or Oclgrind would take an index into them for one into a quad's lanes.
+  SHARED ALIGNED(16) real a_tiles[2][TILE_K * A_PITCH], b_tiles[2][TILE_K * B_PITCH];
   BEGIN_CONTRACTION;
   const int lane = THREAD_ID % 32, warp = THREAD_ID / 32;
   const int quad_m = warp / (THREADS_N / LANES_N) * LANES_M + lane / LANES_N;
@@ -50,8 +52,8 @@ KERNEL {
     FETCH(step + 1)
     DEPTH_LOOP for (int k = 0; k < TILE_K; ++k) {
       Quad left[OWN_M / 4], right[OWN_N / 4];
-      UNROLL for (int m = 0; m < OWN_M / 4; ++m) left[m] = a_tiles[buffer][k * (A_PITCH / 4) + m * THREADS_M + quad_m];
-      UNROLL for (int n = 0; n < OWN_N / 4; ++n) right[n] = b_tiles[buffer][k * (B_PITCH / 4) + n * THREADS_N + quad_n];
+      UNROLL for (int m = 0; m < OWN_M / 4; ++m) left[m] = QUADS(a_tiles[buffer])[k * (A_PITCH / 4) + m * THREADS_M + quad_m];
+      UNROLL for (int n = 0; n < OWN_N / 4; ++n) right[n] = QUADS(b_tiles[buffer])[k * (B_PITCH / 4) + n * THREADS_N + quad_n];
       UNROLL for (int m = 0; m < OWN_M; ++m)
         UNROLL for (int n = 0; n < OWN_N; ++n) sums[m][n] += left[m / 4].lane[m % 4] * right[n / 4].lane[n % 4];
     }

@@ -11,8 +11,8 @@
 typedef struct ALIGNED(16) { real lane[4]; } Quad;
 
 KERNEL {
-  SHARED Quad quads[2 * 16 * DEPTH * PITCH / 4];
-  IN_SHARED real* reals = (IN_SHARED real*)quads;
+  SHARED ALIGNED(16) real reals[2 * 16 * DEPTH * PITCH];
+  IN_SHARED Quad* quads = (IN_SHARED Quad*)reals;
   index_t split = BLOCK_ID;
   const index_t first_column = take_digit(&split, column_blocks) * SIDE, first_row = take_digit(&split, row_blocks) * SIDE;
   const index_t group = take_digit(&split, groups);
