@@ -1,6 +1,7 @@
 //! Compiles, with no GPU, the CUDA kernels that an H100 would choose.
 //!
-//! `KERNITE_TEST_NVRTC=1` makes a missing NVRTC a failure. `KERNITE_TEST_DUMP=FOLDER` keeps each source and CUBIN.
+//! `KERNITE_TEST_NVRTC=1` makes a missing NVRTC a failure, and its warnings too. Those depend on its version, which CI
+//! pins. `KERNITE_TEST_DUMP=FOLDER` keeps each source and CUBIN.
 
 use std::collections::HashSet;
 
@@ -11,6 +12,10 @@ use crate::gpu::recipe::Recipe;
 use crate::gpu::source;
 use crate::op::Operation;
 
+fn is_strict() -> bool {
+    std::env::var_os("KERNITE_TEST_NVRTC").is_some()
+}
+
 pub(super) struct Compiler {
     nvrtc: Option<Nvrtc>,
     seen: HashSet<String>,
@@ -19,7 +24,7 @@ pub(super) struct Compiler {
 impl Compiler {
     pub fn new() -> Self {
         let nvrtc = Nvrtc::find(13).inspect_err(|missing| {
-            assert!(std::env::var_os("KERNITE_TEST_NVRTC").is_none(), "{missing}");
+            assert!(!is_strict(), "{missing}");
             eprintln!("not compiling CUDA kernels: {missing}");
         });
         Self { nvrtc: nvrtc.ok(), seen: HashSet::new() }
@@ -36,7 +41,7 @@ impl Compiler {
         willing
     }
 
-    /// Compiles the first choice, which must give no warning and spill no register.
+    /// Compiles the first choice, which should give no warning and spill no register.
     pub fn check_best(&mut self, operation: &impl Operation, level: Level) {
         self.check(&Self::ranked(operation, level)[0].1, level);
     }
@@ -61,7 +66,7 @@ impl Compiler {
             dump("cu", text.as_bytes());
             let compiled = nvrtc.compile(&name, &text, architecture).unwrap_or_else(|error| panic!("{error}"));
             dump("cubin", &compiled.cubin);
-            assert_eq!(compiled.log, "", "{name} with {:?}", launch.defines);
+            assert!(compiled.log.is_empty() || !is_strict(), "{name} with {:?}: {}", launch.defines, compiled.log);
         }
     }
 }
