@@ -4,8 +4,8 @@
     cargo build --release --example product
     product.py target/release/examples/product --device cuda --side 4096
 
-PyTorch calls cuBLAS on CUDA and its BLAS on the CPU, where oneDNN's f32 product is timed too. All sides are timed alike:
-the best of five bursts of four products.
+PyTorch calls cuBLAS on CUDA and its BLAS on the CPU, where oneDNN's f32 product is timed too. All sides are timed
+alike: the best of five bursts of four products.
 """
 
 from __future__ import annotations

@@ -227,7 +227,7 @@ impl Halving {
             };
         }
         if before == 0 && end >= 2 * V::LANES + 2 * (SIDE - 2) {
-            return search!(|from, at| V::load(from), |values| ());
+            return search!(|from, at| V::load(from), |values| {});
         }
         let (inside, has_first) = (((1u64 << end.min(63)) - 1) & !(before as u64), V::mask(!(before as u32)));
         columns[0] = V::select(has_first, columns[0], columns[1]);
@@ -377,9 +377,9 @@ impl<T> Line<T> {
     unsafe fn share<V: Vector<Real = T>, const SIDE: usize>(self, at: usize, pitch: usize, row: V, tap: usize) -> V {
         macro_rules! won {
             ($back:expr, $number:expr) => {{
+                let places = [self.winners, self.gradients].map(|part| part.wrapping_add(at).wrapping_sub($back));
                 // SAFETY: the line has a margin on both sides.
-                let (winners, gradients) =
-                    unsafe { (V::load(self.winners.add(at).sub($back)), V::load(self.gradients.add(at).sub($back))) };
+                let (winners, gradients) = unsafe { (V::load(places[0]), V::load(places[1])) };
                 V::select(winners.eq(row + V::of($number)), gradients, V::zero())
             }};
         }
