@@ -121,9 +121,9 @@ impl Stream {
     /// # Ok::<(), kernite::Error>(())
     /// ```
     pub fn record<E: From<crate::Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Recording, E> {
-        let session = Session::begin(self)?;
+        let recorder = Recorder::begin(self)?;
         work()?;
-        let tape = session.take_tape();
+        let tape = recorder.take_tape();
         // SAFETY: capturing runs nothing.
         let launches = |queue| tape.steps.iter().try_for_each(|step| unsafe { step.issue(queue) });
         let graph = self.driver().capture(&launches)?;
@@ -226,9 +226,9 @@ impl Drop for Shared {
 }
 
 /// This thread's recording on a stream. It ends on drop, so an error or a panic leaves the stream usable.
-struct Session<'a>(&'a Stream);
+struct Recorder<'a>(&'a Stream);
 
-impl<'a> Session<'a> {
+impl<'a> Recorder<'a> {
     fn begin(stream: &'a Stream) -> Result<Self> {
         let mut state = stream.state();
         ensure!(state.tape().is_none(), "the stream is already recording");
@@ -241,7 +241,7 @@ impl<'a> Session<'a> {
     }
 }
 
-impl Drop for Session<'_> {
+impl Drop for Recorder<'_> {
     fn drop(&mut self) {
         self.0.state().tapes.retain(|(owner, _)| *owner != thread::current().id());
     }

@@ -28,9 +28,11 @@ pub(in crate::cpu) fn propose(isa: Isa, problem: &PoolProblem) -> Result<Proposa
     if !(is_flat && halves(1) && halves(2) && matches!(window[2], 2 | 3)) {
         return Err("it takes only 2x2 and 3x3 windows at stride 2".into());
     }
-    let source = if problem.direction == Direction::Backward { problem.guide } else { Some(problem.x) };
-    let source = source.filter(|_| matches!(problem.direction, Direction::Forward | Direction::Backward));
-    let source = source.ok_or("it takes no indices")?;
+    let source = match (problem.direction, problem.guide) {
+        (Direction::Forward, _) => problem.x,
+        (Direction::Backward, Some(input)) => input,
+        _ => return Err("it takes no indices".into()),
+    };
     let all = |test: fn(&ImageStrides) -> bool| [source, problem.x, problem.y].iter().all(test);
     let along_row = all(|strides| strides.spatial[2] == 1);
     if !(along_row || problem.direction == Direction::Backward && all(|strides| strides.channel == 1)) {
@@ -324,6 +326,7 @@ impl Halving {
         let (pitch, steps) = (self.pitch, self.source.spatial);
         // SAFETY: the caller's promise.
         vectorized!(V, unsafe {
+            // Local copies stay in registers, where captured ones are read again after each store.
             let (port, pitch) = (port, if ALONG_ROW { 1 } else { pitch });
             for phase in 0..2 {
                 let Some(place) = (2 * row + phase).checked_sub(pad[1]).filter(|&place| place < input[1]) else {
