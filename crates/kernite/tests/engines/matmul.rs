@@ -57,3 +57,13 @@ fn large() {
         product(trial, batch, sizes)
     });
 }
+
+/// These look like a convolution's small groups, but a batch's matrices do not lie side by side as groups do.
+#[test]
+fn batches_of_small_square_factors() {
+    check("small square factors", 24, |trial| {
+        let (batch, rows) = (trial.random.size(2..=9), trial.random.size(2..=20));
+        let side = trial.random.pick(&[2, 4, 8, 16]);
+        batch_of(trial, [Some(batch); 2], [rows, side, side])
+    });
+}
