@@ -8,7 +8,10 @@ use testkit::{Accuracy, Trial, check};
 use crate::layers::{self, Layer};
 
 /// The element type, and whether TF32 is allowed.
-fn arithmetic(trial: &mut Trial) -> (DType, bool) {
+fn arithmetic(trial: &mut Trial, layer: &Layer) -> (DType, bool) {
+    if layer.is_tf32 {
+        return (DType::F32, true);
+    }
     (trial.random.float_type(), trial.random.chance(0.35))
 }
 
@@ -30,7 +33,7 @@ fn owned(device: &Device, filter: View<'_>) -> Result<Tensor> {
 }
 
 fn forward(trial: &mut Trial, layer: &Layer) -> Result<()> {
-    let (dtype, tf32) = arithmetic(trial);
+    let (dtype, tf32) = arithmetic(trial, layer);
     let (x, w) = (trial.input("x", dtype, &layer.x)?, trial.input("w", dtype, &layer.w)?);
     let y = trial.output("y", dtype, &layer.y())?;
     let accuracy = Accuracy::of_products(dtype, product(&layer.w[1..]), tf32);
@@ -74,7 +77,7 @@ fn forward(trial: &mut Trial, layer: &Layer) -> Result<()> {
 }
 
 fn backward_data(trial: &mut Trial, layer: &Layer) -> Result<()> {
-    let (dtype, tf32) = arithmetic(trial);
+    let (dtype, tf32) = arithmetic(trial, layer);
     let (dy, w) = (trial.input("dy", dtype, &layer.y())?, trial.input("w", dtype, &layer.w)?);
     let dx = trial.output("dx", dtype, &layer.x)?;
     let accuracy = Accuracy::of_products(dtype, product(&layer.w) / layer.x[1], tf32);
@@ -90,7 +93,7 @@ fn backward_data(trial: &mut Trial, layer: &Layer) -> Result<()> {
 }
 
 fn backward_filter(trial: &mut Trial, layer: &Layer) -> Result<()> {
-    let (dtype, tf32) = arithmetic(trial);
+    let (dtype, tf32) = arithmetic(trial, layer);
     let (x, dy) = (trial.input("x", dtype, &layer.x)?, trial.input("dy", dtype, &layer.y())?);
     let dw = trial.output("dw", dtype, &layer.w)?;
     let accuracy = Accuracy::of_products(dtype, product(&layer.y()) / layer.w[0], tf32);
@@ -127,4 +130,4 @@ macro_rules! passes {
     )*};
 }
 
-passes!(arbitrary: 120, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16);
+passes!(arbitrary: 120, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);

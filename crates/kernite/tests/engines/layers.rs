@@ -13,6 +13,8 @@ pub struct Layer {
     pub conv: Conv,
     pub x: Vec<usize>,
     pub w: Vec<usize>,
+    /// Otherwise the arithmetic is drawn at random.
+    pub is_tf32: bool,
 }
 
 impl Layer {
@@ -23,7 +25,7 @@ impl Layer {
     fn new(conv: Conv, batch: usize, [channels, filters]: [usize; 2], image: &[usize], window: &[usize]) -> Self {
         let x = [&[batch, conv.groups * channels], image].concat();
         let w = [&[conv.groups * filters, channels], window].concat();
-        let mut layer = Self { conv, x, w };
+        let mut layer = Self { conv, x, w, is_tf32: false };
         (2..layer.x.len()).for_each(|axis| layer.x[axis] = layer.x[axis].max(layer.least(axis)));
         while layer.is_too_large() {
             let shrinkable = (0..layer.x.len()).filter(|&axis| axis != 1 && layer.x[axis] > layer.least(axis));
@@ -93,6 +95,15 @@ pub fn dense(trial: &mut Trial) -> Layer {
     let conv = Conv { dilation: vec![dilation; rank], flip: random.chance(0.1), ..Conv::uniform(rank, stride, pad) };
     let image = usual_image(random, rank);
     Layer::new(conv, random.pick(&[1, 2, 3, 4, 8]), widths, &image, &vec![window; rank])
+}
+
+/// Layers in TF32, whose kernels turn operands that are not contiguous along the depth.
+pub fn tf32(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let widths = [(); 2].map(|()| random.pick(&[8, 24, 32, 72, 128, 200]));
+    let (window, image) = (random.pick(&[1, 1, 1, 3]), [2 * random.size(1..=7), 2 * random.size(1..=7)]);
+    let conv = Conv { groups: random.pick(&[1, 1, 2]), ..Conv::uniform(2, 1, window / 2) };
+    Layer { is_tf32: true, ..Layer::new(conv, random.size(1..=5), widths, &image, &[window; 2]) }
 }
 
 /// 3-D layers whose slices suit Winograd's method, with anything along the depth.

@@ -70,7 +70,12 @@ fn a_batch_may_exceed_65535() {
     unary!("lrn of a large batch", lrn.operation(), |x| lrn.forward(x));
     unary!("pooling of a large batch", Pool::global_max(), |x| reference::reduce(Reduction::Maximum, x, &each));
     unary!("softmax of a large batch", Softmax::over([2, 3]).log(true), |x| reference::log_softmax(x, &each));
-    let layer = crate::layers::Layer { conv: reference::Conv::uniform(2, 1, 0), x: X.into(), w: vec![2, 1, 2, 1] };
+    let layer = crate::layers::Layer {
+        conv: reference::Conv::uniform(2, 1, 0),
+        x: X.into(),
+        w: vec![2, 1, 2, 1],
+        is_tf32: false,
+    };
     crate::conv::each_pass("a large batch", &layer);
     check("products in a large batch", 1, |trial| crate::matmul::batch_of(trial, [Some(X[0]); 2], [2, 1, 2]));
 }
@@ -110,6 +115,7 @@ fn a_window_or_a_reach_past_the_limits_is_an_error() -> Result<()> {
 fn a_stride_may_leave_a_remainder_on_one_axis_only() {
     for pad in [0, 1] {
         let layer = crate::layers::Layer {
+            is_tf32: false,
             conv: reference::Conv::uniform(2, 2, pad),
             x: vec![2, 3, 8, 7],
             w: vec![4, 3, 3, 3],

@@ -204,7 +204,8 @@ impl Transform for Fourier {
     }
 
     fn points(&self) -> usize {
-        self.0[0].points() * self.kept()
+        let rows = self.0[0].points();
+        rows * self.kept() - if self.holds_planes() { rows - 2 } else { 0 }
     }
 
     fn scratch(&self, rows: usize) -> usize {

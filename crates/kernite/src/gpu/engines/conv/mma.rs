@@ -145,9 +145,11 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     // TF32 has no transposing load of fragments.
     let turned = copying.iter().filter(|c| size == 4 && !c.along_depth).count();
     let step = step * (1.0 + 0.25 * turned as f64);
+    // The f64 instructions are so long that two warps for each scheduler keep it busy.
+    let stalls = if size == 8 && warps >= 8 { 1.0 } else { 1.3 };
     let cost = BlockCost {
         step,
-        step_latency: if is_blocking { 1500.0 + step } else { (1.3 * step).max(350.0) },
+        step_latency: if is_blocking { 1500.0 + step } else { (stalls * step).max(350.0) },
         ends: (m * n) as f64 * part.output.cycles_to_store_fragments() + 1200.0,
         resident,
     };

@@ -73,6 +73,21 @@ fn a_new_batch_size_compiles_nothing_unless_the_tile_changes() {
 }
 
 #[test]
+fn tf32_filter_gradients_read_channels_last_in_place() -> crate::Result<()> {
+    let mut compiler = Compiler::new();
+    for [channels, filters, window] in [[512, 128, 1], [64, 256, 1], [64, 80, 3]] {
+        let desc = |sizes: [usize; 4]| TensorDesc::new(DType::F32, &sizes).map(|desc| desc.channels_last());
+        let (x, y) = (desc([128, channels, 28, 28])?, desc([128, filters, 28, 28])?);
+        let conv = Conv::new().padding([window / 2; 2]).allow_tf32(true);
+        let operation = conv.backward_filter(&x, &y, &desc([filters, channels, window, window])?)?;
+        let (name, recipe) = Compiler::ranked(&operation, Level::Sm90).remove(0);
+        assert!(name.starts_with("planar-turning"), "{name}");
+        compiler.check(&recipe, Level::Sm90);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_chosen_kernels_compile() {
     let mut compiler = Compiler::new();
     let cases = [

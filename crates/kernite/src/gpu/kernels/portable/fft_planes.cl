@@ -8,16 +8,22 @@
 #define POINT_AT(row, j) pair(planes[own][(row) * PITCH + (j)], planes[own][(row) * PITCH + KEPT + (j)])
 #define SET_POINT(row, j, z) (planes[own][(row) * PITCH + (j)] = (z).re, planes[own][(row) * PITCH + KEPT + (j)] = (z).im)
 
+// The first and last columns are real, so half of their points mirror the others and are not stored.
+#define IS_MIRROR(j) ((j) > HALF && (place == 0 || place == HALF))
+#define POINT_NUMBER(j) ((j) <= HALF ? (j) * KEPT + place : (j) * (KEPT - 2) + 2 * KEPT + place - 1)
+#define POINT_LINE(j) ((IS_MIRROR(j) ? POINT_NUMBER(N - (j)) : POINT_NUMBER(j)) * plane_count + MIN(plane, plane_count - 1))
+
 KERNEL {
   SHARED real planes[LINES][PLANE_SIZE];
   const int own = THREAD_ID % LINES, place = THREAD_ID / LINES;
-  const index_t plane = BLOCK_ID * LINES + own, line = place * plane_count + MIN(plane, plane_count - 1);
+  const index_t plane = BLOCK_ID * LINES + own;
   // On the picture's side a thread takes two columns of a plane.
   const int slot = pixels_are_inner ? THREAD_ID / HALF : own, lane = pixels_are_inner ? THREAD_ID % HALF : place;
   const bool has_pixels = place < HALF && BLOCK_ID * LINES + slot < plane_count;
   Complex z[N];
 #if INVERSE
-  EACH(j, N) z[j] = LOAD_POINT(j, line);
+  EACH(j, N) z[j] = LOAD_POINT(0, POINT_LINE(j));
+  EACH(j, N) if (IS_MIRROR(j)) z[j].im = -z[j].im;
   FOURIER(N, z);
   EACH(j, N) SET_POINT(j, place, z[j]);
   BARRIER();
@@ -50,7 +56,7 @@ KERNEL {
   if (plane < plane_count) {
     EACH(j, N) z[j] = j < span_h ? POINT_AT(j, place) : pair(0, 0);
     FOURIER(N, z);
-    EACH(j, N) STORE_POINT(j, line, z[j]);
+    EACH(j, N) if (!IS_MIRROR(j)) STORE_POINT(0, POINT_LINE(j), z[j]);
   }
 #endif
 }

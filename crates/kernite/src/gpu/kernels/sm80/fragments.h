@@ -79,10 +79,28 @@ DEVICE void store_columns(const Output& o, const Row* rows, index_t first, index
   }
 }
 
+// The same where no vector is aligned. Each store covers all 16 rows, since partly written sectors are slow.
+DEVICE void store_ragged_columns(const Output& o, const Row* rows, index_t first, index_t end, const real* sums) {
+  const int half = THREAD_ID % 2;
+  const index_t start = half ? rows[1].out : rows[0].out;
+  out_t* out = o.out + start;
+  real values[2][4];
+  UNROLL for (int part = 0; part < 2; ++part) finish_run<16>(o, rows[part], first, end, sums + 2 * part, values[part]);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    exchange(values[0][i], values[1][i], 1);
+    UNROLL for (int part = 0; part < 2; ++part) {
+      const index_t column = column_at(first, i) + 2 * (part - half);
+      if (start >= 0 && column < end) STORE(out, column * o.column_stride, values[part][i]);
+    }
+  }
+}
+
 // WIDTH columns from `first`, a multiple of 16, of which those before `end` exist.
 template <int WIDTH> DEVICE void store_fragments(const Output& o, const Row* rows, index_t first, index_t end, const real* sums) {
   if constexpr (OUT_ALONG_ROWS && OUT_VECTOR == 4) {
     UNROLL for (int start = 0; start < WIDTH; start += 16) store_columns(o, rows, first + start, end, sums + start / 2);
+  } else if constexpr (OUT_ALONG_ROWS && sizeof(out_t) <= 4) {
+    UNROLL for (int start = 0; start < WIDTH; start += 16) store_ragged_columns(o, rows, first + start, end, sums + start / 2);
   } else {
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int start = 0; start + 32 <= WIDTH; start += 32) store_run<32>(o, rows[half], first + start, end, sums + start / 2 + 2 * half);

@@ -16,10 +16,10 @@ template <int SIZE> struct Ring {
 
   DEVICE u32 full() const { return barriers + 16 * stage; }
 
-  // `readers` warpgroups release each buffer.
-  DEVICE void create(int readers) const {
+  // `readers` warpgroups release each buffer, and `writers` threads fill it.
+  DEVICE void create(int readers, int writers = 1) const {
     if (THREAD_ID >= SIZE) return;
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(barriers + 16 * THREAD_ID), "r"(readers));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(barriers + 16 * THREAD_ID), "r"(readers), "r"(writers));
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
@@ -36,6 +36,9 @@ template <int SIZE> struct Ring {
     await_phase(full() + 8, parity ^ 1);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
   }
+
+  // A writer has stored its part of the buffer, for products to read.
+  DEVICE void publish() const { asm volatile("fence.proxy.async.shared::cta; mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full()) : "memory"); }
 
   DEVICE void await() const { await_phase(full(), parity); }
 

@@ -59,12 +59,23 @@ KERNEL {
 
       const Job job = job_numbered(number);
       const Output output = OUTPUT_OF(job.group, 0);
-      UNROLL for (int row = 0; row < ROWS; ++row) {
-        index_t image = job.panel + first_panel + 2 * row + own_row() / 32;
-        const index_t pixel = take_digit(&image, image_panels) * 32 + own_row() % 32;
-        auto row_of = [&](index_t pixel) { return row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows); };
-        const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
-        store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
+      if constexpr (QUADS) {
+        index_t image = job.panel + first_panel + THREAD_ID % 128 / 32;
+        const index_t pixel = take_digit(&image, image_panels) * 32 + own_quad();
+        const Row row = row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows);
+        UNROLL for (int i = 0; i < TILE_N / 4; ++i) {
+          const f32 *low = sums[0] + i / 2 * 4 + i % 2, *high = sums[ROWS - 1] + i / 2 * 4 + i % 2;
+          real quad[4] = {low[0], low[2], high[0], high[2]};
+          store_sums(&output, row, column_at(job.column, i), quad);
+        }
+      } else {
+        UNROLL for (int row = 0; row < ROWS; ++row) {
+          index_t image = job.panel + first_panel + 2 * row + own_row() / 32;
+          const index_t pixel = take_digit(&image, image_panels) * 32 + own_row() % 32;
+          auto row_of = [&](index_t pixel) { return row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows); };
+          const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
+          store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
+        }
       }
     }
   }

@@ -1,4 +1,4 @@
-//! The filter gradient in TF32, from a channels-last source and a gradient with all its pixels contiguous.
+//! The filter gradient in TF32, from a channels-last source.
 
 use super::maps::{Addressable, Image, Windows};
 use super::{
@@ -15,10 +15,15 @@ use crate::op::conv::{ConvProblem, slot};
 /// Consumers, and each one's products of 64 rows.
 const CREWS: [[usize; 2]; 5] = [[2, 1], [2, 2], [2, 3], [3, 1], [3, 2]];
 
+/// The cycles of shared memory's time that turning takes, for each filter of a step.
+const TURNING_CYCLES: f64 = 2.0;
+
 struct Operands<'a> {
     problem: &'a ConvProblem,
     windows: Windows,
     gradient: Addressable,
+    /// Whether the gradient has its channels contiguous, and the kernel transposes it.
+    turns: bool,
     output: Output,
 }
 
@@ -27,13 +32,17 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         Ok(operands) => operands,
         Err(reason) => return declined("planar", reason),
     };
-    let tilings = tile_widths(problem.filters, false).into_iter().flat_map(|columns| {
+    let widths = tile_widths(problem.filters, false).into_iter();
+    let tilings = widths.map(|width| width.next_multiple_of(if operands.turns { 32 } else { 1 })).flat_map(|columns| {
         CREWS.map(|[consumers, rows]| Products { dtype: problem.dtype, left: Left::Planar, consumers, rows, columns })
     });
+    // Beside three consumers the producer has too few registers to turn.
+    let tilings = tilings.filter(|products| !operands.turns || products.consumers == 2);
     let scheduled =
         tilings.filter(Products::fit_in_registers).map(|products| (products, operands.schedule(products, context)));
     quickest("planar", Ok(scheduled.map(|tiling| (tiling.1.seconds, tiling)).collect()), |_, (products, schedule)| {
-        let name = format!("{}x{}x{}", products.consumers, 64 * products.rows, products.columns);
+        let way = if operands.turns { "turning-" } else { "" };
+        let name = format!("{way}{}x{}x{}", products.consumers, 64 * products.rows, products.columns);
         (name, operands.recipe(products, &schedule, context))
     })
 }
@@ -42,12 +51,10 @@ impl<'a> Operands<'a> {
     fn new(problem: &'a ConvProblem) -> Result<Self, String> {
         let windows =
             Windows::new(Image::of(problem, slot::X), &std::array::from_fn(|axis| forward_axis(problem, axis)))?;
-        Ok(Self {
-            problem,
-            windows,
-            gradient: Image::of(problem, slot::Y).flat_planes()?,
-            output: filter_output(problem),
-        })
+        let image = Image::of(problem, slot::Y);
+        let (gradient, turns) =
+            image.flat_planes().map(|map| (map, false)).or_else(|_| image.flat().map(|map| (map, true)))?;
+        Ok(Self { problem, windows, gradient, turns, output: filter_output(problem) })
     }
 
     fn panels(&self) -> usize {
@@ -67,6 +74,7 @@ impl<'a> Operands<'a> {
     fn schedule(&self, products: Products, context: Context<'_>) -> Schedule {
         let ([row_tiles, column_tiles, steps], rows) = (self.tiles(products), products.consumers * products.rows * 64);
         let multiplying = (rows / 16) as f64 * products.cycles() + 40.0;
+        let multiplying = multiplying + if self.turns { TURNING_CYCLES * products.columns as f64 } else { 0.0 };
         let cost = split_cost(
             products,
             multiplying.max(0.9 * loading_cycles(rows * 128, column_tiles, products.columns * 128)),
@@ -86,7 +94,13 @@ impl<'a> Operands<'a> {
             self.windows
                 .bind_every_tap(launch, problem, 128, 32)
                 .define("STAGES", stages)
-                .tensor_map("gradient", self.gradient.tiled(&[32, products.columns]), slot::Y)
+                .flag("QUADS", false)
+                .flag("TURNS", self.turns)
+                .tensor_map(
+                    "gradient",
+                    self.gradient.tiled(&[32, if self.turns { 32 } else { products.columns }]),
+                    slot::Y,
+                )
                 .index("panels", self.panels())
                 .index("all_steps", steps)
                 .index("split_steps", schedule.split_steps)

@@ -66,6 +66,12 @@ impl Operands {
         [rows.div_ceil(tile_rows(products, teams)), self.output.columns.div_ceil(products.columns)]
     }
 
+    /// Whether each lane sums four neighbouring pixels, and so stores whole lines without trading values.
+    fn has_quads(&self, products: Products) -> bool {
+        let access = self.output.access(4);
+        products.rows == 2 && access.along_rows && access.vector == 4 && self.image_pixels().is_multiple_of(4)
+    }
+
     fn seconds(&self, products: Products, teams: usize, context: Context<'_>) -> f64 {
         let (device, rows, [row_tiles, column_tiles]) =
             (context.device, tile_rows(products, teams), self.tiles(products, teams));
@@ -75,12 +81,9 @@ impl Operands {
         let step = multiplying.max(loading_cycles(rows * 128, column_tiles, products.columns * 128));
         let (jobs, steps) =
             ((row_tiles * column_tiles * self.output.groups).div_ceil(device.units), self.image.channels.div_ceil(32));
-        let cycles = job_cycles(
-            jobs,
-            teams,
-            steps as f64 * step,
-            products.storing_cycles(products.consumers / teams, &self.output),
-        );
+        let storing = products.storing_cycles(products.consumers / teams, &self.output);
+        let storing = storing * if self.has_quads(products) { 0.7 } else { 1.0 };
+        let cycles = job_cycles(jobs, teams, steps as f64 * step, storing);
         overlapped(
             cycles / device.clock,
             device.memory_seconds(self.image.bytes() + self.filter.bytes + self.output.bytes()),
@@ -102,6 +105,7 @@ impl Operands {
             .filter
             .bind(launch, 128, products.columns)
             .define("ROW_BYTES", 128)
+            .flag("QUADS", self.has_quads(products))
             .define("TEAMS", teams)
             .define("STAGES", stages)
             .tensor_map("source", self.source.tiled(&[32, 32]), self.image.slot)
