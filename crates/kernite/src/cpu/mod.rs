@@ -68,6 +68,7 @@ impl Backend for Cpu {
             Problem::Pool(problem) => vec![
                 offer("pool", Ok(pool::propose(isa, problem))),
                 offer("pool-halving", pool::halving::propose(isa, problem)),
+                offer("pool-whole", pool::whole::propose(isa, problem)),
             ],
             Problem::Reduce(problem) => only("reduce", reduce::propose(isa, problem)),
             Problem::Softmax(problem) => only("softmax", softmax::propose(isa, problem)),

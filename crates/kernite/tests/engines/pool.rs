@@ -111,6 +111,21 @@ fn maxima_at_stride_2() {
 }
 
 #[test]
+fn averages_of_whole_images() {
+    check("global average", 30, |trial| {
+        let random = &mut trial.random;
+        let rank = random.size(1..=3);
+        let (window, channels) = (random.sizes(rank, 1..=[40, 8, 4][rank - 1]), random.pick(&[1, 19, 64, 1100, 2100]));
+        let x = [vec![random.size(1..=3), channels], window.clone()].concat();
+        let (stride, padding) = (vec![1; rank], vec![0; rank]);
+        let pool =
+            Pool { is_max: false, window, stride, padding, ceil: false, count_padding: true, propagate_nan: true };
+        let (y, dtype) = (pool.output_sizes(&x), random.pick(&[DType::F32, DType::F64]));
+        run_forward(trial, dtype, (pool, x, y))
+    });
+}
+
+#[test]
 fn with_indices() {
     check("pool with indices", 40, |trial| {
         let ((pool, x, y), dtype) = (layer(trial, true), trial.random.float_type());

@@ -6,10 +6,11 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::beats;
 use crate::Element;
 use crate::backend::{Call, Proposal};
 use crate::cpu::port::{Port, vectors};
-use crate::cpu::simd::{Isa, Stored, Vector, dispatch, prefetch, vectorized};
+use crate::cpu::simd::{Isa, Mask, Stored, Vector, dispatch, prefetch, vectorized};
 use crate::cpu::{proposal, split, threads};
 use crate::op::pool::{Direction, PoolKind, PoolProblem, slot};
 use crate::op::window::{Geometry, ImageStrides};
@@ -88,6 +89,11 @@ struct Line<T> {
 /// The greatest of some taps, and its number.
 type Best<V> = (V, V);
 
+#[inline(always)]
+fn chosen<V: Vector>(takes_new: V::Mask, new: Best<V>, old: Best<V>) -> Best<V> {
+    (V::select(takes_new, new.0, old.0), V::select(takes_new, new.1, old.1))
+}
+
 impl Halving {
     fn new<V: Vector>(problem: &PoolProblem, source: ImageStrides, along_row: bool, propagate_nan: bool) -> Self {
         let Geometry { input, output, pad, .. } = problem.geometry;
@@ -163,12 +169,6 @@ impl Halving {
         taps
     }
 
-    #[inline(always)]
-    fn better<V: Vector>(&self, (best, winner): Best<V>, (new, tap): Best<V>) -> Best<V> {
-        let wins = !new.le(best) & !if self.propagate_nan { best.is_nan() } else { new.is_nan() };
-        (V::select(wins, new, best), V::select(wins, tap, winner))
-    }
-
     /// The first greatest tap of a vector of windows, given how to load each of their rows.
     #[inline(always)]
     fn search<V: Vector, const SIDE: usize>(
@@ -177,17 +177,28 @@ impl Halving {
         columns: [V; SIDE],
         load: impl Fn(usize) -> [V; SIDE],
     ) -> Best<V> {
-        let mut window = (V::zero(), V::zero());
-        for (index, &(row, number)) in rows.iter().enumerate() {
-            let values = load(row * self.source.spatial[1]);
-            let mut line = (values[0], columns[0]);
-            for tap in 1..SIDE {
-                line = self.better(line, (values[tap], columns[tap]));
-            }
-            line.1 = line.1 + V::of(4.0 * number);
-            window = if index == 0 { line } else { self.better(window, line) };
+        macro_rules! search {
+            (|$new:ident, $best:ident| $wins:expr) => {{
+                let (mut window, mut sum) = ((V::zero(), V::zero()), V::zero());
+                for (index, &(row, number)) in rows.iter().enumerate() {
+                    let values = load(row * self.source.spatial[1]);
+                    let (mut line, mut line_sum) = ((values[0], columns[0]), values[0]);
+                    for tap in 1..SIDE {
+                        let ($new, $best) = (values[tap], line.0);
+                        (line, line_sum) = (chosen($wins, ($new, columns[tap]), line), line_sum + $new);
+                    }
+                    let (line, $new, $best) = ((line.0, line.1 + V::of(4.0 * number)), line.0, window.0);
+                    (window, sum) =
+                        if index == 0 { (line, line_sum) } else { (chosen($wins, line, window), sum + line_sum) };
+                }
+                (window, sum)
+            }};
         }
-        window
+        let (window, sum) = search!(|new, best| best.lt(new));
+        if sum.is_nan().bits() == 0 {
+            return window;
+        }
+        search!(|new, best| beats(new, best, self.propagate_nan)).0
     }
 
     /// The windows from column `first`, with a lane for each.
@@ -328,49 +339,86 @@ impl Halving {
         vectorized!(V, unsafe {
             // Local copies stay in registers, where captured ones are read again after each store.
             let (port, pitch) = (port, if ALONG_ROW { 1 } else { pitch });
-            for phase in 0..2 {
-                let Some(place) = (2 * row + phase).checked_sub(pad[1]).filter(|&place| place < input[1]) else {
-                    continue;
+            // The numbers of a row of windows that is missing match no winner.
+            let number = |exists: bool, number: f64| if exists { number } else { f64::NAN };
+            let above = V::of(number((1..=output[1]).contains(&row), 8.0));
+            // The results at a padded column, or at every other one from there.
+            macro_rules! sum {
+                ($phase:literal, $own:ident, $column:expr, $lane:expr) => {{
+                    let (at, tap) = ($column / 2 * pitch + $lane, $column % 2);
+                    let own = lines[1].share::<V, SIDE>(at, pitch, $own, tap);
+                    if SIDE == 3 && $phase == 0 { own + lines[0].share::<V, SIDE>(at, pitch, above, tap) } else { own }
+                }};
+            }
+            macro_rules! phase {
+                ($phase:literal) => {
+                    if let Some(place) = (2 * row + $phase).checked_sub(pad[1]).filter(|&place| place < input[1]) {
+                        let own = V::of(number(row < output[1], f64::from(4 * $phase)));
+                        let (start, ahead) =
+                            (base + place * x.spatial[1], source.wrapping_add((place + SIDE) * steps[1]));
+                        if ALONG_ROW {
+                            write_pairs(
+                                &port,
+                                start,
+                                input[2],
+                                ahead,
+                                #[inline(always)]
+                                |first| {
+                                    let (even, odd) =
+                                        (sum!($phase, own, 0, first + pad[2]), sum!($phase, own, 1, first));
+                                    if pad[2] == 0 { (even, odd) } else { (odd, even) }
+                                },
+                            );
+                        } else {
+                            for column in 0..input[2] {
+                                for (first, count) in vectors::<V>(channels) {
+                                    prefetch(ahead.wrapping_add(column * steps[2] + first));
+                                    let sum = sum!($phase, own, column + pad[2], first);
+                                    port.store(start + column * x.spatial[2] + first, count, sum);
+                                }
+                            }
+                        }
+                    }
                 };
-                // The numbers of a row of windows that is missing match no winner.
-                let own = if row < output[1] { 4.0 * phase as f64 } else { f64::NAN };
-                let above = (SIDE == 3 && phase == 0 && (1..=output[1]).contains(&row)).then_some(lines[0]);
-                let (start, ahead) = (base + place * x.spatial[1], source.wrapping_add((place + SIDE) * steps[1]));
-                // The results at a padded column, or at every other one from there.
-                macro_rules! sum {
-                    ($column:expr, $lane:expr) => {{
-                        let (at, tap) = ($column / 2 * pitch + $lane, $column % 2);
-                        let own = lines[1].share::<V, SIDE>(at, pitch, V::of(own), tap);
-                        match above {
-                            Some(line) => own + line.share::<V, SIDE>(at, pitch, V::of(8.0), tap),
-                            None => own,
-                        }
-                    }};
-                }
-                if ALONG_ROW {
-                    for (first, count) in vectors::<V>(input[2].div_ceil(2)) {
-                        let (low, high) = match pad[2] {
-                            0 => sum!(0, first).interleave(sum!(1, first)),
-                            _ => sum!(1, first).interleave(sum!(2, first)),
-                        };
-                        let count = (2 * count).min(input[2] - 2 * first);
-                        prefetch(ahead.wrapping_add(2 * first));
-                        prefetch(ahead.wrapping_add(2 * first + V::LANES));
-                        port.store(start + 2 * first, count.min(V::LANES), low);
-                        if count > V::LANES {
-                            port.store(start + 2 * first + V::LANES, count - V::LANES, high);
-                        }
-                    }
-                    continue;
-                }
-                for column in 0..input[2] {
-                    for (first, count) in vectors::<V>(channels) {
-                        prefetch(ahead.wrapping_add(column * steps[2] + first));
-                        port.store(start + column * x.spatial[2] + first, count, sum!(column + pad[2], first));
-                    }
+            }
+            phase!(0);
+            phase!(1);
+        })
+    }
+}
+
+/// Writes a row of `len` results, which `pairs` gives as those at even and at odd columns, and fetches as many `ahead`.
+#[inline(always)]
+unsafe fn write_pairs<V: Vector>(
+    port: &Port<V>,
+    start: usize,
+    len: usize,
+    ahead: *const V::Real,
+    pairs: impl Fn(usize) -> (V, V),
+) {
+    macro_rules! write {
+        ($port:ident, $at:expr, $count:expr) => {{
+            let (even, odd) = pairs($at / 2);
+            let (low, high) = even.interleave(odd);
+            (0..2 * size_of::<V>())
+                .step_by(64)
+                .for_each(|line| prefetch(ahead.wrapping_add($at).wrapping_byte_add(line)));
+            // SAFETY: the caller's promise.
+            unsafe {
+                $port.store(start + $at, $count.min(V::LANES), low);
+                if $count > V::LANES {
+                    $port.store(start + $at + V::LANES, $count - V::LANES, high);
                 }
             }
-        })
+        }};
+    }
+    let (direct, step) = (port.known_direct(), 2 * V::LANES);
+    let whole = if port.direct().is_some() { len / step } else { 0 };
+    for index in 0..whole {
+        write!(direct, index * step, step);
+    }
+    for index in whole..len.div_ceil(step) {
+        write!(port, index * step, step.min(len - index * step));
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub(super) mod halving;
 mod stage;
+pub(super) mod whole;
 mod windows;
 
 use std::array::from_fn;
@@ -53,6 +54,12 @@ pub(super) fn propose(isa: Isa, problem: &PoolProblem) -> Proposal {
             });
         })
     })
+}
+
+/// Where a later tap takes the place of the greatest so far. Of equals the first stays.
+#[inline(always)]
+fn beats<V: Vector>(new: V, best: V, propagate_nan: bool) -> V::Mask {
+    !new.le(best) & !if propagate_nan { best.is_nan() } else { new.is_nan() }
 }
 
 /// The gradient of an average at stride 1 whose windows all have one divisor is itself such an average, which stores

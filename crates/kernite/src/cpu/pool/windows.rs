@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use super::stage::{Plane, offset};
-use super::{Block, INDICES, SMALL, SOURCE, TARGET};
+use super::{Block, INDICES, SMALL, SOURCE, TARGET, beats};
 use crate::cpu::ahead::{Ahead, Fetcher};
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::op::pool::{Direction, PoolKind};
@@ -267,7 +267,7 @@ impl<V: Vector> Work<V> {
                     *value = load!(SOURCE, vector, 0);
                 }
                 macro_rules! search {
-                    (|$new:ident, $best:ident| $must_be_number:expr) => {
+                    ($propagate_nan:literal) => {
                         self.taps(
                             SOURCE,
                             shape.read,
@@ -275,9 +275,9 @@ impl<V: Vector> Work<V> {
                             #[inline(always)]
                             |tap, position, _| {
                                 for vector in 0..N {
-                                    let ($new, $best) = (load!(SOURCE, vector, tap), values[vector]);
-                                    let wins = !$new.le($best) & !$must_be_number.is_nan();
-                                    values[vector] = V::select(wins, $new, $best);
+                                    let new = load!(SOURCE, vector, tap);
+                                    let wins = beats(new, values[vector], $propagate_nan);
+                                    values[vector] = V::select(wins, new, values[vector]);
                                     winners[vector] = V::select(wins, position, winners[vector]);
                                 }
                             },
@@ -285,8 +285,8 @@ impl<V: Vector> Work<V> {
                     };
                 }
                 match self.kind {
-                    PoolKind::Max { propagate_nan: true } => search!(|new, best| best),
-                    _ => search!(|new, best| new),
+                    PoolKind::Max { propagate_nan: true } => search!(true),
+                    _ => search!(false),
                 }
             }
             if !BACKWARD {
