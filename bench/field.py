@@ -3,7 +3,7 @@
 
     field.py target/release/kernite --device cuda
 
-The traffic is the state that a step of stable cells must read and write once. The copy needs torch.
+The traffic is the state that a step of silent cells must read and write once. The copy needs torch.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-# Read: an offset, an emission, a phase, v and e. Written: v, e and an emission.
-BYTES_PER_CELL = 4 + 4 + 1 + 8 + 12
-# A source and a weight. The CPU skips the weights of a silent cell, so only the source counts there.
-BYTES_PER_SYNAPSE = {"cpu": 4, "cuda": 8}
+# Read: an emission, a phase, v and e. Written: v, e and an emission.
+BYTES_PER_CELL = 4 + 1 + 8 + 12
+# Its source. Weights are left out, since only cells that hear something read and write theirs.
+BYTES_PER_SYNAPSE = 4
 
 
 def simulate(binary: str, device: str, cells: int, steps: int) -> tuple[dict[str, float], int]:
@@ -48,7 +48,7 @@ def copy_rate(device: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", help="such as target/release/kernite")
-    parser.add_argument("--device", default="cpu", choices=BYTES_PER_SYNAPSE)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--cells", type=int, nargs="+", default=[250_000, 1_000_000, 4_000_000])
     parser.add_argument("--steps", type=int, default=1024)
     args = parser.parse_args()
@@ -56,7 +56,7 @@ def main() -> None:
     limit = copy_rate(args.device)
     for run, memory in runs:
         step = run["device_seconds"] / run["steps"]
-        rate = (run["cells"] * BYTES_PER_CELL + run["synapses"] * BYTES_PER_SYNAPSE[args.device]) / step
+        rate = (run["cells"] * BYTES_PER_CELL + run["synapses"] * BYTES_PER_SYNAPSE) / step
         print(
             f"{run['cells']:,} cells, {run['synapses']:,} synapses: built in {run['build_seconds']:.2f} s, "
             f"peak {memory / 1e6:.0f} MB, step {step * 1e6:.1f} us, "

@@ -111,7 +111,8 @@ impl Run {
             Model::Field => {
                 config.field.check_size(device)?;
                 let field = Field::grow(&config.field, seed)?;
-                let (cells, interval) = (field.cells().min(FILMED_CELLS), steps.div_ceil(FILMED_STEPS));
+                let (cells, interval) =
+                    (field.cells().min(FILMED_CELLS), steps.div_ceil(FILMED_STEPS).next_power_of_two());
                 let simulation = Simulation::filmed(device, &field, Film { cells, interval, frames: Vec::new() })?;
                 let names = config.field.probes.iter().map(|probe| format!("near {:?}", probe.centre)).collect();
                 (simulation, field.cells(), field.network.synapses(), field.positions, names)

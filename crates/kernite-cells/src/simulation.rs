@@ -34,8 +34,8 @@ pub struct Simulation {
 }
 
 enum Cells {
-    Field(field::State),
-    Lif(lif::State),
+    Field(Box<field::State>),
+    Lif(Box<lif::State>),
 }
 
 /// The cells, and a row for each step of a batch in each of the other tensors.
@@ -45,9 +45,11 @@ struct Batch {
     spikes: Tensor,
     probes: (Probes, Tensor),
     camera: Option<(Camera, Tensor)>,
+    /// The steps between two shots.
+    interval: usize,
 }
 
-/// The frames of every `interval`th step, for a report.
+/// The frames of every `interval`th step, for a report. The interval is a power of two.
 #[derive(Default)]
 pub(crate) struct Film {
     pub cells: usize,
@@ -77,7 +79,9 @@ impl Batch {
             if !means.desc().is_empty() {
                 probes.read(self.cells.potentials(), means.view_mut().narrow(0, row, 1)?)?;
             }
-            if let (Cells::Field(state), Some((camera, frames))) = (&self.cells, &mut self.camera) {
+            if let (Cells::Field(state), Some((camera, frames))) = (&self.cells, &mut self.camera)
+                && (first + row).is_multiple_of(self.interval)
+            {
                 camera.shoot(state, frames.view_mut().narrow(0, row, 1)?)?;
             }
         }
@@ -94,14 +98,17 @@ impl Simulation {
     /// Puts leaky integrate-and-fire cells on `device`.
     pub fn lif(device: &Device, lif: &Lif) -> Result<Self> {
         check_size(device, lif.network.cells(), lif.network.synapses() as f64)?;
-        Self::new(Cells::Lif(lif::State::new(device, lif)?), (0..lif.network.cells() as u32).collect(), &lif.probes)
+        Self::new(
+            Cells::Lif(lif::State::new(device, lif)?.into()),
+            (0..lif.network.cells() as u32).collect(),
+            &lif.probes,
+        )
     }
 
     /// A field that also films its first `film.cells` cells, which lie at random.
     pub(crate) fn filmed(device: &Device, field: &Field, film: Film) -> Result<Self> {
         check_size(device, field.network.cells(), field.network.synapses() as f64)?;
-        let mut places = vec![0; field.order.len()];
-        field.order.iter().zip(0..).for_each(|(&cell, place)| places[cell as usize] = place);
+        let places = field.places();
         let placed = |cells: &Vec<u32>| cells.iter().map(|&cell| places[cell as usize]).collect();
         let (state, probes) =
             (field::State::new(device, field, &places)?, Vec::from_iter(field.probes.iter().map(placed)));
@@ -109,7 +116,8 @@ impl Simulation {
             0 => None,
             cells => Some((Camera::new(device, &state, &places[..cells])?, rows(device, DType::U8, cells)?)),
         };
-        let mut simulation = Self::new(Cells::Field(state), field.order.clone(), &probes)?;
+        let mut simulation = Self::new(Cells::Field(state.into()), field.order.clone(), &probes)?;
+        simulation.batch.interval = film.interval.clamp(1, BATCH);
         (simulation.batch.camera, simulation.film) = (camera, film);
         Ok(simulation)
     }
@@ -121,6 +129,7 @@ impl Simulation {
             spikes: rows(&device, DType::I32, potentials.desc().len().div_ceil(WORD))?,
             probes: (Probes::new(potentials, probes)?, rows(&device, DType::F32, probes.len())?),
             camera: None,
+            interval: 1,
             cells,
         };
         let (spikes, probes, film, device_time) = Default::default();
@@ -132,8 +141,10 @@ impl Simulation {
         let end = self.steps.saturating_add(steps);
         require!(end <= MOST_STEPS, "that makes {end} steps; the limit is {MOST_STEPS}");
         while self.steps < end {
-            // The recording starts on an even step.
-            let count = if self.steps.is_multiple_of(2) { (end - self.steps).min(BATCH) } else { 1 };
+            // The recording starts on an even step, and with a shot.
+            let period = self.batch.interval.max(2);
+            let count = if self.steps.is_multiple_of(period) { BATCH } else { period - self.steps % period };
+            let count = count.min(end - self.steps);
             self.batch.clock.view_mut().write(&std::array::from_fn::<_, BATCH, _>(|row| (self.steps + row) as i32))?;
             if self.recording.is_none() {
                 self.recording = Some(self.device.stream().record(|| self.batch.run(0, BATCH))?);
@@ -199,11 +210,9 @@ impl Simulation {
         Ok(codes.into_iter().map(|code| field::PHASES[usize::from(code)]).collect())
     }
 
-    /// A field's synapses, with the weights that they have learned.
+    /// A field's synapses, with the weights that they have learned, in the order of their sources and then targets.
     pub fn learned(&self) -> Result<Network> {
-        let (rows, cell) = (self.field_state("learned weights")?.rows()?, |place: u32| self.order[place as usize]);
-        let edges = || rows.edges().map(|(listener, source, weight)| (cell(source), cell(listener), weight));
-        Ok(Network::sorted(self.order.len(), edges))
+        Ok(self.field_state("learned weights")?.learned(&self.order)?)
     }
 
     fn field_state(&self, what: &str) -> Result<&field::State> {

@@ -11,6 +11,7 @@ mod wiring;
 pub use settings::{Cluster, Dynamics, Probe, Settings, Signal};
 
 use crate::error::{Result, require};
+use crate::kernels::diagonals::arrange;
 use crate::network::{Network, check_probes};
 
 /// Where a cell is in its cycle. The names in the formulas are those of [`Dynamics`].
@@ -34,7 +35,7 @@ pub struct Field {
     pub(crate) receptors: Vec<Signal>,
     pub(crate) probes: Vec<Vec<u32>>,
     pub(crate) positions: Vec<[f32; 3]>,
-    /// Every cell and receptor, in the order to store them in, which keeps neighbours near each other.
+    /// Every cell and receptor, in the order to store them in, which is [arranged](arrange) and keeps neighbours near.
     pub(crate) order: Vec<u32>,
     /// The seed of noisy receptors.
     pub(crate) seed: u64,
@@ -52,7 +53,8 @@ impl Field {
             require!(weight >= 0.0, "the weight from {source} to {target} is {weight}; expected 0 or more");
         }
         receptors.iter().try_for_each(Signal::check).and(dynamics.check())?;
-        let (probes, positions, order) = (Vec::new(), Vec::new(), (0..total as u32).collect());
+        let (probes, positions, mut order) = (Vec::new(), Vec::new(), Vec::from_iter(0..total as u32));
+        arrange(&network, &mut order[..total - count]);
         Ok(Self { network, dynamics, receptors, probes, positions, order, seed })
     }
 
@@ -74,5 +76,12 @@ impl Field {
     /// Where each cell and receptor lies, if the field was [grown](Self::grow).
     pub fn positions(&self) -> &[[f32; 3]] {
         &self.positions
+    }
+
+    /// Where each cell and receptor is stored.
+    pub(crate) fn places(&self) -> Vec<u32> {
+        let mut places = vec![0; self.order.len()];
+        self.order.iter().zip(0..).for_each(|(&cell, place)| places[cell as usize] = place);
+        places
     }
 }

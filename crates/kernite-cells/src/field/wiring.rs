@@ -5,6 +5,7 @@ use kernite::Device;
 use super::grid::{Grid, Point};
 use super::{Field, Probe, Settings};
 use crate::error::{Result, failure};
+use crate::kernels::diagonals::arrange;
 use crate::network::{Network, check_size};
 use crate::random::Random;
 
@@ -49,13 +50,16 @@ impl Field {
         };
         let mut positions = vec![[0.0; 3]; points.len()];
         points.iter().for_each(|point| positions[point.id as usize] = point.position);
+        let network = Network::sorted(points.len(), || edges.iter().copied());
+        let mut order = Vec::from_iter(cells().map(|cell| cell.id).chain(settings.cells as u32..points.len() as u32));
+        arrange(&network, &mut order[..settings.cells]);
         Ok(Self {
-            network: Network::sorted(points.len(), || edges.iter().copied()),
+            network,
             dynamics: settings.dynamics.clone(),
             receptors,
             probes: settings.probes.iter().map(within).collect(),
             positions,
-            order: cells().map(|cell| cell.id).chain(settings.cells as u32..points.len() as u32).collect(),
+            order,
             seed,
         })
     }

@@ -11,7 +11,9 @@ macro_rules! with_scalars {
     };
 }
 
+pub(crate) mod diagonals;
 pub(crate) mod field;
+mod field_cpu;
 pub(crate) mod lif;
 pub(crate) mod probes;
 
@@ -71,7 +73,7 @@ mod tests {
     #[test]
     fn every_kernel_compiles_as_cuda() -> crate::Result {
         let (cpu, grown) = (Device::open("cpu")?, Field::grow(&Settings::default(), 0)?);
-        let field = field::State::new(&cpu, &grown, &Vec::from_iter(0..grown.order.len() as u32))?;
+        let field = field::State::new(&cpu, &grown, &grown.places())?;
         let lif = lif::State::new(&cpu, &Lif::cuba(&Cuba::default(), 0)?)?;
         let (probes, camera) =
             (probes::Probes::new(&lif.potentials, &[vec![0]])?, probes::Camera::new(&cpu, &field, &[0])?);

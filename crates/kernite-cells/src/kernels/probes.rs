@@ -10,11 +10,11 @@ const MEANS: &str = "KERNEL {
   SHARED real sums[THREADS];
   const i32 start = offsets[BLOCK_ID], end = offsets[BLOCK_ID + 1];
   real sum = 0;
-  // Eight at a time, so that the waits for memory overlap.
-  for (i64 at = (i64)start + THREAD_ID; at < end; at += 8 * THREADS) {
-    real values[8];
-    UNROLL for (int i = 0; i < 8; ++i) values[i] = potentials[members[MIN(at + i * THREADS, (i64)end - 1)]];
-    UNROLL for (int i = 0; i < 8; ++i) sum += at + i * THREADS < end ? values[i] : 0;
+  // Sixteen at a time, so that the waits for memory overlap.
+  for (i64 at = (i64)start + THREAD_ID; at < end; at += 16 * THREADS) {
+    real values[16];
+    UNROLL for (int i = 0; i < 16; ++i) values[i] = potentials[members[MIN(at + i * THREADS, (i64)end - 1)]];
+    UNROLL for (int i = 0; i < 16; ++i) sum += at + i * THREADS < end ? values[i] : 0;
   }
   sums[THREAD_ID] = sum;
   for (int width = THREADS / 2; width > 0; width /= 2) {

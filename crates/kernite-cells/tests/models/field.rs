@@ -1,6 +1,6 @@
 use kernite::Device;
 use kernite_cells::field::{Dynamics, Field, Phase, Settings, Signal};
-use kernite_cells::{Model, Network, Result, Simulation};
+use kernite_cells::{Config, Model, Network, Result, Run, Simulation};
 use testkit::devices;
 
 use crate::{assert_near, usual_run};
@@ -61,13 +61,16 @@ fn learn(cell: &mut Cell, before: &[Cell]) {
     }
 }
 
+/// Several tiles of cells, of which those far from the receptors start silent, and a last one that is not full.
+const CELLS: usize = 1100;
+
 fn small_field() -> Result<Field> {
     let mut settings = Settings::default();
-    settings.cells = 300;
+    settings.cells = CELLS;
     settings.receptors.iter_mut().for_each(|cluster| cluster.count = Some(12));
     settings.receptors[1].signal = Signal::pulsed(9, 4);
     settings.receptors[1].signal.level = 0.93;
-    Field::grow(&settings, 5)?.with_probes(vec![(0..300).collect(), vec![7]])
+    Field::grow(&settings, 5)?.with_probes(vec![(0..CELLS as u32).collect(), vec![7]])
 }
 
 #[test]
@@ -76,21 +79,22 @@ fn every_device_follows_the_reference_step_by_step() -> Result {
     for device in devices() {
         let blank = Cell { inputs: Vec::new(), v: 0.0, energy: 0.0, phase: Phase::Stable, signal: 0.0, activity: 0 };
         let (mut cells, mut spikes, mut simulation) =
-            (vec![blank; 324], Vec::new(), Simulation::field(device, &field)?);
+            (vec![blank; CELLS + 24], Vec::new(), Simulation::field(device, &field)?);
         field.network().edges().for_each(|(j, i, weight)| cells[i as usize].inputs.push((j as usize, weight)));
         for now in 0..150 {
-            for (receptor, cell) in cells[300..].iter_mut().enumerate() {
+            for (receptor, cell) in cells[CELLS..].iter_mut().enumerate() {
                 cell.activity = if receptor < 12 { 100 } else { 93 * i32::from(now % 9 < 4) };
                 cell.signal = cell.activity as f32 / 100.0;
             }
             let before = cells.clone();
-            spikes.extend((0..300).filter(|&i| step(&mut cells[i as usize], &before)).map(|i| [now, i]));
+            spikes.extend((0..CELLS as u32).filter(|&i| step(&mut cells[i as usize], &before)).map(|i| [now, i]));
             simulation.advance(1)?;
 
-            let (what, v) = (format!("step {now} on {device:?}"), || cells[..300].iter().map(|cell| f64::from(cell.v)));
+            let (what, v) =
+                (format!("step {now} on {device:?}"), || cells[..CELLS].iter().map(|cell| f64::from(cell.v)));
             assert_near(&what, &simulation.potentials()?, v(), 1e-5);
-            assert!(simulation.phases()?.iter().eq(cells[..300].iter().map(|cell| &cell.phase)), "{what}");
-            let probes = [v().sum::<f64>() / 300.0, cells[7].v.into()];
+            assert!(simulation.phases()?.iter().eq(cells[..CELLS].iter().map(|cell| &cell.phase)), "{what}");
+            let probes = [v().sum::<f64>() / CELLS as f64, cells[7].v.into()];
             assert_near(&what, &simulation.probes()[2 * now as usize..], probes, 1e-5);
         }
         assert!(spikes.len() > 200 && simulation.spikes() == spikes, "{} spikes", spikes.len());
@@ -114,6 +118,25 @@ fn a_seed_fixes_the_run_however_its_steps_are_divided() -> Result {
         };
         assert!(run(&[200])? == run(&[1, 0, 130, 3, 66])?, "{device:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_replay_has_the_same_frames_however_its_steps_are_divided() -> Result {
+    let mut config = Config::default();
+    config.field.cells = 300;
+    let frames = |pieces: &[usize]| -> Result<String> {
+        // So many steps that only every fourth is filmed.
+        let (mut run, folder) =
+            (Run::new(&Device::open("cpu")?, Model::Field, &config, 2500, 0)?, tempfile::tempdir().unwrap());
+        pieces.iter().try_for_each(|&steps| run.advance(steps).map(drop))?;
+        run.save(&folder)?;
+        let report = std::fs::read_to_string(folder.path().join("report.html")).unwrap();
+        Ok(report.split(r#""frames":""#).nth(1).and_then(|rest| rest.split('"').next()).unwrap().into())
+    };
+    let whole = frames(&[2500])?;
+    assert_eq!(whole.len(), 625 * 300 * 4 / 3);
+    assert!(whole == frames(&[2, 130, 3, 66, 2500])? && whole == frames(&[1; 2500])?);
     Ok(())
 }
 
