@@ -15,9 +15,6 @@ use crate::op::conv::{ConvProblem, slot};
 /// Consumers, and each one's products of 64 rows.
 const CREWS: [[usize; 2]; 5] = [[2, 1], [2, 2], [2, 3], [3, 1], [3, 2]];
 
-/// The cycles of shared memory's time that turning takes, for each filter of a step.
-const TURNING_CYCLES: f64 = 2.0;
-
 struct Operands<'a> {
     problem: &'a ConvProblem,
     windows: Windows,
@@ -74,11 +71,12 @@ impl<'a> Operands<'a> {
     fn schedule(&self, products: Products, context: Context<'_>) -> Schedule {
         let ([row_tiles, column_tiles, steps], rows) = (self.tiles(products), products.consumers * products.rows * 64);
         let multiplying = (rows / 16) as f64 * products.cycles() + 40.0;
-        let multiplying = multiplying + if self.turns { TURNING_CYCLES * products.columns as f64 } else { 0.0 };
-        let cost = split_cost(
-            products,
-            multiplying.max(0.9 * loading_cycles(rows * 128, column_tiles, products.columns * 128)),
-        );
+        let loading = match self.turns {
+            // Fitted to an H200, where each small panel has a price of its own.
+            true => (80 + 95 * rows / 32 + 220 * products.columns / 32) as f64,
+            false => 0.9 * loading_cycles(rows * 128, column_tiles, products.columns * 128),
+        };
+        let cost = split_cost(products, multiplying.max(loading));
         let input_bytes = self.windows.image.bytes() + Image::of(self.problem, slot::Y).bytes();
         schedule(row_tiles * column_tiles * self.problem.groups, steps, cost, input_bytes, &self.output, context)
     }
