@@ -50,6 +50,7 @@ class Job:
     reference: Callable[[], torch.Tensor] | None = None  # where `in_torch` is no good for the check
     exact: Callable[[], torch.Tensor] | None = None  # the result in f64, to settle a disagreement
     algorithm: str | None = None  # the family that the last `bind` chose
+    scratch: int = 0  # and the bytes of workspace that it took
 
 
 def pointer(t: torch.Tensor) -> C.c_void_p:
@@ -98,6 +99,7 @@ class Workload:
                 algo, job.algorithm = best.algo, families[best.algo]
                 lib.SetConvolutionMathType(desc, best.math)
                 scratch = torch.empty(op.workspace(algo), dtype=torch.uint8, device=self.device)
+                job.scratch = scratch.nbytes
                 return lambda: op.run(algo, pointer(scratch), scratch.nbytes)
 
             def in_torch(x: torch.Tensor = x, w: torch.Tensor = w, y: torch.Tensor = y) -> torch.Tensor:

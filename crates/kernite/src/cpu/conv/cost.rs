@@ -29,10 +29,13 @@ pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize
     // A short run with gaps around it still brings a whole cache line, which nothing has fetched ahead.
     let line = 64 / registers.lane_bytes;
     let is_scattered = lanes.1 == 1 && lanes.0 < line && rows.1 >= line;
-    let elements = if is_scattered { line } else { lanes.0 } as f64 * rows.0 as f64;
+    // Lines that lie far apart also crowd into few of the cache's sets.
+    let lines = if rows.1 >= 16 * line { 2 } else { 1 };
+    let elements = if is_scattered { lines * line } else { lanes.0 } as f64 * rows.0 as f64;
     let shuffling = match (lanes.1, rows.1) {
         (1, _) => vectors * rows.0 as f64,
-        (2, _) => 4.0 * vectors * rows.0 as f64,
+        // Masked loads and stores, and the elements between come through the cache too.
+        (2, _) => (10.0 + MEMORY) * vectors * rows.0 as f64,
         (_, 1) => 6.0 * vectors * rows.0.next_multiple_of(registers.lanes) as f64,
         _ => 15.0 * vectors * rows.0 as f64 + 2.0 * elements,
     };

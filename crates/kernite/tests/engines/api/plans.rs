@@ -67,6 +67,23 @@ fn a_forced_family_runs_or_says_why_not() -> Result<()> {
 }
 
 #[test]
+fn the_cpu_needs_under_64_mb_at_any_batch() -> Result<()> {
+    let cpu = cpu();
+    for [batch, channels, side, window] in [[8, 512, 7, 3], [256, 64, 56, 3], [80, 32, 48, 13], [4096, 256, 14, 3]] {
+        let x = TensorDesc::new(DType::F32, &[batch, channels, side, side])?;
+        let w = TensorDesc::new(DType::F32, &[channels, channels, window, window])?;
+        let conv = Conv::new().padding([window / 2; 2]);
+        let sizes = [
+            cpu.plan(&conv.forward(&x, &w)?)?.workspace_size(),
+            cpu.plan(&conv.backward_data(&x, &w, &x)?)?.workspace_size(),
+            cpu.plan(&conv.backward_filter(&x, &x, &w)?)?.workspace_size(),
+        ];
+        assert!(sizes.iter().all(|&bytes| bytes < 64_000_000), "{x}: {sizes:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_workspace_limit_is_kept_down_to_none() -> Result<()> {
     for device in devices() {
         let layer = Layer::new(device, 3);

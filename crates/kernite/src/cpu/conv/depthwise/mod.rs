@@ -20,7 +20,6 @@ use super::{Costs, Setting, Stage, cost};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::conv::cost::Estimate;
-use crate::cpu::port::STREAMED_BYTES;
 use crate::cpu::simd::{Vector, dispatch, order_streams, vectorized};
 use crate::cpu::threads::{parallel_for, share};
 use crate::op::conv::Pass;
@@ -124,7 +123,8 @@ impl Depthwise {
     unsafe fn sum_results<V: Vector>(&self, call: &Call) {
         let Tiling { flat, pitch, .. } = &self.tiling;
         let is_direct = self.tiling.results_in_place && flat.blend(call) == (1.0, 0.0);
-        let is_large = flat.pixels() * flat.filters * size_of::<V::Real>() >= STREAMED_BYTES;
+        let sources: usize = self.tiling.reaches.iter().map(Reach::sources).product();
+        let is_large = (sources + flat.pixels()) * flat.filters * size_of::<V::Real>() >= 2 * cost::SHARED_CACHE_BYTES;
         let is_aligned = flat.target.axes.iter().all(|stride| stride.is_multiple_of(V::LANES))
             && call.args[flat.target.slot].address.pointer::<V>().is_aligned();
         // Half a cache line at a time would defeat the purpose.

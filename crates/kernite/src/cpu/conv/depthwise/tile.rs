@@ -113,6 +113,26 @@ impl<T: Copy> Tile<'_, T> {
     unsafe fn strip<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
         &self,
         held: &mut [V; RESULTS],
+        at: (*const T, *mut T),
+        inside: u32,
+        lanes: Option<V::Mask>,
+    ) {
+        let all = (1 << (RESULTS + TAPS - 1)) - 1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            // With few taps, testing each element would cost more than its products.
+            if TAPS <= 3 && lanes.is_none() && inside == all {
+                self.slide::<V, TAPS, GRADIENT>(held, at, all, None)
+            } else {
+                self.slide::<V, TAPS, GRADIENT>(held, at, inside, lanes)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn slide<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
+        &self,
+        held: &mut [V; RESULTS],
         (source, weights): (*const T, *mut T),
         inside: u32,
         lanes: Option<V::Mask>,

@@ -66,7 +66,9 @@ impl Tiling {
         let channels = Cut::at_most(flat.channels, width, registers.lanes);
         let pitch = channels.size.next_multiple_of(registers.lanes);
         let pixel_bytes = pitch * registers.lane_bytes;
-        let tilings = cost::halvings(flat.pixels().min(cost::BUFFER_BYTES / pixel_bytes)).map(move |pixels| {
+        // Cores with the widest vectors have a cache of a megabyte or more.
+        let buffer = cost::BUFFER_BYTES * if registers.lanes * registers.lane_bytes == 64 { 2 } else { 1 };
+        let tilings = cost::halvings(flat.pixels().min(buffer / pixel_bytes)).map(move |pixels| {
             let blocks = Blocks::at_most(flat.sizes(), pixels);
             let source = if source_in_place { 0 } else { source_pixels(&reaches, &blocks) };
             let mut scratch = Scratch::default();
@@ -92,7 +94,7 @@ impl Tiling {
         // The next piece is fetched beside this one.
         tilings.skip_while(move |Self { blocks, .. }| {
             let pixels = source_pixels(&reaches, blocks).saturating_add(blocks.full().len());
-            pixels > cost::BUFFER_BYTES / pixel_bytes && blocks.full().len() > 8 * RESULTS
+            pixels > buffer / pixel_bytes && blocks.full().len() > 8 * RESULTS
         })
     }
 

@@ -3,7 +3,7 @@
 use super::{Lanes, Shape, Tables};
 use crate::backend::{Address, Call};
 use crate::cpu::conv::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
-use crate::cpu::conv::correlation::Correlation;
+use crate::cpu::conv::correlation::{Correlation, Operand};
 use crate::cpu::conv::cost::{self, Estimate};
 use crate::cpu::conv::partials::add_up;
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
@@ -13,6 +13,9 @@ use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for, share};
 
 const MAX_DEPTH: usize = 512;
+
+/// What is fetched in vain after each run.
+const STRAY_BYTES: usize = 256;
 
 struct Tiling {
     shape: Shape,
@@ -88,7 +91,13 @@ impl Estimate for Tiling {
             _ => shape.target_cost(block.size, filters.size),
         };
         let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + 3.0 * sums;
-        let each = 3.0 * cost::CALL + self.patch.cost + panels + product;
+        // The processor fetches on past the end of a run, so part of a pixel's channels brings much of the rest along.
+        let stray = |cut: &Cut, operand: &Operand| match cut.count() > 1 && operand.channel == 1 {
+            true => cost::MEMORY * (block.len() * STRAY_BYTES / registers.lane_bytes / registers.lanes) as f64,
+            false => 0.0,
+        };
+        let strays = stray(channels, &correlation.source) + stray(filters, &correlation.target);
+        let each = 3.0 * cost::CALL + self.patch.cost + panels + strays + product;
         let fullness = correlation.pixels() as f64 / (block.len() * self.blocks.count()) as f64;
         let task = self.blocks.count().div_ceil(*splits) as f64 * each * (0.25 + 0.75 * fullness);
         let writing = shape.matrix.cost(*registers, channels.size, filters.size);
@@ -121,6 +130,8 @@ fn tilings(shape: &Shape) -> impl Iterator<Item = Tiling> {
         cost::halvings(fitting).take(4).flat_map(move |limit| {
             let channels =
                 Cut::at_most(correlation.channels, limit, if limit >= registers.lanes { registers.lanes } else { 1 });
+            // The next block's operands are fetched beside these.
+            let buffer = buffer / 2;
             let most = MAX_DEPTH.min(buffer / (panels * panel_width)).min(correlation.pixels());
             let all = cost::halvings(most).map(move |pixels| Blocks::at_most(correlation.sizes(), pixels));
             let is_large = move |blocks: &Blocks| {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Lanes, Shape, Tables};
+use super::{Lanes, PLANE_ROWS, Shape, Tables};
 use crate::backend::{Address, Call};
 use crate::cpu::conv::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::Correlation;
@@ -145,9 +145,13 @@ impl Estimate for Tiling {
 fn tilings(shape: &Shape, packing: Packing) -> impl Iterator<Item = Tiling> {
     let Shape { correlation, registers, unit, panel_width, .. } = *shape;
     let (taps, buffer) = (correlation.taps(), shape.buffer_len());
-    let channel_unit = if MAX_DEPTH / taps >= registers.lanes { registers.lanes } else { 1 };
-    let channel_cuts =
-        [MAX_DEPTH, MAX_DEPTH / 3].map(|depth| Cut::at_most(correlation.channels, depth / taps, channel_unit));
+    let most_channels = match shape.patch([1; 4], correlation.channels, true).layout {
+        Layout::Planes => PLANE_ROWS * correlation.slides[3].taps / taps,
+        _ => usize::MAX,
+    };
+    let most_channels = [MAX_DEPTH, MAX_DEPTH / 3].map(|depth| most_channels.min(depth / taps));
+    let channel_unit = if most_channels[0] >= registers.lanes { registers.lanes } else { 1 };
+    let channel_cuts = most_channels.map(|most| Cut::at_most(correlation.channels, most, channel_unit));
     let distinct = if channel_cuts[0].size == channel_cuts[1].size { 1 } else { 2 };
     channel_cuts.into_iter().take(distinct).flat_map(move |channels| {
         let fitting = buffer * 3 / 2 / (channels.size * taps * panel_width);

@@ -10,6 +10,9 @@ use super::panels::FilterMatrix;
 use super::patch::{Layout, Patch};
 use crate::cpu::gemm::Registers;
 
+/// The most rows of a planar patch that one product reads. Each is a line that must stay in the first-level cache.
+const PLANE_ROWS: usize = 128;
+
 /// What the lanes of a vector hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lanes {
@@ -58,13 +61,18 @@ impl Shape {
         cost::BUFFER_BYTES / self.registers.lane_bytes
     }
 
-    /// The patch of the source for blocks of `size` and `channels`.
-    fn patch(&self, size: [usize; 4], channels: usize, may_be_in_place: bool) -> Patch {
+    /// The patch of the source for blocks of `size` and `channels`, in a forward pass or for the filter's gradient.
+    fn patch(&self, size: [usize; 4], channels: usize, is_forward: bool) -> Patch {
         let Correlation { source, slides, .. } = self.correlation;
         let is_plain = self.correlation.is_wide() && !slides.iter().any(|slide| slide.has_padding());
+        // Transposing it pays where that lets a deep product serve many filters.
+        let is_deep_product = self.correlation.taps() == 1
+            && slides[3].step == 1
+            && self.correlation.filters.min(self.correlation.channels) > PLANE_ROWS;
         let layout = match self.lanes {
             Lanes::Groups => Layout::Groups,
-            Lanes::Filters if is_plain && may_be_in_place && source.channel <= 1 => Layout::InPlace,
+            Lanes::Filters if is_plain && is_forward && source.channel <= 1 => Layout::InPlace,
+            Lanes::Filters if is_forward && is_deep_product => Layout::Pixels,
             Lanes::Filters if source.channel != 1 && slides[3].source > 1 => Layout::Planes,
             Lanes::Filters => Layout::Pixels,
         };
