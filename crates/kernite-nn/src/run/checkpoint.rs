@@ -4,7 +4,7 @@ use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 
 use super::{Metrics, from_json, to_json};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::train::Position;
 use crate::weights::encode;
 use crate::{State, Weights};
@@ -51,6 +51,8 @@ impl Checkpoint {
             .and_then(|(_, header)| header.metadata().as_ref()?.get(NOTE_KEY).cloned());
         let Note { position, history, data, .. } =
             from_json(note.ok_or_else(|| error!(Settings, "it is not a checkpoint"))?.as_bytes(), VERSION)?;
+        let (epoch, finished) = (position.epoch, history.len());
+        ensure!(Settings: epoch == finished, "the file is damaged: it is after {epoch} epochs, but has the metrics of {finished}");
         let [weights, moments @ ..] = PREFIXES.map(|prefix| {
             let part = arrays.extract_if(.., |name, _| name.starts_with(prefix));
             Weights(part.map(|(name, array)| (name[prefix.len()..].into(), array)).collect())

@@ -199,6 +199,8 @@ impl Trainer {
     pub fn restore(&mut self, state: &State) -> Result<()> {
         let (batch, batches) = (state.position.batch, self.feed.batches());
         ensure!(Settings: batch < batches, "the state is at batch {batch}, but an epoch has {batches}");
+        let (done, updates) = (state.position.epoch * batches + batch, state.position.updates);
+        ensure!(Settings: updates <= done, "the state has {updates} updates, which {done} batches cannot have made");
         self.set_weights(&state.weights)?;
         self.updater.restore(&self.parameters, Some(&state.moments))?;
         self.profile.iter_mut().for_each(|profile| profile.weights = state.weights.clone());

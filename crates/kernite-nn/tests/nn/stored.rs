@@ -57,6 +57,18 @@ fn a_run_of_version_1_predicts_and_resumes() -> Result<()> {
 }
 
 #[test]
+fn a_checkpoint_whose_counts_disagree_is_refused() {
+    let whole = fs::read(stored("run-v1/checkpoint.safetensors")).unwrap();
+    for (key, words) in [(r#"position\":{\"epoch\":"#, "after 9 epochs"), (r#"updates\":"#, "9 updates")] {
+        let (folder, mut bytes) = (copy_of("run-v1"), whole.clone());
+        bytes[whole.windows(key.len()).position(|at| at == key.as_bytes()).unwrap() + key.len()] = b'9';
+        fs::write(folder.path().join("checkpoint.safetensors"), bytes).unwrap();
+        let message = resume(folder.path()).map(drop).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
 fn fuzz_idx() {
     let folder = copy_of("idx");
     let mut names = Vec::from_iter(folder.path().read_dir().unwrap().map(|file| file.unwrap().path()));
