@@ -73,6 +73,7 @@ def main() -> None:
     parser.add_argument("library", type=Path)
     parser.add_argument("--only", default="", help="a regular expression over names such as 'dense/3x3-64'")
     args = parser.parse_args()
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC would find its work in the driver's own cache
     with tempfile.TemporaryDirectory() as os.environ["KERNITE_CACHE_DIR"]:
         for title, batches in [("empty cache", [128]), ("second process", [128, 120])]:
             with multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -37,9 +37,12 @@ struct Cuda {
 
 /// The card of the calling thread's context, or the first if it has none.
 pub(crate) fn current_index() -> Result<usize> {
-    let (api, mut device) = (api()?, 0);
-    // SAFETY: the pointer is valid.
-    Ok(unsafe { call!(api, cuCtxGetDevice(&mut device)) }.map_or(0, |()| device as usize))
+    let (api, mut context, mut device) = (api()?, std::ptr::null_mut(), 0);
+    // SAFETY: the pointers are valid. A query without a context would be an error in a sanitizer's report.
+    unsafe {
+        call!(api, cuCtxGetCurrent(&mut context))?;
+        Ok(if context.is_null() { 0 } else { call!(api, cuCtxGetDevice(&mut device)).map_or(0, |()| device as usize) })
+    }
 }
 
 pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> {
