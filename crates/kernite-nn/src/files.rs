@@ -5,11 +5,15 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 
 use crate::error::{Result, cannot, ensure};
+use crate::room::has_room;
 
 /// The most bytes in a model's description or a run's options.
 const MAX_TEXT: u64 = 16 << 20;
 
+/// Reads a file of arrays, which as f32 may take twice its size beside it.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let bytes = fs::metadata(path).map_err(cannot("read", path))?.len();
+    ensure!(Io: has_room(bytes.saturating_mul(3)), "the host has no room to read the {bytes} bytes of {}", path.display());
     fs::read(path).map_err(cannot("read", path))
 }
 

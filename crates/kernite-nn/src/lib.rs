@@ -26,6 +26,7 @@ pub mod layer;
 mod model;
 mod predict;
 mod random;
+mod room;
 pub mod run;
 mod settings;
 mod train;

@@ -103,7 +103,7 @@ impl Device {
         &self.info().model
     }
 
-    /// Its memory in bytes, where that is known.
+    /// Its memory in bytes, where that is known. The CPU's is what this process may use, within any limit set on it.
     pub fn memory(&self) -> Option<usize> {
         self.info().memory
     }

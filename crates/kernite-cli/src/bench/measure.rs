@@ -30,7 +30,7 @@ pub fn rows(device: &Device, problem: &Problem, every_engine: bool) -> crate::Re
     // On the host, each element is held as an f64 about three times.
     let (needed, memory) = (24 * (x.len() + w.len() + y.len()) as u128, Device::open("cpu")?.memory());
     if let Some(memory) = memory.filter(|&memory| needed > memory as u128) {
-        return Err(format!("checking this problem takes about {needed} bytes, but the machine has {memory}").into());
+        return Err(format!("checking this problem takes about {needed} bytes, but the host has {memory}").into());
     }
     match problem.pass {
         "fwd" => Pass {

@@ -27,5 +27,5 @@ fn the_table_says_why_a_family_declines_and_mistakes_are_named() {
     assert!(table.contains("* implicit-gemm"), "{table}");
     assert!(table.lines().any(|line| line.contains("winograd") && line.contains("declines")), "{table}");
     assert_refused(here, "bench c=3 k=4 size=9", "window= is missing");
-    assert_refused(here, "bench n=1000000 c=1000 k=4 size=1000 window=1 --device cpu", "but the machine has");
+    assert_refused(here, "bench n=1000000 c=1000 k=4 size=1000 window=1 --device cpu", "but the host has");
 }

@@ -1,6 +1,8 @@
 //! `kernite bench` and `kernite simulate`, as a user runs them.
 
 mod bench;
+#[cfg(target_os = "linux")]
+mod memory;
 mod simulate;
 
 use std::path::Path;

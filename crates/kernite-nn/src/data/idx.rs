@@ -9,6 +9,7 @@ use flate2::bufread::MultiGzDecoder;
 
 use super::{Dataset, Examples, Inputs};
 use crate::error::{Result, cannot, ensure, error};
+use crate::room::has_room;
 
 const MAX_BYTES: usize = 1 << 31;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -86,6 +87,8 @@ fn read(name: impl Display, mut file: impl BufRead) -> Result<Idx> {
     ensure!(Data: sizes.len() == usize::from(rank), "{name} is truncated within its header");
     let len = sizes.iter().copied().fold(1, usize::saturating_mul);
     ensure!(Data: (1..=MAX_BYTES).contains(&len), "{name} has sizes {sizes:?}; expected 1 to {MAX_BYTES} values");
+    // The buffer may have doubled when its values are copied out of it.
+    ensure!(Data: has_room(3 * len as u64), "the host has no room to read the {len} values of {name}");
     let bytes = next(len + 1)?;
     ensure!(Data: bytes.len() >= len, "{name} is truncated: it has {} of {len} values", bytes.len());
     ensure!(Data: bytes.len() == len, "{name} has more than the {len} values that its header states");

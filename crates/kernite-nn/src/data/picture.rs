@@ -9,6 +9,7 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 
 use crate::Shape;
 use crate::error::{Result, ensure, error};
+use crate::room::has_room;
 
 const MAX_PIXELS: u64 = 100_000_000;
 const MAX_FILE_BYTES: u64 = 512 << 20;
@@ -42,6 +43,10 @@ fn decode(path: &Path) -> Result<Picture, Box<dyn Error>> {
     let (width, height) = decoder.dimensions();
     if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
         return Err(format!("it has {width} x {height} pixels; the limit is {} million", MAX_PIXELS / 1_000_000).into());
+    }
+    // The decoder's own buffers, and turning or converting its result.
+    if !has_room(3 * decoder.total_bytes()) {
+        return Err(format!("the host has no room to decode its {width} x {height} pixels").into());
     }
     if format == ImageFormat::Jpeg && !has_jpeg_end(&bytes) {
         return Err("the file is truncated".into());

@@ -14,6 +14,7 @@ pub(crate) use graph::{Graph, Node, image_desc};
 
 use crate::error::{Result, ensure, error};
 use crate::layer::{Layer, Role};
+use crate::room::has_room;
 use crate::settings::{named, not_negative};
 use crate::weights::BATCH_COUNT;
 use crate::{Preprocess, Shape, Weights};
@@ -126,9 +127,8 @@ impl Model {
     /// Refuses a model that the host could not hold, before any of its weights are made.
     pub(crate) fn check_room(&self) -> Result<()> {
         let count = self.parameter_count();
-        let (bytes, mut probe) = (count.saturating_mul(HOST_BYTES_PER_PARAMETER), Vec::<u8>::new());
-        let fits = std::hint::black_box(&mut probe).try_reserve_exact(bytes).is_ok();
-        ensure!(Model: fits, "the host has no room for the {bytes} bytes that training {count} parameters takes");
+        let bytes = count.saturating_mul(HOST_BYTES_PER_PARAMETER) as u64;
+        ensure!(Model: has_room(bytes), "the host has no room for the {bytes} bytes that training {count} parameters takes");
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 
+use super::machine;
 use crate::DeviceKind;
 use crate::backend::{Address, DeviceInfo, Driver, Queue, SCRATCH_ALIGNMENT};
 use crate::error::{Result, error};
@@ -13,17 +14,9 @@ pub(super) struct Host {
 impl Host {
     pub fn new(cap: Option<&str>, capabilities: Vec<String>) -> Self {
         let name = cap.map_or("cpu".into(), |cap| format!("cpu@{cap}"));
-        let model = linux_fact("cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.into());
-        let kibibytes =
-            linux_fact("meminfo", "MemTotal").and_then(|text| text.strip_suffix(" kB")?.parse::<usize>().ok());
-        let memory = kibibytes.map(|count| count.saturating_mul(1024));
+        let (model, memory) = (machine::model().unwrap_or_else(|| std::env::consts::ARCH.into()), machine::memory());
         Self { info: DeviceInfo { kind: DeviceKind::Cpu, name, model, memory, capabilities, is_gpu: false } }
     }
-}
-
-fn linux_fact(file: &str, key: &str) -> Option<String> {
-    let text = std::fs::read_to_string(format!("/proc/{file}")).ok()?;
-    text.lines().find_map(|line| Some(line.strip_prefix(key)?.split_once(':')?.1.trim().into()))
 }
 
 /// Blocks are aligned by hand, with the true start stored just before them: asked for a wide alignment, the

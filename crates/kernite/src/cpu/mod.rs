@@ -12,6 +12,7 @@ mod gather;
 mod gemm;
 mod host;
 mod lrn;
+mod machine;
 mod map;
 mod math;
 mod optimizer;
