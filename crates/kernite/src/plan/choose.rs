@@ -39,7 +39,8 @@ impl PlanOptions {
     /// Takes an engine of this family, or fails and says why none fits. It has no effect on other operations than
     /// convolution.
     ///
-    /// Winograd and FFT spread a NaN or a huge value over a tile; [`Algorithm::ImplicitGemm`] excludes them.
+    /// Winograd and FFT spread a NaN or a huge value over a tile; [`Algorithm::ImplicitGemm`] excludes them. It also
+    /// stands in on a GPU for operands that start off a 16-byte boundary, where the family has no engine for those.
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm: Some(algorithm), ..self }
     }
@@ -68,12 +69,6 @@ impl PlanOptions {
 
     pub(super) fn limit(&self) -> Option<usize> {
         self.workspace_limit
-    }
-
-    /// The options for operands that the chosen engine cannot take. A forced family stays forced.
-    pub(super) fn for_fallback(&self, chosen: Option<Algorithm>) -> Self {
-        let algorithm = if self.engine.is_some() { chosen } else { self.algorithm };
-        Self { algorithm, engine: None, tune: false, ..*self }
     }
 
     fn admits(&self, offer: &Offer) -> bool {
@@ -166,6 +161,19 @@ pub(super) fn willing(device: &Device, spec: &Spec, options: &PlanOptions, align
 
 pub(super) fn cheapest(device: &Device, spec: &Spec, options: &PlanOptions, aligned: bool) -> Result<Choice> {
     willing(device, spec, options, aligned).map(|mut choices| choices.swap_remove(0))
+}
+
+/// The engine for operands that the chosen one cannot take. A forced family stays forced, if it has such an engine.
+pub(super) fn unaligned(
+    device: &Device,
+    spec: &Spec,
+    options: &PlanOptions,
+    chosen: Option<Algorithm>,
+) -> Result<Choice> {
+    let within =
+        |algorithm| cheapest(device, spec, &PlanOptions { algorithm, engine: None, tune: false, ..*options }, false);
+    within(if options.engine.is_some() { chosen } else { options.algorithm })
+        .or_else(|_| within(Some(Algorithm::ImplicitGemm)))
 }
 
 fn refusal(device: &Device, spec: &Spec, options: &PlanOptions, reasons: &[String]) -> Error {

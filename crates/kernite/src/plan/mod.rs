@@ -203,9 +203,8 @@ impl Core {
         let choice = if call.args.iter().all(|arg| arg.address.offset.is_multiple_of(OPERAND_ALIGNMENT)) {
             aligned
         } else {
-            let options = || self.options.for_fallback(aligned.algorithm);
             unaligned
-                .get_or_init(|| choose::cheapest(&self.device, &self.spec, &options(), false))
+                .get_or_init(|| choose::unaligned(&self.device, &self.spec, &self.options, aligned.algorithm))
                 .as_ref()
                 .map_err(Clone::clone)?
         };
