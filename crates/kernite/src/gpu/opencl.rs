@@ -121,6 +121,17 @@ fn forget(event: Result<cl_event, i32>) -> Result<()> {
     event.map(|event| drop(opencl3::event::Event::new(event))).map_err(failure)
 }
 
+/// NVIDIA's compiler ignores `#line`, so its messages count from the start of the whole source.
+fn renumbered(log: &str, source: &str) -> String {
+    const FILE: &str = "<kernel>:";
+    let before = source.rfind("#line 1\n").map_or(0, |at| source[..at].lines().count() + 1);
+    let own = |message: &str| {
+        let (line, rest) = message.split_once(':')?;
+        Some(format!("{}:{rest}", line.parse::<usize>().ok().filter(|&line| line > before)? - before))
+    };
+    Vec::from_iter(log.split(FILE).map(|message| own(message).unwrap_or_else(|| message.into()))).join(FILE)
+}
+
 impl Runtime for OpenCl {
     fn capabilities(&self) -> &Capabilities {
         &self.capabilities
@@ -135,6 +146,7 @@ impl Runtime for OpenCl {
             Some(program) => program,
             None => {
                 let program = Program::create_and_build_from_source(&self.context, source, BUILD_OPTIONS)
+                    .map_err(|log| renumbered(&log, source))
                     .map_err(|log| error!(Compilation, "{name} did not compile for {}:\n{log}", self.info.model))?;
                 if let Some(cache) = &self.cache {
                     program.get_binaries().iter().flatten().take(1).for_each(|binary| cache.store(&key, binary));
@@ -241,5 +253,14 @@ impl Driver for OpenCl {
 
     fn synchronize(&self, queue: Queue) -> Result<()> {
         queues::finish(handle(queue.0)).map_err(failure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn messages_count_the_lines_of_the_kernels_own_file() {
+        let log = super::renumbered("log: <kernel>:5:14: error\n<kernel>:2:1: note", "a\nb\n#line 1\nc\nd");
+        assert_eq!(log, "log: <kernel>:2:14: error\n<kernel>:2:1: note");
     }
 }
