@@ -93,7 +93,9 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
         let residual =
             if problem.dy.is_some() { output(RESIDUAL, slot::RESIDUAL) } else { input(RESIDUAL, slot::RESIDUAL) };
         let inputs = [slot::X, slot::DY, slot::RESIDUAL].map(|slot| call.args[slot]);
-        let out = output(OUT, slot::OUT).streaming(problem.x.len(), &inputs);
+        // Short runs end within cache lines, which streaming writes slowly.
+        let streamed = if sweep.has_short_runs() { 0 } else { problem.x.len() };
+        let out = output(OUT, slot::OUT).streaming(streamed, &inputs);
         // An absent operand must not keep the others out of the loop for direct ports.
         let optional = |desc: Option<_>, port| desc.map_or(Port::plain(std::ptr::null_mut()), |_| port);
         let (dy, y) = (optional(problem.dy, input(DY, slot::DY)), optional(problem.y, input(Y, slot::Y)));

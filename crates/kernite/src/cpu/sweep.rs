@@ -14,7 +14,12 @@ use crate::backend::Address;
 use crate::op::nest::{Axes, Nest};
 
 /// The most vectors that a tile is wide.
-pub(super) const COLUMNS: usize = 64;
+pub(super) const COLUMNS: usize = 128;
+
+/// The columns of a whole tile: a page, since threads that share one fetch each other's lines.
+const fn widest<V>() -> usize {
+    if size_of::<V>() * COLUMNS > 4096 { 4096 / size_of::<V>() } else { COLUMNS }
+}
 
 /// The most vectors in a line, which kernels fold in registers.
 const LINE: usize = 16;
@@ -111,7 +116,7 @@ impl<const N: usize> Sweep<N> {
         let is_nearer = (1..inner.strides[0]).contains(&outer.strides[0]);
         let across = is_nearer || inner.size < 4.min(outer.size);
         let width = if across {
-            outer.size.div_ceil(outer.size.div_ceil(COLUMNS * V::LANES)).next_multiple_of(V::LANES)
+            outer.size.div_ceil(outer.size.div_ceil(widest::<V>() * V::LANES)).next_multiple_of(V::LANES)
         } else {
             1
         };
@@ -196,9 +201,11 @@ impl<const N: usize> Sweep<N> {
                     whole => (whole.min(LINE), V::LANES),
                 };
                 let ahead = match across {
-                    true => {
-                        Some(stepped(stepped(start, inner, len), column_strides, (COLUMNS + column * len) * V::LANES))
-                    }
+                    true => Some(stepped(
+                        stepped(start, inner, len),
+                        column_strides,
+                        (widest::<V>() + column * len) * V::LANES,
+                    )),
                     false => has_short_runs.then(|| stepped(start, column_strides, 1)),
                 };
                 let line = Line {

@@ -228,22 +228,28 @@ impl<V: Vector> Work<V> {
             if !MAX && !BACKWARD {
                 // Summing each row by itself keeps a large window accurate.
                 let mut rows = [zero; N];
-                self.taps(
-                    SOURCE,
-                    shape.read,
-                    zero,
-                    #[inline(always)]
-                    |tap, _, ends_row| {
-                        for (vector, row) in rows.iter_mut().enumerate() {
-                            *row = *row + load!(SOURCE, vector, tap);
-                        }
-                        if ends_row {
-                            for vector in 0..N {
-                                (values[vector], rows[vector]) = (values[vector] + rows[vector], zero);
-                            }
-                        }
-                    },
-                );
+                macro_rules! sum {
+                    ($sides:expr) => {
+                        self.taps(
+                            SOURCE,
+                            $sides,
+                            zero,
+                            #[inline(always)]
+                            |tap, _, ends_row| {
+                                for (vector, row) in rows.iter_mut().enumerate() {
+                                    *row = *row + load!(SOURCE, vector, tap);
+                                }
+                                if ends_row {
+                                    for vector in 0..N {
+                                        (values[vector], rows[vector]) = (values[vector] + rows[vector], zero);
+                                    }
+                                }
+                            },
+                        )
+                    };
+                }
+                // The loops of the usual window cost as much as its sums, unless they are unrolled.
+                if N > 1 && matches!(shape.read, [1, 3, 3]) { sum!([1, 3, 3]) } else { sum!(shape.read) }
             } else if MAX && matches!(self.direction, Direction::Unpool | Direction::Select) {
                 for (vector, winner) in winners.iter_mut().enumerate() {
                     *winner = load!(INDICES, vector, 0) - V::of(origin(vector));
