@@ -48,10 +48,11 @@ fn indices(trial: &mut Trial, pool: &Pool, x: &[usize], y: &[usize]) -> Result<O
 /// A 2x2 or 3x3 maximum at stride 2, with rows that end anywhere in a vector.
 fn halving(trial: &mut Trial) -> (Pool, Vec<usize>, Vec<usize>) {
     let random = &mut trial.random;
-    let (side, padding) = (random.size(2..=3), random.sizes(2, 0..=1));
+    let is_tiled = random.chance(0.2);
+    let (side, padding) = if is_tiled { (2, vec![0; 2]) } else { (random.size(2..=3), random.sizes(2, 0..=1)) };
     let [height, width] = [(0, 9), (1, 100)].map(|(axis, most)| {
         let most = random.pick(&[3, most, most]);
-        random.size(1..=most).max(side - side.min(2 * padding[axis]))
+        random.size(1..=most).max(side - side.min(2 * padding[axis])).next_multiple_of(1 + usize::from(is_tiled))
     });
     let x = vec![random.size(1..=3), random.pick(&[1, 5, 16, 35]), height, width];
     let [ceil, propagate_nan] = [0.4, 0.5].map(|chance| random.chance(chance));

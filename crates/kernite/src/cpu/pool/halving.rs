@@ -125,6 +125,7 @@ impl Halving {
         let is_whole = across.iter().chain(&[x.batch, x.spatial[1]]).all(|len| len.is_multiple_of(V::LANES));
         let streamed = if is_backward && is_whole { batch * channels * geometry.input_pixels() } else { 0 };
         let port = Port::<V>::output(call.args[written], dtype, 1).streaming(streamed, &[]);
+        let is_tiled = (1..3).all(|axis| geometry.pad[axis] == 0 && geometry.input[axis] == 2 * geometry.output[axis]);
         let mut lines: [Line<V::Real>; 2] = from_fn(|line| {
             let winners = scratch.wrapping_add(2 * line * self.line_len + self.pitch.max(V::LANES));
             Line { winners, gradients: winners.wrapping_add(self.line_len) }
@@ -143,6 +144,10 @@ impl Halving {
                     continue;
                 }
                 let gradients = call.args[slot::Y].address.pointer::<V::Real>().add(start(y));
+                if ALONG_ROW && SIDE == 2 && is_tiled {
+                    self.spread::<V>(source, gradients, rows, &port, base);
+                    continue;
+                }
                 for row in first.saturating_sub(SIDE - 2)..rows.end {
                     lines.swap(0, 1);
                     if row < geometry.output[1] {
@@ -269,6 +274,38 @@ impl Halving {
                 for (first, count) in vectors::<V>(geometry.output[2]) {
                     let (best, _) = self.search_along_row::<V, SIDE>(source, &taps, first);
                     port.store(base + row * y.spatial[1] + first, count, best);
+                }
+            }
+        })
+    }
+
+    /// The gradient over some rows of 2x2 windows that cover a plane exactly, and so need no scratch memory.
+    unsafe fn spread<V: Vector>(
+        self,
+        source: *const V::Real,
+        gradients: *const V::Real,
+        rows: Range<usize>,
+        port: &Port<V>,
+        base: usize,
+    ) {
+        let (PoolProblem { geometry, x, y, .. }, port) = (self.problem, *port);
+        // SAFETY: the caller's promise.
+        vectorized!(V, unsafe {
+            for row in rows {
+                let taps = self.taps::<2>(1, row);
+                for (first, count) in vectors::<V>(geometry.output[2]) {
+                    let (_, winners) = self.search_along_row::<V, 2>(source, &taps, first);
+                    let gradient: V = Stored::load_first(gradients.add(row * y.spatial[1] + first), count);
+                    for (phase, number) in [(0, 0.0), (1, 4.0)] {
+                        let even = V::select(winners.eq(V::of(number)), gradient, V::zero());
+                        let odd = V::select(winners.eq(V::of(number + 1.0)), gradient, V::zero());
+                        let ((low, high), at) =
+                            (even.interleave(odd), base + (2 * row + phase) * x.spatial[1] + 2 * first);
+                        port.store(at, V::LANES.min(2 * count), low);
+                        if 2 * count > V::LANES {
+                            port.store(at + V::LANES, 2 * count - V::LANES, high);
+                        }
+                    }
                 }
             }
         })
