@@ -45,8 +45,6 @@ struct Batch {
     spikes: Tensor,
     probes: (Probes, Tensor),
     camera: Option<(Camera, Tensor)>,
-    /// The steps between two shots.
-    interval: usize,
 }
 
 /// The frames of every `interval`th step, for a report. The interval is a power of two.
@@ -55,6 +53,13 @@ pub(crate) struct Film {
     pub cells: usize,
     pub interval: usize,
     pub frames: Vec<u8>,
+}
+
+impl Film {
+    /// The steps between two shots. Every batch replays the same ones, so a longer interval keeps only some.
+    fn shot_interval(&self) -> usize {
+        self.interval.clamp(1, BATCH)
+    }
 }
 
 impl Cells {
@@ -68,7 +73,7 @@ impl Cells {
 
 impl Batch {
     /// Queues `count` steps, from `first` on.
-    fn run(&mut self, first: usize, count: usize) -> kernite::Result<()> {
+    fn run(&mut self, first: usize, count: usize, film: &Film) -> kernite::Result<()> {
         for row in 0..count {
             let (now, spikes) = (self.clock.view().narrow(0, row, 1)?, self.spikes.view_mut().narrow(0, row, 1)?);
             match &mut self.cells {
@@ -80,7 +85,7 @@ impl Batch {
                 probes.read(self.cells.potentials(), means.view_mut().narrow(0, row, 1)?)?;
             }
             if let (Cells::Field(state), Some((camera, frames))) = (&self.cells, &mut self.camera)
-                && (first + row).is_multiple_of(self.interval)
+                && (first + row).is_multiple_of(film.shot_interval())
             {
                 camera.shoot(state, frames.view_mut().narrow(0, row, 1)?)?;
             }
@@ -117,7 +122,6 @@ impl Simulation {
             cells => Some((Camera::new(device, &state, &places[..cells])?, rows(device, DType::U8, cells)?)),
         };
         let mut simulation = Self::new(Cells::Field(state.into()), field.order.clone(), &probes)?;
-        simulation.batch.interval = film.interval.clamp(1, BATCH);
         (simulation.batch.camera, simulation.film) = (camera, film);
         Ok(simulation)
     }
@@ -129,7 +133,6 @@ impl Simulation {
             spikes: rows(&device, DType::I32, potentials.desc().len().div_ceil(WORD))?,
             probes: (Probes::new(potentials, probes)?, rows(&device, DType::F32, probes.len())?),
             camera: None,
-            interval: 1,
             cells,
         };
         let (spikes, probes, film, device_time) = Default::default();
@@ -142,17 +145,17 @@ impl Simulation {
         require!(end <= MOST_STEPS, "that makes {end} steps; the limit is {MOST_STEPS}");
         while self.steps < end {
             // The recording starts on an even step, and with a shot.
-            let period = self.batch.interval.max(2);
+            let period = self.film.shot_interval().max(2);
             let count = if self.steps.is_multiple_of(period) { BATCH } else { period - self.steps % period };
             let count = count.min(end - self.steps);
             self.batch.clock.view_mut().write(&std::array::from_fn::<_, BATCH, _>(|row| (self.steps + row) as i32))?;
             if self.recording.is_none() {
-                self.recording = Some(self.device.stream().record(|| self.batch.run(0, BATCH))?);
+                self.recording = Some(self.device.stream().record(|| self.batch.run(0, BATCH, &self.film))?);
             }
             let start = Instant::now();
             match &self.recording {
                 Some(recording) if count == BATCH => recording.replay()?,
-                _ => self.batch.run(self.steps, count)?,
+                _ => self.batch.run(self.steps, count, &self.film)?,
             }
             self.device.stream().synchronize()?;
             self.device_time += start.elapsed();
