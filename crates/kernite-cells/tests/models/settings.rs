@@ -23,6 +23,16 @@ fn a_file_changes_only_what_it_names() -> Result {
     Ok(())
 }
 
+#[test]
+fn settings_stored_in_version_1_open_whole() -> Result {
+    let stored = Config::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/config-v1/config.toml"))?;
+    let (field, cuba) = (stored.field, stored.cuba);
+    assert_eq!((field.cells, field.reach, field.dynamics.peak, field.probes.len()), (300, Some(0.3), 2.0, 3));
+    assert_eq!((field.receptors[0].count, &field.receptors[0].signal), (Some(7), &Signal::pulsed(10, 2)));
+    assert_eq!((cuba.probability, cuba.probes, cuba.dynamics.refractory_ms), (Some(0.05), Some(vec![4, 5]), 2.0));
+    Ok(())
+}
+
 fn defaults_in_the_manual() -> &'static str {
     let manual = include_str!("../../../../docs/simulator.md");
     manual.split("```toml").nth(1).unwrap().split("```").next().unwrap()
