@@ -113,6 +113,19 @@ pub fn each_pass(name: &str, layer: &Layer) {
     check(&format!("filter gradient of {name}"), 2, |trial| backward_filter(trial, layer));
 }
 
+#[test]
+#[ignore = "meant for a GPU, and slow elsewhere"]
+fn long_layers() {
+    check("conv long forward", 24, |trial| {
+        let layer = layers::long(trial);
+        forward(trial, &layer)
+    });
+    check("conv long backward_data", 24, |trial| {
+        let layer = layers::long(trial);
+        backward_data(trial, &layer)
+    });
+}
+
 macro_rules! passes {
     ($($kind:ident: $cases:literal),*) => {$(
         mod $kind {

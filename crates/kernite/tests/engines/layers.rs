@@ -159,6 +159,17 @@ pub fn wide(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.size(1..=3), widths, &image, &window)
 }
 
+/// Narrow layers with so many pixels that each of a card's persistent blocks takes several laps of its ring of stages.
+pub fn long(trial: &mut Trial) -> Layer {
+    (trial.layout, trial.aligned) = (Layout::ChannelsLast, true);
+    let random = &mut trial.random;
+    let (window, stride, batch) = random.pick(&[(1, 1, 96), (1, 1, 96), (2, 2, 96), (3, 1, 16), (3, 2, 48)]);
+    let [channels, filters] = [(); 2].map(|()| random.pick(&[8, 8, 16, 24]));
+    let x = [vec![batch, channels], random.sizes(2, 100..=110)].concat();
+    let conv = Conv::uniform(2, stride, (window - 1) / 2);
+    Layer { conv, x, w: vec![filters, channels, window, window], is_tf32: random.chance(0.3) }
+}
+
 /// Makes the case mostly one that tuned kernels take.
 fn usual_layout<'a>(trial: &'a mut Trial) -> &'a mut Random {
     if trial.layout == Layout::Arbitrary && trial.random.chance(0.7) {

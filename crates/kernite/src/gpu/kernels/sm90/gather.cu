@@ -1,5 +1,6 @@
 // The forward pass, the data gradient and the matrix product. Rows are pixels and columns are channels.
 // Blocks are persistent. A job is one stride phase of one tile; a team's warpgroups each take ROWS x 64 of its rows.
+// After `filter_jobs` jobs, each stage of the ring already holds the part of the filter that it needs.
 
 constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TILE_M = TEAM_SIZE * ROWS * 64;
 constexpr int PIXEL_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = PIXEL_BYTES + (TAP_BYTES + 1023) / 1024 * 1024;
@@ -38,15 +39,17 @@ KERNEL {
         const Job job = job_numbered(number);
         const Phase& phase = job.phase;
         const Corner corner = CORNER_OF(job.row);
+        const bool loads_filter = number < filter_jobs;
         NO_UNROLL for (int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
           NO_UNROLL for (int d = 0; d < (SPATIAL_RANK == 3 ? phase.taps[0] : phase.taps[0] > 0); ++d)
             NO_UNROLL for (int h = 0; h < phase.taps[1]; ++h)
               NO_UNROLL for (int w = 0; w < phase.taps[2]; ++w, ring.advance()) {
                 const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-                ring.claim(PIXEL_BYTES + TAP_BYTES);
+                ring.claim(PIXEL_BYTES + (loads_filter ? TAP_BYTES : 0));
                 load_pixels(buffer, source, ring.full(), corner, channel, job.group, group_channels,
                             phase.offset[0] + d * SOURCE_STEP_D, phase.offset[1] + h * SOURCE_STEP_H, phase.offset[2] + w * SOURCE_STEP_W);
-                load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
+                if (loads_filter)
+                  load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
               }
       }
   } else {

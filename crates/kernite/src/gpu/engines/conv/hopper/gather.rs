@@ -2,6 +2,7 @@
 
 use super::maps::{Filter, Image, Windows};
 use super::{AXES, BARRIER_BYTES, Left, Products, job_cycles, loading_cycles, row_widths, stages, tile_widths};
+use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::{Gather, Phase};
 use crate::gpu::engines::conv::schedule::overlapped;
@@ -85,6 +86,21 @@ impl Operands {
         (self.gather.depth * tiling.products.dtype.size()).div_ceil(tiling.row_bytes)
     }
 
+    /// The steps of a tile, over all of its phases.
+    fn steps(&self, tiling: Tiling) -> usize {
+        let taps = self.phases.iter().map(|phases| phases.iter().map(|phase| phase.taps).product::<usize>());
+        taps.sum::<usize>() * self.chunks(tiling)
+    }
+
+    /// The ring's stages, and whether a block's filter can stay in them. It can if all of its tiles have the same
+    /// columns, and each lap of the ring takes whole tiles, which is worth up to a third of the stages.
+    fn ring(&self, tiling: Tiling, device: &Capabilities) -> (usize, bool) {
+        let most = stages(tiling.stage_bytes(), 0, device).min(16);
+        let whole = most - most % self.steps(tiling).max(1);
+        let has_own_columns = self.output.groups == 1 && device.units.is_multiple_of(self.tiles(tiling)[1]);
+        if has_own_columns && 3 * whole >= 2 * most { (whole, true) } else { (most, false) }
+    }
+
     /// Along the rows and along the columns.
     fn tiles(&self, tiling: Tiling) -> [usize; 2] {
         let pixels = self.output.row_sizes[0] * self.windows.grid.iter().product::<usize>();
@@ -95,15 +111,13 @@ impl Operands {
         let (device, Tiling { products, teams, row_bytes }) = (context.device, tiling);
         let tiles = self.tiles(tiling).iter().product::<usize>() * self.output.groups;
         let jobs = tiles.div_ceil(device.units) * self.phases.len();
-        let taps: usize =
-            self.phases.iter().map(|phases| phases.iter().map(|phase| phase.taps).product::<usize>()).sum();
         let multiplying = (tiling.rows() / 64 * row_bytes / 32) as f64 * products.cycles();
         // The cache serves a short row no faster than a whole line's half.
         let loading =
             loading_cycles(tiling.rows() * row_bytes.max(64), self.tiles(tiling)[1], products.columns * row_bytes);
         let step =
             multiplying.max(loading).max(150.0) + 0.05 * multiplying.min(loading) + (128 - row_bytes) as f64 / 2.0;
-        let steps = (taps * self.chunks(tiling)) as f64 / self.phases.len() as f64;
+        let steps = self.steps(tiling) as f64 / self.phases.len() as f64;
         let storing = products.storing_cycles(products.consumers / teams, &self.output);
         let cycles = job_cycles(jobs, teams, steps * step, storing);
         overlapped(
@@ -114,9 +128,11 @@ impl Operands {
 
     fn recipe(&self, tiling: Tiling, seconds: f64, context: Context<'_>) -> Recipe {
         let Tiling { products, teams, row_bytes } = tiling;
-        let ([row_tiles, column_tiles], stages) =
-            (self.tiles(tiling), stages(tiling.stage_bytes(), 0, context.device).min(16));
+        let ([row_tiles, column_tiles], (stages, keeps_filter)) =
+            (self.tiles(tiling), self.ring(tiling, context.device));
         let tiles = row_tiles * column_tiles * self.output.groups;
+        let filter_tiles =
+            if keeps_filter { stages / self.steps(tiling).max(1) } else { tiles.div_ceil(context.device.units) };
         let window = self.gather.window;
         let tap_pitches = [window[1] * window[2], window[2], 1];
         let entry = |phases: &[Phase; 3]| {
@@ -142,6 +158,7 @@ impl Operands {
             .index("batch", self.output.row_sizes[0])
             .index("chunks", self.chunks(tiling))
             .index("tiles", tiles)
+            .index("filter_jobs", filter_tiles * self.phases.len())
             .divisor("row_tiles", row_tiles)
             .divisor("column_tiles", column_tiles)
             .dynamic_shared(stages * tiling.stage_bytes() + BARRIER_BYTES)
