@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares the public Rust items with the listings in api/, or with --write replaces those.
+"""Compares the current workspace's public Rust items with the listings in api/, or with --write replaces those.
 
 It reads rustdoc's pages, since its JSON needs a nightly compiler. A broken link in the documentation fails too.
 """
@@ -15,9 +15,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-CRATES = ["kernite", "kernite-cells", "kernite-nn"]
+# Re-exported from `half`, whose members are not ours to promise.
+FOREIGN = {"struct.f16.html", "struct.bf16.html"}
 AUTO_TRAITS = re.compile(r" !?(Send|Sync) for ")
 
 
@@ -47,16 +49,22 @@ def listing(folder: Path) -> list[str]:
     for name in sorted(re.findall(r'<li><a href="([^"#]+\.html)"', (folder / "all.html").read_text())):
         lines.append("::".join([folder.name, *re.sub(r"\w+\.(\w+)\.html", r"\1", name).split("/")]) + "\n")
         declaration, *others = members((folder / name).read_text())
-        lines += [f"  {line}\n" for line in [declaration, *sorted(others)]]
+        lines += [f"  {line}\n" for line in [declaration, *([] if name in FOREIGN else sorted(others))]]
     return lines
+
+
+def published_libraries(packages: list[dict[str, Any]]) -> Iterator[str]:
+    for package in packages:
+        if package["publish"] is None and any(target["kind"] == ["lib"] for target in package["targets"]):
+            yield package["name"]
 
 
 def main() -> int:
     command = ["cargo", "doc", "--workspace", "--all-features", "--no-deps"]
-    subprocess.run(command, cwd=ROOT, check=True, env=os.environ | {"RUSTDOCFLAGS": "-D warnings"})
-    metadata = json.loads(subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=ROOT))
+    subprocess.run(command, check=True, env=os.environ | {"RUSTDOCFLAGS": "-D warnings"})
+    metadata = json.loads(subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"]))
     changes: list[str] = []
-    for crate in CRATES:
+    for crate in published_libraries(metadata["packages"]):
         file = ROOT / f"api/{crate}.txt"
         lines = listing(Path(metadata["target_directory"], "doc", crate.replace("-", "_")))
         if "--write" in sys.argv:
