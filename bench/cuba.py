@@ -2,7 +2,8 @@
 """Times one simulated second of the CUBA network in Kernite and in Brian2's C++ standalone mode, on the CPU.
 
 Both record every spike. Building and compiling are left out, and each side's time is its best of several runs that
-alternate. Brian2 gets the better of one thread and all of them. It needs `pip install brian2` and a C++ compiler.
+alternate. Brian2 gets the better of one thread and all of them. It needs a C++ compiler and
+`pip install brian2 'numpy<2.4'`, since Brian2 2.9 does not import with a later NumPy.
 """
 
 from __future__ import annotations
