@@ -3,6 +3,7 @@
 mod bench;
 mod cluster;
 mod devices;
+mod interruption;
 mod predict;
 mod profile;
 mod simulate;

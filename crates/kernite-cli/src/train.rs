@@ -3,15 +3,13 @@
 use std::io::{self, Write};
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use kernite_nn::run::{Destination, Environment, Metrics, Recipe, Run};
 use kernite_nn::{Optimizer, Precision, Progress, Schedule};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::cluster::{self, Cluster};
+use crate::interruption::Interruption;
 use crate::profile;
 
 #[derive(clap::Args)]
@@ -116,6 +114,7 @@ impl Arguments {
 }
 
 pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
+    let interruption = Interruption::watch()?;
     let (device, destination) = (cluster::open_device(&arguments.device)?, arguments.destination());
     let speaks = cluster.as_ref().is_none_or(|peers| peers.rank() == 0);
     let mut environment = Environment::default();
@@ -125,10 +124,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
     let mut warn = |warning| drop(speaks.then(|| writeln!(io::stderr(), "warning: {warning}")));
     let mut run = Run::open(&device, arguments.recipe(), &destination, &environment, &mut warn)?;
 
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, stop.clone())?;
-    }
+    interruption.defer();
     let folder = run.folder().map(|folder| folder.display().to_string()).unwrap_or_default();
     if let (done, epochs) = run.epochs()
         && done == epochs
@@ -158,7 +154,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
                 bar.set_message(format!("loss {loss:.4}"));
             }
             bar.set_position(done as u64);
-            if stop.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if interruption.has_come() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         bar.finish_and_clear();
         let is_whole = outcome?.is_continue();
@@ -169,7 +165,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
             }
         }
         // Peers may stop only together, which the trainer arranges within an epoch.
-        let stops_alone = environment.peers.is_none() && stop.load(Ordering::Relaxed) && done + 1 < epochs;
+        let stops_alone = environment.peers.is_none() && interruption.has_come() && done + 1 < epochs;
         if !is_whole || stops_alone {
             let advice =
                 format!("interrupted; the run is saved, and `kernite train --resume --out {folder}` continues it");

@@ -47,6 +47,19 @@ fn a_run_that_is_killed_or_interrupted_ends_with_the_same_bits() {
     assert_eq!(metrics(&folder.join("run")).len(), epochs);
 }
 
+/// `auto` loads the OpenCL drivers, which may bring signal handlers of their own.
+#[cfg(unix)]
+#[test]
+fn a_signal_saves_the_run_whatever_drivers_are_loaded() {
+    let workshop = workshop();
+    for signal in ["INT", "TERM"] {
+        let child = running(workshop.path(), &format!("{TRAIN} --device auto --out {signal}"), 2);
+        succeeds(std::process::Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
+        let output = child.wait_with_output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("the run is saved"), "SIG{signal}: {output:?}");
+    }
+}
+
 #[test]
 fn an_earlier_run_is_kept_until_told_otherwise() {
     let workshop = workshop();
