@@ -77,7 +77,8 @@ impl Layer {
 
     #[track_caller]
     fn expect(&self, y: &Tensor) {
-        let is_near = |(&got, right): (&f32, &f64)| (f64::from(got) - right).abs() < 2e-4 * self.right.magnitude();
+        let bound = 2e-4 * self.right.magnitude();
+        let is_near = |(&got, right): (&f32, &f64)| (f64::from(got) - right).abs() < bound;
         assert!(values(y).iter().zip(&self.right.values).all(is_near), "wrong on {:?}", y.device());
     }
 
