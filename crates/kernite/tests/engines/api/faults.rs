@@ -112,6 +112,16 @@ fn a_window_or_a_reach_past_the_limits_is_an_error() -> Result<()> {
 }
 
 #[test]
+fn many_channels_may_meet_a_sparse_output() -> Result<()> {
+    let (x, w) = (floats(&[1, 1 << 36, 1]), floats(&[4, 1 << 35, 1]));
+    let y = TensorDesc::strided(DType::F32, &[1, 4, 1], &[0, 1 << 30, 0])?;
+    let conv = Conv::new().groups(2).forward(&x, &w)?.with_output(&y)?;
+    let candidates = super::cpu().candidates(&conv, &kernite::PlanOptions::new());
+    assert!(candidates.iter().any(|candidate| candidate.refusal().is_none()));
+    Ok(())
+}
+
+#[test]
 fn a_stride_may_leave_a_remainder_on_one_axis_only() {
     for pad in [0, 1] {
         let layer = crate::layers::Layer {

@@ -37,8 +37,8 @@ pub(super) fn plan(setting: &Setting, forward: &Correlation, pass: Pass) -> Opti
     let reaches = slides.map(|slide| Reach { slide, backward });
     // Lanes run on from one group into the next, which in a batch of matrices lies elsewhere.
     let adjoins = |operand: &Operand| channels == 1 || operand.group == channels * operand.channel;
-    let groups_adjoin = adjoins(&forward.source) && adjoins(&forward.target);
-    let has_small_groups = groups > 1 && channels == filters && lanes.is_multiple_of(channels) && groups_adjoin;
+    let fit_lanes = groups > 1 && channels == filters && lanes.is_multiple_of(channels);
+    let has_small_groups = fit_lanes && adjoins(&forward.source) && adjoins(&forward.target);
     let has_usual_window = slides[1].taps * slides[2].taps <= MAX_LINES
         && slides[3].taps <= MAX_STRIPS * reach::MAX_TAPS
         && reaches[3].spacings().iter().all(|&spacing| spacing <= MAX_COMBS);
