@@ -14,12 +14,14 @@ DEVICE u64 draw(u64 seed, u64 position) {
 
 // Runs `body` for each input `i` of the cell, fetched GROUP at a time so that the waits for memory overlap.
 #define GROUP 5
-#define IN_GROUP UNROLL for (int i = 0; i < GROUP; ++i) if (HAS_INPUT(i))
+#define IN_GROUP \
+  EACH(i, GROUP) \
+    if (HAS_INPUT(i))
 #define FOR_INPUTS(body) \
   for (i32 diagonal = first; diagonal < last; diagonal += GROUP) { \
     i32 at[GROUP + 1], source[GROUP], emission[GROUP]; \
     real weight[GROUP]; \
-    UNROLL for (int i = 0; i <= GROUP; ++i) at[i] = starts[diagonal + MIN(i, last - diagonal)]; \
+    EACH(i, GROUP + 1) at[i] = starts[diagonal + MIN(i, last - diagonal)]; \
     IN_GROUP source[i] = sources[at[i] + THREAD_ID], weight[i] = weights[at[i] + THREAD_ID]; \
     IN_GROUP emission[i] = heard[source[i]]; \
     IN_GROUP { body; } \
@@ -44,8 +46,8 @@ KERNEL {
   i32 noise = 0;
   for (u32 at = start + THREAD_ID; at < end; at += GLANCE * THREADS) {
     i32 source[GLANCE];
-    UNROLL for (int i = 0; i < GLANCE; ++i) source[i] = sources[MIN(at + i * THREADS, end - 1)];
-    UNROLL for (int i = 0; i < GLANCE; ++i) noise |= heard[source[i]];
+    EACH(i, GLANCE) source[i] = sources[MIN(at + i * THREADS, end - 1)];
+    EACH(i, GLANCE) noise |= heard[source[i]];
   }
   if (noise) atomic_max(&is_noisy, 1);
   BARRIER();
@@ -57,11 +59,15 @@ KERNEL {
       real input = 0, total = 0;
       i32 least = FULL, greatest = 0, count = 0;
       i64 activities = 0;
-      if (is_noisy) FOR_INPUTS(
-        input += weight[i] * (emission[i] & SIGNAL ? 1 : source[i] < cells ? 0 : emission[i] * (1.0f / FULL));
-        least = MIN(least, ACTIVITY(emission[i]));
-        greatest = MAX(greatest, ACTIVITY(emission[i]));
-        total += weight[i]; activities += ACTIVITY(emission[i]); ++count)
+      if (is_noisy)
+        FOR_INPUTS({
+          input += weight[i] * (emission[i] & SIGNAL ? 1 : source[i] < cells ? 0 : emission[i] * (1.0f / FULL));
+          least = MIN(least, ACTIVITY(emission[i]));
+          greatest = MAX(greatest, ACTIVITY(emission[i]));
+          total += weight[i];
+          activities += ACTIVITY(emission[i]);
+          ++count;
+        });
       v = integration * (v + input);
       has_spiked = moves_on = v > spike_potential && e > spike_energy;
       e += has_spiked ? -spike_cost : rest_energy;
@@ -69,7 +75,8 @@ KERNEL {
         const real gain = learning_rate * ((FULL - activity) * (1.0f / FULL)) / (greatest - least);
         total += gain * (activities - (i64)count * least);
         const real scale = 1 / total;
-        if (total > 0) FOR_INPUTS(weights[at[i] + THREAD_ID] = (weight[i] + gain * (ACTIVITY(emission[i]) - least)) * scale)
+        if (total > 0)
+          FOR_INPUTS(weights[at[i] + THREAD_ID] = (weight[i] + gain * (ACTIVITY(emission[i]) - least)) * scale);
       }
     } else if (phase == IGNITION) {
       v = ignition_gain * v;

@@ -10,6 +10,6 @@
 #define END_SPIKES(has_spiked) \
   if (has_spiked) atomic_add(&words[THREAD_ID / 32], 1u << THREAD_ID % 32); \
   BARRIER(); \
-  if (THREAD_ID < WORDS && (BLOCK_ID * WORDS + THREAD_ID) * 32 < cells) \
-    spikes[BLOCK_ID * WORDS + THREAD_ID] = words[THREAD_ID]
-
+  if (THREAD_ID < WORDS && (BLOCK_ID * WORDS + THREAD_ID) * 32 < cells) { \
+    spikes[BLOCK_ID * WORDS + THREAD_ID] = words[THREAD_ID]; \
+  }

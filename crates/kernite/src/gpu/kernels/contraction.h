@@ -9,9 +9,13 @@ typedef u64 position_t;
 typedef u32 position_t;
 #endif
 
-typedef struct ALIGNED(8) { index_t offset; position_t position; } Site;
+typedef struct ALIGNED(8) {
+  index_t offset;
+  position_t position;
+} Site;
 
-#define IS_INSIDE(position) (((position) & ~((position) - (position_t)limits) & (position_t)guards) == (position_t)guards)
+#define IS_INSIDE(position) \
+  (((position) & ~((position) - (position_t)limits) & (position_t)guards) == (position_t)guards)
 
 #define WEIGH(type, weight) \
   ((type)d0 * (type)weight##0 + (type)d1 * (type)weight##1 + (type)d2 * (type)weight##2 + (type)d3 * (type)weight##3)
@@ -25,7 +29,8 @@ typedef struct ALIGNED(8) { index_t offset; position_t position; } Site;
   SHARED Site row_sites[TILE_M], depth_sites[2 * THREADS]; \
   SHARED index_t b_offsets[2 * THREADS]; \
   index_t group = BLOCK_ID; \
-  const index_t first_column = take_digit(&group, column_tiles) * TILE_N, first_row = take_digit(&group, row_tiles) * TILE_M; \
+  const index_t first_column = take_digit(&group, column_tiles) * TILE_N, \
+                first_row = take_digit(&group, row_tiles) * TILE_M; \
   const index_t split = take_digit(&group, splits), first_depth = split * split_depth; \
   const index_t own_depth = MIN(split_depth, depth - first_depth), steps = (own_depth + TILE_K - 1) / TILE_K; \
   a += group * a_group; \
@@ -40,7 +45,8 @@ typedef struct ALIGNED(8) { index_t offset; position_t position; } Site;
 
 // Sites along the depth are worked out a batch ahead, one by each thread.
 #define STEPS_PER_BATCH (THREADS / TILE_K)
-#define LIST_DEPTHS(batch) do { \
+#define LIST_DEPTHS(batch) \
+  do { \
     const index_t number_ = (batch) * THREADS + THREAD_ID; \
     const int at_ = ((batch) & 1) * THREADS + THREAD_ID; \
     SPLIT_DIGITS(first_depth + number_, depth_size); \

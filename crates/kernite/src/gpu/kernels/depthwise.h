@@ -18,25 +18,32 @@
 #define TAP(A, i, o) (DISTANCE(A, i, o) / DILATION_##A)
 
 #define line_t in_t
-#define INPUT_LINE(image, channel, row, column) (in + ((image) * in_n + (channel) * in_c + (row) * in_h + (column) * in_w))
+#define INPUT_LINE(image, channel, row, column) \
+  (in + ((image) * in_n + (channel) * in_c + (row) * in_h + (column) * in_w))
 
 // Loads the tile's inputs a row at a time, and runs `product` with every input, output and tap that meet.
-#define EACH_PRODUCT(image, channel, cell_h, cell_w, product) { \
+#define EACH_PRODUCT(image, channel, cell_h, cell_w, product) \
+  { \
     const index_t top = FIRST_INPUT(H, cell_h, pad_h), left = FIRST_INPUT(W, cell_w, pad_w); \
     EACH(i, INPUTS(H)) { \
       GLOBAL const line_t* line = INPUT_LINE(image, channel, top + i, left); \
       real inputs[INPUTS(W)][LANES]; \
-      EACH(j, INPUTS(W)) LOAD_OR_ZERO(line, j * in_w, INSIDE(top + i, in_rows) & INSIDE(left + j, in_columns), LANES, inputs[j]); \
-      EACH(row, TILE_H) if (MEET(H, i, row)) EACH_IN_ROW(TAP(H, i, row), product) \
+      EACH(j, INPUTS(W)) \
+        LOAD_OR_ZERO(line, j * in_w, INSIDE(top + i, in_rows) & INSIDE(left + j, in_columns), LANES, inputs[j]); \
+      EACH(row, TILE_H) \
+        if (MEET(H, i, row)) EACH_IN_ROW(TAP(H, i, row), product); \
     } \
   }
 
 #define EACH_IN_ROW(tap_row, product) \
-  EACH(j, INPUTS(W)) EACH(column, TILE_W) if (MEET(W, j, column)) EACH(l, LANES) { \
-    const int r = tap_row, s = TAP(W, j, column); \
-    const real input = inputs[j][l]; \
-    product; \
-  }
+  EACH(j, INPUTS(W)) \
+    EACH(column, TILE_W) \
+      if (MEET(W, j, column)) \
+        EACH(l, LANES) { \
+          const int r = tap_row, s = TAP(W, j, column); \
+          const real input = inputs[j][l]; \
+          product; \
+        }
 
 // The unrolled products of a large window overflow the instruction cache. A tile that ROLLS is a strip of `strip_rows`
 // rows at stride 1, which a loop goes down. In each turn input row `i` meets output rows `i - row` of the strip, for
@@ -49,10 +56,11 @@
   FETCH_ROW(0)
 
 #define FETCH_ROW(i) \
-  EACH(j, INPUTS(W)) FETCH_OR_ZERO(line, j * in_w, INSIDE(top + (i), in_rows) & INSIDE(left + j, in_columns), coming[j])
+  EACH(j, INPUTS(W)) FETCH_OR_ZERO(line, j* in_w, INSIDE(top + (i), in_rows) & INSIDE(left + j, in_columns), coming[j])
 
 #define TAKE_ROW(i) \
   real inputs[INPUTS(W)][LANES]; \
-  EACH(j, INPUTS(W)) EACH(l, LANES) inputs[j][l] = DECODE(line, coming[j].lane[l]); \
+  EACH(j, INPUTS(W)) \
+    EACH(l, LANES) inputs[j][l] = DECODE(line, coming[j].lane[l]); \
   line += in_h; \
   FETCH_ROW((i) + 1)

@@ -74,6 +74,8 @@ typedef i32 index_t;
 
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define UNROLLED_FOR UNROLL for
+#define ROLLED_FOR NO_UNROLL for
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define GLOBAL_ID (BLOCK_ID * THREADS + THREAD_ID)
 #define PASTE_NOW(a, b) a##b
@@ -85,7 +87,10 @@ typedef i32 index_t;
 #define EACH(index, count) UNROLL for (int index = 0; index < (count); ++index)
 
 // Division by a number that the host knows. `n` must not be negative.
-typedef struct { index_t value; u32 multiplier, shift; } Divisor;
+typedef struct {
+  index_t value;
+  u32 multiplier, shift;
+} Divisor;
 
 DEVICE index_t quotient(index_t n, Divisor by) {
 #if WIDE_INDEX
@@ -119,11 +124,23 @@ DEVICE index_t take_digit(index_t* n, Divisor by) {
 
 // Conversions between stored types and `real`: to the nearest, ties to even; integers saturate and take NaN as 0.
 #if IS_CUDA
-DEVICE f32 widen_f16(f16 bits) { f32 value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value; }
-DEVICE f16 narrow_f16(f32 value) { f16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits; }
+DEVICE f32 widen_f16(f16 bits) {
+  f32 value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE f16 narrow_f16(f32 value) {
+  f16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
 #else
 DEVICE f32 widen_f16(f16 bits) { return vload_half(0, (const half*)&bits); }
-DEVICE f16 narrow_f16(f32 value) { f16 bits; vstore_half_rte(value, 0, (half*)&bits); return bits; }
+DEVICE f16 narrow_f16(f32 value) {
+  f16 bits;
+  vstore_half_rte(value, 0, (half*)&bits);
+  return bits;
+}
 #endif
 
 DEVICE bf16 narrow_bf16(f32 value) {
@@ -180,47 +197,67 @@ typedef ulong2 sixteen_bytes_of_f64, sixteen_bytes_of_i64;
 
 // `n` neighbouring elements of `p` as stored, in `.lane`. `n` is a power of two. In memory they start on a multiple
 // of their size, or of 16 bytes if that is less.
-#define RAW_VECTOR(p, n) union { p##_t lane[n]; SIXTEEN_BYTES(p) b16[(sizeof(p##_t) * (n) + 15) / 16]; uint2 b8; u32 b4; u16 b2; }
+#define RAW_VECTOR(p, n) \
+  union { \
+    p##_t lane[n]; \
+    SIXTEEN_BYTES(p) b16[(sizeof(p##_t) * (n) + 15) / 16]; \
+    uint2 b8; \
+    u32 b4; \
+    u16 b2; \
+  }
 
-#define LOAD_RAW(p, at, raw) do { \
+#define LOAD_RAW(p, at, raw) \
+  do { \
     GLOBAL const p##_t* from_ = p + (at); \
     if (sizeof((raw).lane) == sizeof(p##_t)) (raw).lane[0] = *from_; \
     else if (sizeof((raw).lane) == 2) (raw).b2 = *(GLOBAL const u16*)from_; \
     else if (sizeof((raw).lane) == 4) (raw).b4 = *(GLOBAL const u32*)from_; \
     else if (sizeof((raw).lane) == 8) (raw).b8 = *(GLOBAL const uint2*)from_; \
-    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) (raw).b16[q_] = ((GLOBAL const SIXTEEN_BYTES(p)*)from_)[q_]; } \
+    else { \
+      EACH(q_, (int)sizeof((raw).b16) / 16) (raw).b16[q_] = ((GLOBAL const SIXTEEN_BYTES(p)*)from_)[q_]; \
+    } \
   } while (0)
 
-#define STORE_RAW(p, at, raw) do { \
+#define STORE_RAW(p, at, raw) \
+  do { \
     GLOBAL p##_t* to_ = p + (at); \
     if (sizeof((raw).lane) == sizeof(p##_t)) *to_ = (raw).lane[0]; \
     else if (sizeof((raw).lane) == 2) *(GLOBAL u16*)to_ = (raw).b2; \
     else if (sizeof((raw).lane) == 4) *(GLOBAL u32*)to_ = (raw).b4; \
     else if (sizeof((raw).lane) == 8) *(GLOBAL uint2*)to_ = (raw).b8; \
-    else { UNROLL for (int q_ = 0; q_ < (int)sizeof((raw).b16) / 16; ++q_) ((GLOBAL SIXTEEN_BYTES(p)*)to_)[q_] = (raw).b16[q_]; } \
+    else { \
+      EACH(q_, (int)sizeof((raw).b16) / 16) ((GLOBAL SIXTEEN_BYTES(p)*)to_)[q_] = (raw).b16[q_]; \
+    } \
   } while (0)
 
 // The same, to and from an array of `n` reals.
-#define LOAD_VECTOR(p, at, n, values) do { \
+#define LOAD_VECTOR(p, at, n, values) \
+  do { \
     RAW_VECTOR(p, n) loaded_; \
     LOAD_RAW(p, at, loaded_); \
-    UNROLL for (int l_ = 0; l_ < (n); ++l_) (values)[l_] = DECODE(p, loaded_.lane[l_]); \
+    EACH(l_, n) (values)[l_] = DECODE(p, loaded_.lane[l_]); \
   } while (0)
 
-#define STORE_VECTOR(p, at, n, values) do { \
+#define STORE_VECTOR(p, at, n, values) \
+  do { \
     RAW_VECTOR(p, n) stored_; \
-    UNROLL for (int l_ = 0; l_ < (n); ++l_) stored_.lane[l_] = ENCODE(p, (values)[l_]); \
+    EACH(l_, n) stored_.lane[l_] = ENCODE(p, (values)[l_]); \
     STORE_RAW(p, at, stored_); \
   } while (0)
 
 // Replaces `values` with their blend, without storing it.
-#define BLENDED_VECTOR(p, at, n, values) do { \
-    UNROLL for (int b_ = 0; b_ < (n); ++b_) (values)[b_] *= p##_alpha; \
+#define BLENDED_VECTOR(p, at, n, values) \
+  do { \
+    EACH(b_, n) (values)[b_] *= p##_alpha; \
     if (p##_beta != 0) { \
       real old_[n]; \
       LOAD_VECTOR(p, at, n, old_); \
-      UNROLL for (int b_ = 0; b_ < (n); ++b_) (values)[b_] += p##_beta * old_[b_]; \
+      EACH(b_, n) (values)[b_] += p##_beta * old_[b_]; \
     } \
   } while (0)
 
-#define BLEND_VECTOR(p, at, n, values) do { BLENDED_VECTOR(p, at, n, values); STORE_VECTOR(p, at, n, values); } while (0)
+#define BLEND_VECTOR(p, at, n, values) \
+  do { \
+    BLENDED_VECTOR(p, at, n, values); \
+    STORE_VECTOR(p, at, n, values); \
+  } while (0)

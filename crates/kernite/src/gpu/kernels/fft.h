@@ -3,7 +3,9 @@
 #define N (FIRST * SECOND)
 #define KEPT (N / 2 + 1)
 
-typedef struct ALIGNED(2 * sizeof(real)) { real re, im; } Complex;
+typedef struct ALIGNED(2 * sizeof(real)) {
+  real re, im;
+} Complex;
 
 // The powers of the N-th root of unity, which turns the other way for the INVERSE.
 CONSTANT Complex roots[N] = ROOTS;
@@ -25,21 +27,24 @@ DEVICE Complex turned(Complex z, int power) {
 
 // Transforms `n` values in place: by Stockham's radix-2 steps while `n` is even, and then by the definition.
 #define ODD_PART(n) ((n) / ((n) & -(n)))
-#define FOURIER(n, z) do { \
+#define FOURIER(n, z) \
+  do { \
     Complex next[n]; \
-    EACH(level, 5) if ((n) % (2 << level) == 0) { \
-      EACH(i, (n) / 2) { \
-        const int width = 1 << level, start = i / width * width; \
-        next[i + start] = plus(z[i], z[i + (n) / 2]); \
-        next[i + start + width] = turned(minus(z[i], z[i + (n) / 2]), start * (N / (n))); \
+    EACH(level, 5) \
+      if ((n) % (2 << level) == 0) { \
+        EACH(i, (n) / 2) { \
+          const int width = 1 << level, start = i / width * width; \
+          next[i + start] = plus(z[i], z[i + (n) / 2]); \
+          next[i + start + width] = turned(minus(z[i], z[i + (n) / 2]), start * (N / (n))); \
+        } \
+        EACH(i, n) z[i] = next[i]; \
       } \
-      EACH(i, n) z[i] = next[i]; \
-    } \
     EACH(i, n) { \
       const int width = (n) / ODD_PART(n); \
       next[i] = z[i % width]; \
       EACH(t, ODD_PART(n) - 1) \
-        next[i] = plus(next[i], turned(z[i % width + (t + 1) * width], (t + 1) * (i / width) % ODD_PART(n) * (N / ODD_PART(n)))); \
+        next[i] = plus( \
+            next[i], turned(z[i % width + (t + 1) * width], (t + 1) * (i / width) % ODD_PART(n) * (N / ODD_PART(n)))); \
     } \
     EACH(i, n) z[i] = next[i]; \
   } while (0)
@@ -56,9 +61,11 @@ DEVICE Complex turned(Complex z, int power) {
 #define DOUBLED_AT(point, line) (2 * (point) * line_count + (line) + quotient(line, channels) * channels.value)
 
 // Point `j` of a transform down the columns. A doubled spectrum is stored conjugated.
-#define LOAD_POINT(j, line) (DOUBLED ? undoubled(from_points[DOUBLED_AT(j, line)], from_points[DOUBLED_AT(j, line) + channels.value]) \
-                                     : from_points[(j) * line_count + (line)])
-#define STORE_POINT(j, line, z) do { \
+#define LOAD_POINT(j, line) \
+  (DOUBLED ? undoubled(from_points[DOUBLED_AT(j, line)], from_points[DOUBLED_AT(j, line) + channels.value]) \
+           : from_points[(j) * line_count + (line)])
+#define STORE_POINT(j, line, z) \
+  do { \
     if (DOUBLED) { \
       to_points[DOUBLED_AT(j, line)] = pair((z).re, -(z).im); \
       to_points[DOUBLED_AT(j, line) + channels.value] = pair((z).im, (z).re); \
@@ -80,9 +87,12 @@ DEVICE Complex both_rows(Complex a, Complex b, bool is_mirror) {
 #define PIXEL_ROW(y) (top - pad_h + (y) * dilation_h.value)
 #define PIXEL_COLUMN(x) (left - pad_w + (x) * dilation_w.value)
 #define LOAD_PIXEL(y, x) \
-  ((image < in_images) & ((y) < span_h) & ((x) < span_w) & INSIDE(PIXEL_ROW(y), in_rows) & INSIDE(PIXEL_COLUMN(x), in_columns) \
-       ? LOAD(in, ORIGIN(in, group, image, channel) + PIXEL_ROW(y) * in_h + PIXEL_COLUMN(x) * in_w) : 0)
-#define STORE_PIXEL(y, x, sum) do { \
+  ((image < in_images) & ((y) < span_h) & ((x) < span_w) & INSIDE(PIXEL_ROW(y), in_rows) & \
+           INSIDE(PIXEL_COLUMN(x), in_columns) \
+       ? LOAD(in, ORIGIN(in, group, image, channel) + PIXEL_ROW(y) * in_h + PIXEL_COLUMN(x) * in_w) \
+       : 0)
+#define STORE_PIXEL(y, x, sum) \
+  do { \
     real result[1] = {(sum) * scale}; \
     if (image < out_images && (y) < span_h && (x) < span_w) \
       STORE_RESULTS(group, image, channel, top + (y) * dilation_h.value, left + (x) * dilation_w.value, result); \

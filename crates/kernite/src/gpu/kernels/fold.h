@@ -25,7 +25,8 @@
 
 #define EACH_BATCH for (index_t first = start; first < end; first += stride)
 #define EACH_BATCH_BACKWARDS \
-  for (index_t first = start + (rounds - 1) * stride; first >= 0; first -= stride) if (first < end)
+  for (index_t first = start + (rounds - 1) * stride; first >= 0; first -= stride) \
+    if (first < end)
 
 // Past the end, a thread loads its batch's first vector again, so that no load waits on a branch.
 #define EXISTS(u) (first + (u) * alongs < end)
@@ -43,7 +44,8 @@
       EACH(s, STATES) meeting[s][THREAD_ID] = states[s] = combine(states[s], meeting[s][THREAD_ID + reach * spacing]); \
     BARRIER(); \
   } \
-  if (APPLIES) EACH(s, STATES) states[s] = meeting[s][THREAD_ID - along * spacing]
+  if (APPLIES) \
+    EACH(s, STATES) states[s] = meeting[s][THREAD_ID - along * spacing]
 
 // Turns what each thread gathered into the totals, or hands it to the next launch.
 #if GATHERS && FINISHES
@@ -51,18 +53,21 @@
 #elif GATHERS
 #define EXCHANGE_STATES \
   COMBINE_IN_BLOCK; \
-  if (is_leader) EACH(s, STATES) ((GLOBAL State*)partials)[(split * kept_count + kept) * STATES + s] = states[s]
+  if (is_leader) \
+    EACH(s, STATES) ((GLOBAL State*)partials)[(split * kept_count + kept) * STATES + s] = states[s]
 #elif FINISHES
 #define EXCHANGE_STATES \
   EACH_BATCH { \
     State parts[BATCH]; \
     EACH(u, BATCH) parts[u] = ((GLOBAL State*)partials)[(EXISTS(u) ? first + u * alongs : first) * kept_count + kept]; \
-    EACH(u, BATCH) if (EXISTS(u)) states[0] = combine(states[0], parts[u]); \
+    EACH(u, BATCH) \
+      if (EXISTS(u)) states[0] = combine(states[0], parts[u]); \
   } \
   COMBINE_IN_BLOCK; \
   if (is_leader) ((GLOBAL State*)totals)[kept] = states[0]
 #elif HAS_STATES
-#define EXCHANGE_STATES EACH(s, STATES) states[s] = ((GLOBAL State*)totals)[kept * STATES + s]
+#define EXCHANGE_STATES \
+  EACH(s, STATES) states[s] = ((GLOBAL State*)totals)[kept * STATES + s]
 #else
 #define EXCHANGE_STATES
 #endif

@@ -53,7 +53,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
                     Launch::new("gemm", include_str!("../../kernels/portable/gemm.cl"), part.dtype.accumulator())
                         .define("OWN_M", own[0])
                         .define("OWN_N", own[1])
-                        .define("DEPTH_LOOP", if context.device.is_processor() { "NO_UNROLL" } else { "UNROLL" })
+                        .define("DEPTH_FOR", if context.device.is_processor() { "ROLLED_FOR" } else { "UNROLLED_FOR" })
                         .resident_blocks((512 / tile.threads).min(*resident))
                         .when(schedule.is_long(), Launch::starts_late);
                 part.bind(output.bind(launch, output.access(4)), *tile, *copying, schedule.split_steps)

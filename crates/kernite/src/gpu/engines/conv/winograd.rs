@@ -162,7 +162,7 @@ fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
         .header(HEADER)
         .flag("FILTER_GRADIENT", is_filter_gradient)
         .define("DEPTH", step)
-        .define("DEPTH_LOOP", if device.is_processor() { "NO_UNROLL" } else { "UNROLL" })
+        .define("DEPTH_FOR", if device.is_processor() { "ROLLED_FOR" } else { "UNROLLED_FOR" })
         .divisor("column_blocks", columns.div_ceil(SIDE))
         .divisor("row_blocks", rows.div_ceil(SIDE))
         .divisor("groups", source.groups)

@@ -1,7 +1,9 @@
 // The gradients of batch norm, through the batch's statistics or with FROZEN ones.
 
 // The sums of the gradient, and of the gradient times `x - mean`.
-typedef struct { real plain, weighted; } State;
+typedef struct {
+  real plain, weighted;
+} State;
 
 DEVICE State nothing() {
   const State state = {0, 0};
@@ -28,7 +30,12 @@ DEVICE State combine(State a, State b) {
 
 #define LOAD_BATCH \
   RAW_VECTOR(x, LANES) xs[BATCH], dys[BATCH], ys[BATCH]; \
-  EACH(u, BATCH) { LOCATE_ITEM(u); LOAD_RAW(x, AT(x), xs[u]); LOAD_RAW(dy, AT(dy), dys[u]); LOAD_OUTPUT(u); }
+  EACH(u, BATCH) { \
+    LOCATE_ITEM(u); \
+    LOAD_RAW(x, AT(x), xs[u]); \
+    LOAD_RAW(dy, AT(dy), dys[u]); \
+    LOAD_OUTPUT(u); \
+  }
 
 KERNEL {
   BEGIN_FOLD;
@@ -46,20 +53,22 @@ KERNEL {
 #if GATHERS
   EACH_BATCH {
     LOAD_BATCH;
-    EACH(u, BATCH) EACH(l, LANES) {
-      const real gradient = GRADIENT(u, l);
-      if (EXISTS(u)) {
-        states[STATE_OF(l)].plain += gradient;
-        states[STATE_OF(l)].weighted += gradient * CENTRED(u, l);
+    EACH(u, BATCH)
+      EACH(l, LANES) {
+        const real gradient = GRADIENT(u, l);
+        if (EXISTS(u)) {
+          states[STATE_OF(l)].plain += gradient;
+          states[STATE_OF(l)].weighted += gradient * CENTRED(u, l);
+        }
       }
-    }
   }
 #endif
   EXCHANGE_STATES;
-  if (FINISHES && is_leader) EACH(s, STATES) {
-    BLEND(dscale, SMALL(s), states[s].weighted * inverses[s]);
-    BLEND(dbias, SMALL(s), states[s].plain);
-  }
+  if (FINISHES && is_leader)
+    EACH(s, STATES) {
+      BLEND(dscale, SMALL(s), states[s].weighted * inverses[s]);
+      BLEND(dbias, SMALL(s), states[s].plain);
+    }
 
 #if APPLIES
   real levels[STATES], tilts[STATES];

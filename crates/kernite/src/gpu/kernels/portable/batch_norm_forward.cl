@@ -2,7 +2,9 @@
 
 // Nothing cancels when the data are far from zero: `mean` is measured from the channel's first element, its pivot, and
 // `squares` is the sum of the squared distances from the mean.
-typedef struct { real count, mean, squares; } State;
+typedef struct {
+  real count, mean, squares;
+} State;
 
 DEVICE State nothing() {
   const State state = {0, 0, 0};
@@ -33,14 +35,15 @@ KERNEL {
     }
     real count = 0, sums[STATES], squares[STATES];
     EACH(s, STATES) sums[s] = squares[s] = 0;
-    EACH(u, BATCH) if (EXISTS(u)) {
-      count += LANES / STATES;
-      EACH(l, LANES) {
-        const real distance = DECODE(x, xs[u].lane[l]) - DECODE(x, xs[0].lane[STATE_OF(l)]);
-        sums[STATE_OF(l)] += distance;
-        squares[STATE_OF(l)] += distance * distance;
+    EACH(u, BATCH)
+      if (EXISTS(u)) {
+        count += LANES / STATES;
+        EACH(l, LANES) {
+          const real distance = DECODE(x, xs[u].lane[l]) - DECODE(x, xs[0].lane[STATE_OF(l)]);
+          sums[STATE_OF(l)] += distance;
+          squares[STATE_OF(l)] += distance * distance;
+        }
       }
-    }
     const real before = states[0].count, share = share_of(1, count), weight = share_of(count, before + count);
     EACH(s, STATES) {
       const real offset = sums[s] * share, gap = DECODE(x, xs[0].lane[s]) - pivots[s] - states[s].mean + offset;
@@ -63,20 +66,21 @@ KERNEL {
 #endif
   }
 #if FINISHES
-  if (is_leader) EACH(s, STATES) {
+  if (is_leader)
+    EACH(s, STATES) {
 #if !GATHERS
-    // The applying launch may overwrite the pivot before some of its blocks begin.
-    ((GLOBAL State*)totals)[kept].mean = centres[s];
+      // The applying launch may overwrite the pivot before some of its blocks begin.
+      ((GLOBAL State*)totals)[kept].mean = centres[s];
 #endif
 #if SAVES
-    mean[SMALL(s)] = centres[s];
-    spread[SMALL(s)] = inverses[s];
+      mean[SMALL(s)] = centres[s];
+      spread[SMALL(s)] = inverses[s];
 #endif
 #if TRACKS
-    BLEND(running_mean, SMALL(s), centres[s]);
-    BLEND(running_variance, SMALL(s), terms > 1 ? states[s].squares / (terms - 1) : 0);
+      BLEND(running_mean, SMALL(s), centres[s]);
+      BLEND(running_variance, SMALL(s), terms > 1 ? states[s].squares / (terms - 1) : 0);
 #endif
-  }
+    }
 #endif
 
 #if APPLIES

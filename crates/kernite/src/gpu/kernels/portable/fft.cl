@@ -52,7 +52,8 @@ KERNEL {
     EACH(i, SECOND) exchange[place * SECOND + i][own] = z[i];
 #elif ALONG_ROWS
     LOCATE_PLANE(line);
-    EACH(i, SECOND) EACH(part, 2) STORE_PIXEL(row + part, i * FIRST + place, part ? z[i].im : z[i].re);
+    EACH(i, SECOND)
+      EACH(part, 2) STORE_PIXEL(row + part, i * FIRST + place, part ? z[i].im : z[i].re);
 #else
     EACH(i, SECOND) {
       const int j = i * FIRST + place;
@@ -68,7 +69,8 @@ KERNEL {
   EACH(i, (KEPT + SECOND - 1) / SECOND) {
     const int j = i * SECOND + place, mirror = (N - j) % N;
     if (j < KEPT && line < line_count) {
-      const Complex a = exchange[j % FIRST * SECOND + j / FIRST][own], b = exchange[mirror % FIRST * SECOND + mirror / FIRST][own];
+      const Complex a = exchange[j % FIRST * SECOND + j / FIRST][own],
+                    b = exchange[mirror % FIRST * SECOND + mirror / FIRST][own];
       to_points[(row * KEPT + j) * line_count + line] = first_row(a, b);
       if (row + 1 < span_h) to_points[((row + 1) * KEPT + j) * line_count + line] = second_row(a, b);
     }

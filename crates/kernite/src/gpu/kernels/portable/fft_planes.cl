@@ -6,12 +6,14 @@
 // Planes start four banks apart.
 #define PLANE_SIZE ((N * PITCH + 31) / 32 * 32 + 4)
 #define POINT_AT(row, j) pair(planes[own][(row) * PITCH + (j)], planes[own][(row) * PITCH + KEPT + (j)])
-#define SET_POINT(row, j, z) (planes[own][(row) * PITCH + (j)] = (z).re, planes[own][(row) * PITCH + KEPT + (j)] = (z).im)
+#define SET_POINT(row, j, z) \
+  (planes[own][(row) * PITCH + (j)] = (z).re, planes[own][(row) * PITCH + KEPT + (j)] = (z).im)
 
 // The first and last columns are real, so half of their points mirror the others and are not stored.
 #define IS_MIRROR(j) ((j) > HALF && (place == 0 || place == HALF))
 #define POINT_NUMBER(j) ((j) <= HALF ? (j) * KEPT + place : (j) * (KEPT - 2) + 2 * KEPT + place - 1)
-#define POINT_LINE(j) ((IS_MIRROR(j) ? POINT_NUMBER(N - (j)) : POINT_NUMBER(j)) * plane_count + MIN(plane, plane_count - 1))
+#define POINT_LINE(j) \
+  ((IS_MIRROR(j) ? POINT_NUMBER(N - (j)) : POINT_NUMBER(j)) * plane_count + MIN(plane, plane_count - 1))
 
 KERNEL {
   SHARED real planes[LINES][PLANE_SIZE];
@@ -23,7 +25,8 @@ KERNEL {
   Complex z[N];
 #if INVERSE
   EACH(j, N) z[j] = LOAD_POINT(0, POINT_LINE(j));
-  EACH(j, N) if (IS_MIRROR(j)) z[j].im = -z[j].im;
+  EACH(j, N)
+    if (IS_MIRROR(j)) z[j].im = -z[j].im;
   FOURIER(N, z);
   EACH(j, N) SET_POINT(j, place, z[j]);
   BARRIER();
@@ -35,7 +38,8 @@ KERNEL {
   BARRIER();
   if (has_pixels) {
     LOCATE_PLANE(BLOCK_ID * LINES + slot);
-    for (int y = 0; y < span_h; ++y) EACH(part, 2) STORE_PIXEL(y, lane + part * HALF, planes[slot][y * PITCH + lane + part * HALF]);
+    for (int y = 0; y < span_h; ++y)
+      EACH(part, 2) STORE_PIXEL(y, lane + part * HALF, planes[slot][y * PITCH + lane + part * HALF]);
   }
 #else
   if (has_pixels) {
@@ -56,7 +60,8 @@ KERNEL {
   if (plane < plane_count) {
     EACH(j, N) z[j] = j < span_h ? POINT_AT(j, place) : pair(0, 0);
     FOURIER(N, z);
-    EACH(j, N) if (!IS_MIRROR(j)) STORE_POINT(0, POINT_LINE(j), z[j]);
+    EACH(j, N)
+      if (!IS_MIRROR(j)) STORE_POINT(0, POINT_LINE(j), z[j]);
   }
 #endif
 }

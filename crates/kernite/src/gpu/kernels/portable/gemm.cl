@@ -9,30 +9,44 @@
 #define A_PITCH (TILE_M + 4)
 #define B_PITCH (TILE_N + 4)
 
-typedef struct ALIGNED(16) { real lane[4]; } Quad;
+typedef struct ALIGNED(16) {
+  real lane[4];
+} Quad;
 #define QUADS(reals) ((IN_SHARED Quad*)(reals))
 
 #define FETCH_OPERAND(X, p, held) \
-  UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
-    LOCATE_##X(copy); \
-    UNROLL for (int i = 0; i < X##_VECTOR; ++i) held[copy].lane[i] = 0; \
-    if (exists) LOAD_RAW(p, offset, held[copy]); \
-  }
+  EACH(copy, COPIES(X)) \
+    if (HAS_COPY(X, copy)) { \
+      LOCATE_##X(copy); \
+      EACH(i, X##_VECTOR) held[copy].lane[i] = 0; \
+      if (exists) LOAD_RAW(p, offset, held[copy]); \
+    }
 
 #define STASH_OPERAND(X, p, held, tile) \
-  UNROLL for (int copy = 0; copy < COPIES(X); ++copy) if (HAS_COPY(X, copy)) { \
-    IN_SHARED real* to = (tile) + DEPTH_OF(X, copy) * X##_PITCH + INDEX_OF(X, copy); \
-    if (X##_VECTOR == 4 && !X##_ALONG_DEPTH) { \
-      Quad quad; \
-      UNROLL for (int i = 0; i < X##_VECTOR; ++i) quad.lane[i] = DECODE(p, held[copy].lane[i]); \
-      *QUADS(to) = quad; \
-    } else { \
-      UNROLL for (int i = 0; i < X##_VECTOR; ++i) to[i * (X##_ALONG_DEPTH ? X##_PITCH : 1)] = DECODE(p, held[copy].lane[i]); \
-    } \
-  }
+  EACH(copy, COPIES(X)) \
+    if (HAS_COPY(X, copy)) { \
+      IN_SHARED real* to = (tile) + DEPTH_OF(X, copy) * X##_PITCH + INDEX_OF(X, copy); \
+      if (X##_VECTOR == 4 && !X##_ALONG_DEPTH) { \
+        Quad quad; \
+        EACH(i, X##_VECTOR) quad.lane[i] = DECODE(p, held[copy].lane[i]); \
+        *QUADS(to) = quad; \
+      } else { \
+        EACH(i, X##_VECTOR) to[i * (X##_ALONG_DEPTH ? X##_PITCH : 1)] = DECODE(p, held[copy].lane[i]); \
+      } \
+    }
 
-#define FETCH(step) { BEGIN_STEP(step); FETCH_OPERAND(A, a, a_held) FETCH_OPERAND(B, b, b_held) }
-#define STASH(buffer) { STASH_OPERAND(A, a, a_held, a_tiles[buffer]) STASH_OPERAND(B, b, b_held, b_tiles[buffer]) BARRIER(); }
+#define FETCH(step) \
+  { \
+    BEGIN_STEP(step); \
+    FETCH_OPERAND(A, a, a_held); \
+    FETCH_OPERAND(B, b, b_held); \
+  }
+#define STASH(buffer) \
+  { \
+    STASH_OPERAND(A, a, a_held, a_tiles[buffer]); \
+    STASH_OPERAND(B, b, b_held, b_tiles[buffer]); \
+    BARRIER(); \
+  }
 
 KERNEL {
   // Declared as reals, or Oclgrind would take an index into them for one into a quad's lanes.
@@ -45,27 +59,27 @@ KERNEL {
   real sums[OWN_M][OWN_N] = {{0}};
   RAW_VECTOR(a, A_VECTOR) a_held[COPIES(A)];
   RAW_VECTOR(b, B_VECTOR) b_held[COPIES(B)];
-  FETCH(0)
-  STASH(0)
+  FETCH(0);
+  STASH(0);
   for (index_t step = 0; step < steps; ++step) {
     const int buffer = step & 1;
-    FETCH(step + 1)
-    DEPTH_LOOP for (int k = 0; k < TILE_K; ++k) {
+    FETCH(step + 1);
+    DEPTH_FOR(int k = 0; k < TILE_K; ++k) {
       Quad left[OWN_M / 4], right[OWN_N / 4];
-      UNROLL for (int m = 0; m < OWN_M / 4; ++m) left[m] = QUADS(a_tiles[buffer])[k * (A_PITCH / 4) + m * THREADS_M + quad_m];
-      UNROLL for (int n = 0; n < OWN_N / 4; ++n) right[n] = QUADS(b_tiles[buffer])[k * (B_PITCH / 4) + n * THREADS_N + quad_n];
-      UNROLL for (int m = 0; m < OWN_M; ++m)
-        UNROLL for (int n = 0; n < OWN_N; ++n) sums[m][n] += left[m / 4].lane[m % 4] * right[n / 4].lane[n % 4];
+      EACH(m, OWN_M / 4) left[m] = QUADS(a_tiles[buffer])[k * (A_PITCH / 4) + m * THREADS_M + quad_m];
+      EACH(n, OWN_N / 4) right[n] = QUADS(b_tiles[buffer])[k * (B_PITCH / 4) + n * THREADS_N + quad_n];
+      EACH(m, OWN_M)
+        EACH(n, OWN_N) sums[m][n] += left[m / 4].lane[m % 4] * right[n / 4].lane[n % 4];
     }
-    STASH(buffer ^ 1)
+    STASH(buffer ^ 1);
   }
 
   const Output output = OUTPUT_OF(group, split);
-  UNROLL for (int m = 0; m < OWN_M; m += OUT_ALONG_ROWS ? OUT_VECTOR : 1) {
+  UNROLLED_FOR(int m = 0; m < OWN_M; m += OUT_ALONG_ROWS ? OUT_VECTOR : 1) {
     const Row row = row_numbered(&output, first_row + (m / 4 * THREADS_M + quad_m) * 4 + m % 4);
-    UNROLL for (int n = 0; n < OWN_N; n += OUT_ALONG_ROWS ? 1 : OUT_VECTOR) {
+    UNROLLED_FOR(int n = 0; n < OWN_N; n += OUT_ALONG_ROWS ? 1 : OUT_VECTOR) {
       real values[OUT_VECTOR];
-      UNROLL for (int i = 0; i < OUT_VECTOR; ++i) values[i] = OUT_ALONG_ROWS ? sums[m + i][n] : sums[m][n + i];
+      EACH(i, OUT_VECTOR) values[i] = OUT_ALONG_ROWS ? sums[m + i][n] : sums[m][n + i];
       store_sums(&output, row, first_column + (n / 4 * THREADS_N + quad_n) * 4 + n % 4, values);
     }
   }

@@ -14,17 +14,20 @@ KERNEL {
   real results[LANES], values[LANES];
   EACH(l, LANES) results[l] = 0;
 #if SCATTERS
-  EACH_WINDOW(d, d) EACH_WINDOW(h, h) EACH_WINDOW(w, w) {
-    LOAD_VECTOR(y, PIXEL(y, d, h, w), LANES, values);
+  EACH_WINDOW(d, d)
+    EACH_WINDOW(h, h)
+      EACH_WINDOW(w, w) {
+        LOAD_VECTOR(y, PIXEL(y, d, h, w), LANES, values);
 #if IS_MAX
-    RAW_VECTOR(guide, LANES) marks;
-    LOAD_RAW(guide, PIXEL(guide, d, h, w), marks);
-    EACH(l, LANES) if (marks.lane[l] == MARK(cell_d, cell_h, cell_w)) results[l] += values[l];
+        RAW_VECTOR(guide, LANES) marks;
+        LOAD_RAW(guide, PIXEL(guide, d, h, w), marks);
+        EACH(l, LANES)
+          if (marks.lane[l] == MARK(cell_d, cell_h, cell_w)) results[l] += values[l];
 #else
-    const real share = 1 / (COUNTED(d, d) * COUNTED(h, h) * COUNTED(w, w));
-    EACH(l, LANES) results[l] += values[l] * share;
+        const real share = 1 / (COUNTED(d, d) * COUNTED(h, h) * COUNTED(w, w));
+        EACH(l, LANES) results[l] += values[l] * share;
 #endif
-  }
+      }
   BLEND_VECTOR(x, PIXEL(x, cell_d, cell_h, cell_w), LANES, results);
 
 #elif SELECTS
@@ -39,18 +42,21 @@ KERNEL {
 #else
   index_t winners[LANES];
   EACH(l, LANES) winners[l] = -1;
-  EACH_TAP(d, d) EACH_TAP(h, h) EACH_TAP(w, w) {
-    LOAD_VECTOR(x, PIXEL(x, d, h, w), LANES, values);
-    EACH(l, LANES) {
-      if (!IS_MAX) {
-        results[l] += values[l];
-      } else if (winners[l] < 0 || beats(values[l], results[l])) {
-        results[l] = values[l];
-        winners[l] = MARK(d, h, w);
+  EACH_TAP(d, d)
+    EACH_TAP(h, h)
+      EACH_TAP(w, w) {
+        LOAD_VECTOR(x, PIXEL(x, d, h, w), LANES, values);
+        EACH(l, LANES) {
+          if (!IS_MAX) {
+            results[l] += values[l];
+          } else if (winners[l] < 0 || beats(values[l], results[l])) {
+            results[l] = values[l];
+            winners[l] = MARK(d, h, w);
+          }
+        }
       }
-    }
-  }
-  if (!IS_MAX) EACH(l, LANES) results[l] /= COUNTED(d, cell_d) * COUNTED(h, cell_h) * COUNTED(w, cell_w);
+  if (!IS_MAX)
+    EACH(l, LANES) results[l] /= COUNTED(d, cell_d) * COUNTED(h, cell_h) * COUNTED(w, cell_w);
 #if WRITES_VALUES
   BLEND_VECTOR(y, PIXEL(y, cell_d, cell_h, cell_w), LANES, results);
 #endif

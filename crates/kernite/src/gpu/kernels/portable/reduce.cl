@@ -16,7 +16,10 @@
 #define GREATEST_OF_NOTHING (-INFINITY)
 
 #if FINDS_POSITION
-typedef struct { real value; index_t position; } State;
+typedef struct {
+  real value;
+  index_t position;
+} State;
 
 DEVICE State nothing() {
   const State state = {-INFINITY, (index_t)(WIDE_INDEX ? 0x7fffffffffffffff : 0x7fffffff)};
@@ -28,7 +31,9 @@ DEVICE State combine(State a, State b) {
   return (is_tie ? a.position < b.position : a.value > b.value || a.value != a.value) ? a : b;
 }
 #else
-typedef struct { real value; } State;
+typedef struct {
+  real value;
+} State;
 
 DEVICE State nothing() {
   const State state = {PASTE(MEET, _OF_NOTHING)};
@@ -53,24 +58,27 @@ KERNEL {
     // A batch is folded by itself first, which keeps the rounding of a long sum small.
     State parts[STATES];
     EACH(s, STATES) parts[s] = nothing();
-    EACH(u, BATCH) if (EXISTS(u)) EACH(l, LANES) {
-      State term;
-      term.value = TERM(DECODE(x, xs[u].lane[l]));
+    EACH(u, BATCH)
+      if (EXISTS(u))
+        EACH(l, LANES) {
+          State term;
+          term.value = TERM(DECODE(x, xs[u].lane[l]));
 #if FINDS_POSITION
-      LOCATE_ITEM(u);
-      term.position = position_reduced + l * position_lane;
+          LOCATE_ITEM(u);
+          term.position = position_reduced + l * position_lane;
 #endif
-      parts[STATE_OF(l)] = combine(parts[STATE_OF(l)], term);
-    }
+          parts[STATE_OF(l)] = combine(parts[STATE_OF(l)], term);
+        }
     EACH(s, STATES) states[s] = combine(states[s], parts[s]);
   }
 #endif
   EXCHANGE_STATES;
-  if (FINISHES && is_leader) EACH(s, STATES) {
+  if (FINISHES && is_leader)
+    EACH(s, STATES) {
 #if FINDS_POSITION
-    y[y_kept + s * y_lane] = states[s].position;
+      y[y_kept + s * y_lane] = states[s].position;
 #else
-    BLEND(y, y_kept + s * y_lane, RESULT(states[s].value));
+      BLEND(y, y_kept + s * y_lane, RESULT(states[s].value));
 #endif
-  }
+    }
 }

@@ -1,7 +1,9 @@
 // Softmax forward and backward, and cross-entropy, which is the forward pass with labels.
 
 // Forward, the total is of `exp(x - peak)`. Backward, it is a plain sum.
-typedef struct { real peak, total; } State;
+typedef struct {
+  real peak, total;
+} State;
 
 // A finite peak keeps a run of minus infinities from giving NaN.
 DEVICE State nothing() {
@@ -24,11 +26,18 @@ DEVICE State combine(State a, State b) {
 #define DY(u, l) DECODE(dy, dys[u].lane[l])
 #define LOAD_BATCH \
   RAW_VECTOR(x, LANES) xs[BATCH], dys[BATCH]; \
-  EACH(u, BATCH) { LOCATE_ITEM(u); LOAD_RAW(x, AT(x), xs[u]); LOAD_RAW(dy, AT(dy), dys[u]); }
+  EACH(u, BATCH) { \
+    LOCATE_ITEM(u); \
+    LOAD_RAW(x, AT(x), xs[u]); \
+    LOAD_RAW(dy, AT(dy), dys[u]); \
+  }
 #else
 #define LOAD_BATCH \
   RAW_VECTOR(x, LANES) xs[BATCH]; \
-  EACH(u, BATCH) { LOCATE_ITEM(u); LOAD_RAW(x, AT(x), xs[u]); }
+  EACH(u, BATCH) { \
+    LOCATE_ITEM(u); \
+    LOAD_RAW(x, AT(x), xs[u]); \
+  }
 #endif
 
 KERNEL {
@@ -37,16 +46,21 @@ KERNEL {
   EACH_BATCH {
     LOAD_BATCH;
 #if BACKWARD
-    EACH(u, BATCH) if (EXISTS(u)) EACH(l, LANES) states[STATE_OF(l)].total += LOG ? DY(u, l) : DY(u, l) * X(u, l);
+    EACH(u, BATCH)
+      if (EXISTS(u))
+        EACH(l, LANES) states[STATE_OF(l)].total += LOG ? DY(u, l) : DY(u, l) * X(u, l);
 #else
     real peaks[STATES];
     EACH(s, STATES) peaks[s] = states[s].peak;
-    EACH(u, BATCH) EACH(l, LANES) peaks[STATE_OF(l)] = fmax(peaks[STATE_OF(l)], X(u, l));
+    EACH(u, BATCH)
+      EACH(l, LANES) peaks[STATE_OF(l)] = fmax(peaks[STATE_OF(l)], X(u, l));
     EACH(s, STATES) {
       states[s].total *= exp(states[s].peak - peaks[s]);
       states[s].peak = peaks[s];
     }
-    EACH(u, BATCH) if (EXISTS(u)) EACH(l, LANES) states[STATE_OF(l)].total += exp(X(u, l) - peaks[STATE_OF(l)]);
+    EACH(u, BATCH)
+      if (EXISTS(u))
+        EACH(l, LANES) states[STATE_OF(l)].total += exp(X(u, l) - peaks[STATE_OF(l)]);
 #endif
   }
 #endif
@@ -60,26 +74,27 @@ KERNEL {
 #endif
   EACH_BATCH_BACKWARDS {
     LOAD_BATCH;
-    EACH(u, BATCH) if (EXISTS(u)) {
-      LOCATE_ITEM(u);
-      real results[LANES];
-      EACH(l, LANES) {
-        const int s = STATE_OF(l);
+    EACH(u, BATCH)
+      if (EXISTS(u)) {
+        LOCATE_ITEM(u);
+        real results[LANES];
+        EACH(l, LANES) {
+          const int s = STATE_OF(l);
 #if BACKWARD
-        results[l] = LOG ? DY(u, l) - exp(X(u, l)) * norms[s] : X(u, l) * (DY(u, l) - norms[s]);
+          results[l] = LOG ? DY(u, l) - exp(X(u, l)) * norms[s] : X(u, l) * (DY(u, l) - norms[s]);
 #else
-        const real below = X(u, l) - states[s].peak;
-        results[l] = LOG ? below - norms[s] : exp(below) * norms[s];
+          const real below = X(u, l) - states[s].peak;
+          results[l] = LOG ? below - norms[s] : exp(below) * norms[s];
 #endif
 #if HAS_LABELS
-        const bool is_known = WITHIN(wanted[s], classes);
-        const bool is_wanted = position_reduced + l * position_lane == (is_known ? wanted[s] : 0);
-        if (is_wanted) BLEND(loss, loss_kept + s * loss_lane, is_known ? log(states[s].total) - below : 0);
-        results[l] = is_known ? results[l] - is_wanted : 0;
+          const bool is_known = WITHIN(wanted[s], classes);
+          const bool is_wanted = position_reduced + l * position_lane == (is_known ? wanted[s] : 0);
+          if (is_wanted) BLEND(loss, loss_kept + s * loss_lane, is_known ? log(states[s].total) - below : 0);
+          results[l] = is_known ? results[l] - is_wanted : 0;
 #endif
+        }
+        BLEND_VECTOR(out, AT(out), LANES, results);
       }
-      BLEND_VECTOR(out, AT(out), LANES, results);
-    }
   }
 #endif
 }

@@ -12,16 +12,17 @@ KERNEL {
   real sums[OUT_VECTOR] = {0};
   for (index_t split = part; exists && split < splits; split += 4 * PARTS) {
     real values[4][OUT_VECTOR] = {{0}};
-    UNROLL for (int i = 0; i < 4; ++i)
-      if (split + i * PARTS < splits) LOAD_VECTOR(partials, (split + i * PARTS) * split_size + item * OUT_VECTOR, OUT_VECTOR, values[i]);
-    UNROLL for (int i = 0; i < OUT_VECTOR; ++i) sums[i] += (values[0][i] + values[1][i]) + (values[2][i] + values[3][i]);
+    EACH(i, 4)
+      if (split + i * PARTS < splits)
+        LOAD_VECTOR(partials, (split + i * PARTS) * split_size + item * OUT_VECTOR, OUT_VECTOR, values[i]);
+    EACH(i, OUT_VECTOR) sums[i] += (values[0][i] + values[1][i]) + (values[2][i] + values[3][i]);
   }
 #if PARTS > 1
-  UNROLL for (int i = 0; i < OUT_VECTOR; ++i) shares[i][THREAD_ID] = sums[i];
+  EACH(i, OUT_VECTOR) shares[i][THREAD_ID] = sums[i];
   BARRIER();
   if (part == 0)
     for (int other = 1; other < PARTS; ++other)
-      UNROLL for (int i = 0; i < OUT_VECTOR; ++i) sums[i] += shares[i][other * ITEMS + THREAD_ID];
+      EACH(i, OUT_VECTOR) sums[i] += shares[i][other * ITEMS + THREAD_ID];
 #endif
   if (part == 0 && exists) {
     index_t group = item * OUT_VECTOR;

@@ -8,13 +8,16 @@
 #define PITCH (SIDE + 4)
 #define SLICE(operand, point, k) ((((operand) * 16 + (point)) * DEPTH + (k)) * PITCH)
 
-typedef struct ALIGNED(16) { real lane[4]; } Quad;
+typedef struct ALIGNED(16) {
+  real lane[4];
+} Quad;
 
 KERNEL {
   SHARED ALIGNED(16) real reals[2 * 16 * DEPTH * PITCH];
   IN_SHARED Quad* quads = (IN_SHARED Quad*)reals;
   index_t split = BLOCK_ID;
-  const index_t first_column = take_digit(&split, column_blocks) * SIDE, first_row = take_digit(&split, row_blocks) * SIDE;
+  const index_t first_column = take_digit(&split, column_blocks) * SIDE,
+                first_row = take_digit(&split, row_blocks) * SIDE;
   const index_t group = take_digit(&split, groups);
   const int point = THREAD_ID / 16, quad_m = THREAD_ID / 4 % 4, quad_n = THREAD_ID % 4;
   // Loading threads follow the order of memory.
@@ -26,8 +29,9 @@ KERNEL {
   const int right_place = right_n / 16 * 16 + right_n % 4 * 4 + right_n / 4 % 4;
 
   real sums[8][8];
-  EACH(m, 8) EACH(n, 8) sums[m][n] = 0;
-  NO_UNROLL for (index_t first = split * split_depth; first < MIN((split + 1) * split_depth, depth); first += DEPTH) {
+  EACH(m, 8)
+    EACH(n, 8) sums[m][n] = 0;
+  ROLLED_FOR(index_t first = split * split_depth; first < MIN((split + 1) * split_depth, depth); first += DEPTH) {
     if (THREAD_ID < DEPTH * SIDE) {
       const index_t column = first_column + right_n;
 #if FILTER_GRADIENT
@@ -36,7 +40,8 @@ KERNEL {
 #else
       real rights[4][4];
       const index_t at = (group * depth + first + right_k) * out_channels + column;
-      EACH(p, 16) rights[p / 4][p % 4] = first + right_k < depth && column < out_channels ? other[p * point_size + at] : 0;
+      EACH(p, 16)
+        rights[p / 4][p % 4] = first + right_k < depth && column < out_channels ? other[p * point_size + at] : 0;
 #endif
       {
         const index_t channel = FILTER_GRADIENT ? first_row + left_m : first + left_k;
@@ -47,13 +52,14 @@ KERNEL {
       EACH(p, 16) reals[SLICE(1, p, right_k) + right_place] = rights[p / 4][p % 4];
     }
     BARRIER();
-    DEPTH_LOOP for (int k = 0; k < DEPTH; ++k) {
+    DEPTH_FOR(int k = 0; k < DEPTH; ++k) {
       Quad lefts[2], rights[2];
       EACH(side, 2) {
         lefts[side] = quads[SLICE(0, point, k) / 4 + side * 4 + quad_m];
         rights[side] = quads[SLICE(1, point, k) / 4 + side * 4 + quad_n];
       }
-      EACH(m, 8) EACH(n, 8) sums[m][n] += lefts[m / 4].lane[m % 4] * rights[n / 4].lane[n % 4];
+      EACH(m, 8)
+        EACH(n, 8) sums[m][n] += lefts[m / 4].lane[m % 4] * rights[n / 4].lane[n % 4];
     }
     BARRIER();
   }
@@ -61,11 +67,12 @@ KERNEL {
   const int own_m = columns_are_inner ? THREAD_ID / 8 : THREAD_ID % SIDE;
   const int own_n = columns_are_inner ? THREAD_ID % 8 : THREAD_ID / SIDE;
   EACH(turn, 4) {
-    EACH(n, 2) EACH(side, 2) {
-      Quad quad;
-      EACH(m, 4) quad.lane[m] = sums[side * 4 + m][turn * 2 + n];
-      quads[(point * 8 + n * 4 + quad_n) * PITCH / 4 + side * 4 + quad_m] = quad;
-    }
+    EACH(n, 2)
+      EACH(side, 2) {
+        Quad quad;
+        EACH(m, 4) quad.lane[m] = sums[side * 4 + m][turn * 2 + n];
+        quads[(point * 8 + n * 4 + quad_n) * PITCH / 4 + side * 4 + quad_m] = quad;
+      }
     BARRIER();
     real points[4][4];
     EACH(p, 16) points[p / 4][p % 4] = reals[(p * 8 + own_n) * PITCH + own_m];

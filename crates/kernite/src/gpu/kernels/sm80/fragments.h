@@ -22,14 +22,17 @@ template <class Word> DEVICE void exchange(Word& first, Word& second, int distan
 DEVICE index_t column_at(index_t first, int i) { return first + i / 2 * 8 + THREAD_ID % 4 * 2 + i % 2; }
 
 // Gathers a lane's sums in WIDTH columns of one row, and blends them.
-template <int WIDTH> DEVICE void finish_run(const Output& o, Row row, index_t first, index_t end, const real* sums, real* values) {
+template <int WIDTH>
+DEVICE void finish_run(const Output& o, Row row, index_t first, index_t end, const real* sums, real* values) {
   if (row.out < 0) end = 0;
-  UNROLL for (int i = 0; i < WIDTH / 4; ++i) values[i] = o.alpha * sums[i / 2 * 4 + i % 2];
+  EACH(i, WIDTH / 4) values[i] = o.alpha * sums[i / 2 * 4 + i % 2];
   if (o.beta != 0) {
-    UNROLL for (int i = 0; i < WIDTH / 4; ++i) if (column_at(first, i) < end) values[i] += old_share(&o, row, column_at(first, i));
+    EACH(i, WIDTH / 4)
+      if (column_at(first, i) < end) values[i] += old_share(&o, row, column_at(first, i));
   }
   if (HAS_BIAS || HAS_RESIDUAL || ACTIVATION != ACTIVATION_NONE) {
-    UNROLL for (int i = 0; i < WIDTH / 4; ++i) if (column_at(first, i) < end) values[i] = fused(&o, row, column_at(first, i), values[i]);
+    EACH(i, WIDTH / 4)
+      if (column_at(first, i) < end) values[i] = fused(&o, row, column_at(first, i), values[i]);
   }
 }
 
@@ -42,10 +45,13 @@ template <int WIDTH> DEVICE void store_run(const Output& o, Row row, index_t fir
   auto column_of = [&](int i) { return column_at(first, i); };
   out_t* out = o.out + row.out;
   if constexpr (OUT_ALONG_ROWS || OUT_VECTOR == 1) {
-    UNROLL for (int i = 0; i < WIDTH / 4; ++i) if (column_of(i) < end) STORE(out, column_of(i) * o.column_stride, values[i]);
+    EACH(i, WIDTH / 4)
+      if (column_of(i) < end) STORE(out, column_of(i) * o.column_stride, values[i]);
   } else if constexpr (sizeof(out_t) == 2 && OUT_VECTOR == 8 && WIDTH == 32) {
-    uint4 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]), pack_pair(values[6], values[7])};
-    exchange(words.x, words.y, 1), exchange(words.z, words.w, 1), exchange(words.x, words.z, 2), exchange(words.y, words.w, 2);
+    uint4 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]),
+                   pack_pair(values[6], values[7])};
+    exchange(words.x, words.y, 1), exchange(words.z, words.w, 1), exchange(words.x, words.z, 2),
+        exchange(words.y, words.w, 2);
     if (first + 8 * quarter < end) *(uint4*)(out + first + 8 * quarter) = words;
   } else if constexpr (sizeof(out_t) == 2 && OUT_VECTOR == 8) {
     uint2 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3])};
@@ -53,13 +59,14 @@ template <int WIDTH> DEVICE void store_run(const Output& o, Row row, index_t fir
     const index_t column = first + quarter % 2 * 8 + quarter / 2 * 4;
     if (column < end) *(uint2*)(out + column) = words;
   } else if constexpr (sizeof(out_t) == 4 && OUT_VECTOR == 4) {
-    UNROLL for (int i = 0; i < WIDTH / 4; i += 4) {
+    UNROLLED_FOR(int i = 0; i < WIDTH / 4; i += 4) {
       exchange(values[i], values[i + 2], 1), exchange(values[i + 1], values[i + 3], 1);
       const index_t column = first + 4 * i + quarter % 2 * 8 + quarter / 2 * 4;
       if (column < end) STORE_VECTOR(out, column, 4, values + i);
     }
   } else {
-    UNROLL for (int i = 0; i < WIDTH / 4; i += 2) if (column_of(i) < end) STORE_VECTOR(out, column_of(i), 2, values + i);
+    UNROLLED_FOR(int i = 0; i < WIDTH / 4; i += 2)
+      if (column_of(i) < end) STORE_VECTOR(out, column_of(i), 2, values + i);
   }
 }
 
@@ -70,8 +77,8 @@ DEVICE void store_columns(const Output& o, const Row* rows, index_t first, index
   const index_t start = lane & 8 ? lower : upper;
   out_t* out = o.out + start;
   real values[2][4];
-  UNROLL for (int half = 0; half < 2; ++half) finish_run<16>(o, rows[half], first, end, sums + 2 * half, values[half]);
-  UNROLL for (int i = 0; i < 4; i += 2) {
+  EACH(half, 2) finish_run<16>(o, rows[half], first, end, sums + 2 * half, values[half]);
+  UNROLLED_FOR(int i = 0; i < 4; i += 2) {
     real run[4] = {values[0][i], values[0][i + 1], values[1][i], values[1][i + 1]};
     exchange(run[0], run[1], 4), exchange(run[2], run[3], 4), exchange(run[0], run[2], 8), exchange(run[1], run[3], 8);
     const index_t column = column_at(first, i) + lane / 4 % 2;
@@ -85,10 +92,10 @@ DEVICE void store_ragged_columns(const Output& o, const Row* rows, index_t first
   const index_t start = half ? rows[1].out : rows[0].out;
   out_t* out = o.out + start;
   real values[2][4];
-  UNROLL for (int part = 0; part < 2; ++part) finish_run<16>(o, rows[part], first, end, sums + 2 * part, values[part]);
-  UNROLL for (int i = 0; i < 4; ++i) {
+  EACH(part, 2) finish_run<16>(o, rows[part], first, end, sums + 2 * part, values[part]);
+  EACH(i, 4) {
     exchange(values[0][i], values[1][i], 1);
-    UNROLL for (int part = 0; part < 2; ++part) {
+    EACH(part, 2) {
       const index_t column = column_at(first, i) + 2 * (part - half);
       if (start >= 0 && column < end) STORE(out, column * o.column_stride, values[part][i]);
     }
@@ -96,15 +103,20 @@ DEVICE void store_ragged_columns(const Output& o, const Row* rows, index_t first
 }
 
 // WIDTH columns from `first`, a multiple of 16, of which those before `end` exist.
-template <int WIDTH> DEVICE void store_fragments(const Output& o, const Row* rows, index_t first, index_t end, const real* sums) {
+template <int WIDTH>
+DEVICE void store_fragments(const Output& o, const Row* rows, index_t first, index_t end, const real* sums) {
   if constexpr (OUT_ALONG_ROWS && OUT_VECTOR == 4) {
-    UNROLL for (int start = 0; start < WIDTH; start += 16) store_columns(o, rows, first + start, end, sums + start / 2);
+    UNROLLED_FOR(int start = 0; start < WIDTH; start += 16)
+      store_columns(o, rows, first + start, end, sums + start / 2);
   } else if constexpr (OUT_ALONG_ROWS && sizeof(out_t) <= 4) {
-    UNROLL for (int start = 0; start < WIDTH; start += 16) store_ragged_columns(o, rows, first + start, end, sums + start / 2);
+    UNROLLED_FOR(int start = 0; start < WIDTH; start += 16)
+      store_ragged_columns(o, rows, first + start, end, sums + start / 2);
   } else {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      UNROLL for (int start = 0; start + 32 <= WIDTH; start += 32) store_run<32>(o, rows[half], first + start, end, sums + start / 2 + 2 * half);
-      if constexpr (WIDTH % 32 != 0) store_run<16>(o, rows[half], first + WIDTH - 16, end, sums + WIDTH / 2 - 8 + 2 * half);
+    EACH(half, 2) {
+      UNROLLED_FOR(int start = 0; start + 32 <= WIDTH; start += 32)
+        store_run<32>(o, rows[half], first + start, end, sums + start / 2 + 2 * half);
+      if constexpr (WIDTH % 32 != 0)
+        store_run<16>(o, rows[half], first + WIDTH - 16, end, sums + WIDTH / 2 - 8 + 2 * half);
     }
   }
 }

@@ -1,5 +1,6 @@
 // The implicit product on mma.sync, fed by a ring of cp.async copies. A warp keeps WARP_M x WARP_N sums.
-// Tiles lie in shared memory as they do in global memory, with each line's pieces permuted to spread them over the banks.
+// Tiles lie in shared memory as they do in global memory, with each line's pieces permuted to spread them over the
+// banks.
 
 // f64 takes the shallowest product, whose small fragments leave registers for more sums.
 constexpr int BYTES = sizeof(a_t), MMA_K = 32 / BYTES, QUARTERS = BYTES == 8 ? 2 : 4;
@@ -8,7 +9,8 @@ constexpr int STAGE_SIZE = TILE_SIZE(A) + TILE_SIZE(B);
 
 template <bool ALONG_DEPTH, int EXTENT> struct Layout {
   static constexpr bool IS_ALONG_DEPTH = ALONG_DEPTH, HAS_MATRIX_LOADS = BYTES == 2 || (BYTES == 4 && ALONG_DEPTH);
-  static constexpr u32 LENGTH = ALONG_DEPTH ? TILE_K : EXTENT, PIECE = (HAS_MATRIX_LOADS ? 16 : 32) / BYTES, SPAN = MIN(LENGTH, 128 / BYTES);
+  static constexpr u32 LENGTH = ALONG_DEPTH ? TILE_K : EXTENT, PIECE = (HAS_MATRIX_LOADS ? 16 : 32) / BYTES,
+                       SPAN = MIN(LENGTH, 128 / BYTES);
 
   // An element's offset, from a lane's own line and place and from constants that share no bits with them. Kept
   // apart, the constants end up in the instructions.
@@ -30,56 +32,79 @@ typedef u32 Word;
 template <int VECTOR> DEVICE void copy_or_zero(a_t* to, const a_t* from, bool exists) {
   constexpr int SIZE = VECTOR * BYTES;
   if constexpr (SIZE == 2) *to = exists ? *from : 0;
-  else if constexpr (SIZE == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0));
-  else asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE), "r"(exists ? SIZE : 0));
+  else if constexpr (SIZE == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(exists ? 16 : 0));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE),
+                 "r"(exists ? SIZE : 0));
 }
 
 // 16 indices by MMA_K depths, as four quarters or in f64 two halves: one fragment of A, or two of B.
-template <bool IS_B, class L> DEVICE void load_quarters(Word* words, const a_t* tile, int warp_index, int index, int depth) {
+template <bool IS_B, class L>
+DEVICE void load_quarters(Word* words, const a_t* tile, int warp_index, int index, int depth) {
   constexpr bool ALONG_DEPTH = L::IS_ALONG_DEPTH;
   const u32 lane = THREAD_ID % 32;
   auto index_of = [](u32 quarter) { return 8 * (IS_B && QUARTERS == 4 ? quarter / 2 : quarter % 2); };
   auto depth_of = [](u32 quarter) { return MMA_K / 2 * (IS_B && QUARTERS == 4 ? quarter % 2 : quarter / 2); };
-  auto element = [&](u32 i, u32 k, u32 more_i, u32 more_k) { return tile + (ALONG_DEPTH ? L::at(i, k, more_i, more_k) : L::at(k, i, more_k, more_i)); };
+  auto element = [&](u32 i, u32 k, u32 more_i, u32 more_k) {
+    return tile + (ALONG_DEPTH ? L::at(i, k, more_i, more_k) : L::at(k, i, more_k, more_i));
+  };
   if constexpr (L::HAS_MATRIX_LOADS) {
-    const u32 i = warp_index + index_of(lane / 8) + (ALONG_DEPTH ? lane % 8 : 0), k = depth_of(lane / 8) + (ALONG_DEPTH ? 0 : lane % 8);
+    const u32 i = warp_index + index_of(lane / 8) + (ALONG_DEPTH ? lane % 8 : 0),
+              k = depth_of(lane / 8) + (ALONG_DEPTH ? 0 : lane % 8);
     const u32 line = shared_address(element(i, k, index, depth));
     u32 q[4];
-    if (ALONG_DEPTH) asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3]) : "r"(line));
-    else asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3]) : "r"(line));
-    UNROLL for (int i = 0; i < 4; ++i) words[i] = q[i];
+    if (ALONG_DEPTH)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                   : "r"(line));
+    else
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
+                   : "r"(line));
+    EACH(i, 4) words[i] = q[i];
   } else {
-    UNROLL for (int i = 0; i < QUARTERS; ++i) words[i] = *(const Word*)element(warp_index + lane / 4, lane % 4, index + index_of(i), depth + depth_of(i));
+    EACH(i, QUARTERS)
+      words[i] = *(const Word*)element(warp_index + lane / 4, lane % 4, index + index_of(i), depth + depth_of(i));
   }
   // The tensor core cuts f32 to TF32. Half a step more, on average, removes the bias at a third of a rounding's cost.
-  if constexpr (BYTES == 4) UNROLL for (int i = 0; i < 4; ++i) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
+  if constexpr (BYTES == 4)
+    EACH(i, 4) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
 }
 
 DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
 #if !REAL_IS_F64
   asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #elif __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3]) : "d"(a[0]), "d"(a[1]), "d"(b[0]));
+      : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
+      : "d"(a[0]), "d"(a[1]), "d"(b[0]));
 #else
-  UNROLL for (int i = 0; i < 2; ++i)
+  EACH(i, 2)
     asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(c[2 * i]), "+d"(c[2 * i + 1]) : "d"(a[i]), "d"(b[0]));
+        : "+d"(c[2 * i]), "+d"(c[2 * i + 1])
+        : "d"(a[i]), "d"(b[0]));
 #endif
 }
 
 // Copies are located several at a time, since no read of shared memory can move past one.
 #define COPY_OPERAND(X, p, tile) \
-  UNROLL for (int first = 0; first < COPIES(X); first += 8) { \
+  UNROLLED_FOR(int first = 0; first < COPIES(X); first += 8) { \
     index_t offsets[8]; \
     bool exist[8]; \
-    UNROLL for (int copy = first; copy < MIN(first + 8, COPIES(X)); ++copy) if (HAS_COPY(X, copy)) { \
-      LOCATE_##X(copy); \
-      offsets[copy - first] = offset, exist[copy - first] = exists; \
-    } \
-    UNROLL for (int copy = first; copy < MIN(first + 8, COPIES(X)); ++copy) if (HAS_COPY(X, copy)) \
-      copy_or_zero<X##_VECTOR>(tile + X##_Layout::at(ACROSS(X, 0), ALONG(X, 0), copy * THREADS / LINE(X), copy * THREADS % LINE(X) * X##_VECTOR), p + offsets[copy - first], exist[copy - first]); \
+    UNROLLED_FOR(int copy = first; copy < MIN(first + 8, COPIES(X)); ++copy) \
+      if (HAS_COPY(X, copy)) { \
+        LOCATE_##X(copy); \
+        offsets[copy - first] = offset, exist[copy - first] = exists; \
+      } \
+    UNROLLED_FOR(int copy = first; copy < MIN(first + 8, COPIES(X)); ++copy) \
+      if (HAS_COPY(X, copy)) \
+        copy_or_zero<X##_VECTOR>(tile + X##_Layout::at(ACROSS(X, 0), ALONG(X, 0), copy * THREADS / LINE(X), \
+                                                       copy * THREADS % LINE(X) * X##_VECTOR), \
+                                 p + offsets[copy - first], exist[copy - first]); \
   }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -89,10 +114,11 @@ KERNEL {
   extern __shared__ ALIGNED(128) a_t ring[];
   constexpr int SLICES = TILE_K / MMA_K;
   BEGIN_CONTRACTION;
-  const int warp = THREAD_ID / 32, warp_row = warp / (TILE_N / WARP_N) * WARP_M, warp_column = warp % (TILE_N / WARP_N) * WARP_N;
+  const int warp = THREAD_ID / 32, warp_row = warp / (TILE_N / WARP_N) * WARP_M,
+            warp_column = warp % (TILE_N / WARP_N) * WARP_N;
 
   // Steps past the end copy zeros, which keeps branches out of the main loop.
-  NO_UNROLL for (int step = 0; step < STAGES - 1; ++step) {
+  ROLLED_FOR(int step = 0; step < STAGES - 1; ++step) {
     BEGIN_STEP(step);
     COPY_OPERAND(A, a, ring + step * STAGE_SIZE)
     COPY_OPERAND(B, b, ring + step * STAGE_SIZE + TILE_SIZE(A))
@@ -105,15 +131,16 @@ KERNEL {
   Word left[2][WARP_M / 16][QUARTERS], right[2][WARP_N / 16][QUARTERS];
   int stage = 0, free_stage = (STAGES - 1) * STAGE_SIZE;
   auto load_slice = [&](int slice) {
-    UNROLL for (int n = 0; n < WARP_N / 16; ++n)
-      load_quarters<true, B_Layout>(right[slice % 2][n], ring + stage + TILE_SIZE(A), warp_column, 16 * n, slice * MMA_K);
-    UNROLL for (int m = 0; m < WARP_M / 16; ++m)
+    EACH(n, WARP_N / 16)
+      load_quarters<true, B_Layout>(right[slice % 2][n], ring + stage + TILE_SIZE(A), warp_column, 16 * n,
+                                    slice * MMA_K);
+    EACH(m, WARP_M / 16)
       load_quarters<false, A_Layout>(left[slice % 2][m], ring + stage, warp_row, 16 * m, slice * MMA_K);
   };
   load_slice(0);
-  NO_UNROLL for (index_t step = 0; step < steps; ++step) {
+  ROLLED_FOR(index_t step = 0; step < steps; ++step) {
     BEGIN_STEP(step + STAGES - 1);
-    UNROLL for (int slice = 0; slice < SLICES; ++slice) {
+    EACH(slice, SLICES) {
       if (slice == SLICES - 1) {
         commit_copies();
         await_copies<STAGES - 2>();
@@ -124,14 +151,15 @@ KERNEL {
       load_slice((slice + 1) % SLICES);
       if (slice == 0) COPY_OPERAND(A, a, ring + free_stage)
       if (slice == SLICES / 2 - 1) COPY_OPERAND(B, b, ring + free_stage + TILE_SIZE(A))
-      UNROLL for (int m = 0; m < WARP_M / 16; ++m)
-        UNROLL for (int n = 0; n < WARP_N / 8; ++n) multiply_add(sums[m] + 4 * n, left[slice % 2][m], right[slice % 2][n / 2] + n % 2 * QUARTERS / 2);
+      EACH(m, WARP_M / 16)
+        EACH(n, WARP_N / 8)
+          multiply_add(sums[m] + 4 * n, left[slice % 2][m], right[slice % 2][n / 2] + n % 2 * QUARTERS / 2);
     }
   }
   await_copies<0>();
 
   const Output output = OUTPUT_OF(group, split);
-  UNROLL for (int m = 0; m < WARP_M / 16; ++m) {
+  EACH(m, WARP_M / 16) {
     const index_t row = first_row + warp_row + 16 * m + THREAD_ID % 32 / 4;
     const Row own[2] = {row_numbered(&output, row), row_numbered(&output, row + 8)};
     store_fragments<WARP_N>(output, own, first_column + warp_column, columns, sums[m]);

@@ -6,7 +6,8 @@ constexpr int PANEL_ROW = MIN(TILE_N, 64) * 2;
 
 DEVICE void load_tap(u32 to, const TensorMap& map, u32 barrier, int column, int depth, int tap, int group) {
 #if FILTER_IS_TRANSPOSED
-  UNROLL for (int first = 0; first < TILE_N; first += 64) load_tile(to + first * ROW_BYTES, map, barrier, column + first, depth, tap, group);
+  UNROLLED_FOR(int first = 0; first < TILE_N; first += 64)
+    load_tile(to + first * ROW_BYTES, map, barrier, column + first, depth, tap, group);
 #else
   load_tile(to, map, barrier, depth, column, tap, group);
 #endif

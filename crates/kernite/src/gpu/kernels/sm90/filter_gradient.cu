@@ -2,8 +2,10 @@
 // of one tap's channels; the depth is pixels, of which a block takes one split. Both operands are transposed.
 
 constexpr int CHUNK = ROW_BYTES / 2, OWN_PANELS = TILE_N / CHUNK, PANELS = GROUPS_N * OWN_PANELS;
-constexpr int GRADIENT_PANELS = CONSUMERS / GROUPS_N * ROWS, GRADIENT_PANEL_BYTES = PIXELS * 128, PANEL_BYTES = PIXELS * ROW_BYTES;
-constexpr int GRADIENT_BYTES = GRADIENT_PANELS * GRADIENT_PANEL_BYTES, STAGE_BYTES = GRADIENT_BYTES + PANELS * PANEL_BYTES;
+constexpr int GRADIENT_PANELS = CONSUMERS / GROUPS_N * ROWS, GRADIENT_PANEL_BYTES = PIXELS * 128,
+              PANEL_BYTES = PIXELS * ROW_BYTES;
+constexpr int GRADIENT_BYTES = GRADIENT_PANELS * GRADIENT_PANEL_BYTES,
+              STAGE_BYTES = GRADIENT_BYTES + PANELS * PANEL_BYTES;
 
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
@@ -15,8 +17,10 @@ KERNEL {
   AWAIT_EARLIER_KERNELS();
 
   index_t group = BLOCK_ID;
-  const int first_panel = take_digit(&group, column_tiles) * PANELS, first_filter = take_digit(&group, row_tiles) * GRADIENT_PANELS * 64;
-  const int split = take_digit(&group, splits), first_step = split * split_steps, steps = MIN(split_steps, all_steps - first_step);
+  const int first_panel = take_digit(&group, column_tiles) * PANELS,
+            first_filter = take_digit(&group, row_tiles) * GRADIENT_PANELS * 64;
+  const int split = take_digit(&group, splits), first_step = split * split_steps,
+            steps = MIN(split_steps, all_steps - first_step);
   const int warpgroup = own_warpgroup();
 
   if (warpgroup == CONSUMERS) {
@@ -26,14 +30,17 @@ KERNEL {
     if (lane < 32) {
       index_t tap = MIN(first_panel + lane, panels - 1);
       const int channel = take_digit(&tap, chunks) * CHUNK;
-      NO_UNROLL for (int step = first_step; step < first_step + steps; ++step, ring.advance()) {
+      ROLLED_FOR(int step = first_step; step < first_step + steps; ++step, ring.advance()) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
         const Corner corner = CORNER_OF(step * PIXELS);
         if (lane == 0) ring.claim(STAGE_BYTES);
         __syncwarp();
-        if (lane < GRADIENT_PANELS) load_tile(buffer + lane * GRADIENT_PANEL_BYTES, gradient, ring.full(), first_filter + 64 * lane, step * PIXELS, group);
+        if (lane < GRADIENT_PANELS)
+          load_tile(buffer + lane * GRADIENT_PANEL_BYTES, gradient, ring.full(), first_filter + 64 * lane,
+                    step * PIXELS, group);
         if (lane < PANELS)
-          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), corner, channel, group, group_channels, OFFSETS_OF(tap));
+          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), corner, channel, group,
+                      group_channels, OFFSETS_OF(tap));
       }
     }
   } else {
@@ -41,14 +48,16 @@ KERNEL {
     const int own_gradient = warpgroup / GROUPS_N * ROWS, own_panel = warpgroup % GROUPS_N * OWN_PANELS;
     f32 sums[ROWS][TILE_N / 2];
     clear<ROWS * TILE_N / 2>(sums[0]);
-    NO_UNROLL for (int step = 0; step < steps; ++step, ring.advance()) {
+    ROLLED_FOR(int step = 0; step < steps; ++step, ring.advance()) {
       const u32 buffer = buffers + ring.stage * STAGE_BYTES;
       const u64 left = operand<128>(buffer + own_gradient * GRADIENT_PANEL_BYTES);
-      const u64 right = operand<ROW_BYTES>(buffer + GRADIENT_BYTES + own_panel * PANEL_BYTES, 8 * ROW_BYTES, PANEL_BYTES);
+      const u64 right =
+          operand<ROW_BYTES>(buffer + GRADIENT_BYTES + own_panel * PANEL_BYTES, 8 * ROW_BYTES, PANEL_BYTES);
       ring.await();
       begin_products();
-      UNROLL for (int pixel = 0; pixel < PIXELS; pixel += 16)
-        UNROLL for (int row = 0; row < ROWS; ++row) wgmma(sums[row], moved(left, row * GRADIENT_PANEL_BYTES + pixel * 128), moved(right, pixel * ROW_BYTES));
+      UNROLLED_FOR(int pixel = 0; pixel < PIXELS; pixel += 16)
+        EACH(row, ROWS)
+          wgmma(sums[row], moved(left, row * GRADIENT_PANEL_BYTES + pixel * 128), moved(right, pixel * ROW_BYTES));
       commit_products();
       await_products<1>();
       if (step > 0) ring.release_previous();
@@ -57,10 +66,11 @@ KERNEL {
     pin<ROWS * TILE_N / 2>(sums[0]);
 
     const Output output = OUTPUT_OF(group, split);
-    UNROLL for (int row = 0; row < ROWS; ++row) {
+    EACH(row, ROWS) {
       const index_t filter = first_filter + (own_gradient + row) * 64 + own_row();
-      const Row own[2] = {row_at(&output, 0, 0, 0, filter, filter < rows), row_at(&output, 0, 0, 0, filter + 8, filter + 8 < rows)};
-      UNROLL for (int panel = 0; panel < OWN_PANELS; ++panel) {
+      const Row own[2] = {row_at(&output, 0, 0, 0, filter, filter < rows),
+                          row_at(&output, 0, 0, 0, filter + 8, filter + 8 < rows)};
+      EACH(panel, OWN_PANELS) {
         index_t tap = first_panel + own_panel + panel;
         const index_t channel = take_digit(&tap, chunks) * CHUNK, end = MIN((tap + 1) * group_channels, columns);
         store_fragments<CHUNK>(output, own, tap * group_channels + channel, end, sums[row] + panel * CHUNK / 2);

@@ -6,7 +6,9 @@ constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TILE_M = TEAM_SIZE * ROWS * 64;
 constexpr int PIXEL_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = PIXEL_BYTES + (TAP_BYTES + 1023) / 1024 * 1024;
 
 // For each axis: its first result, its taps, and how far the first of them is into the window.
-struct Phase { int first[3], taps[3], offset[3], tap; };
+struct Phase {
+  int first[3], taps[3], offset[3], tap;
+};
 __constant__ Phase phases[PHASES] = PHASE_TABLE;
 
 DEVICE Phase phase_numbered(int number) {
@@ -14,7 +16,10 @@ DEVICE Phase phase_numbered(int number) {
   return PHASES == 1 ? FIRST[0] : phases[number];
 }
 
-struct Job { index_t row, column, group; Phase phase; };
+struct Job {
+  index_t row, column, group;
+  Phase phase;
+};
 
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
@@ -35,27 +40,29 @@ KERNEL {
   if (warpgroup == CONSUMERS) {
     become_producer();
     if (THREAD_ID % 128 == 0)
-      NO_UNROLL for (int number = 0; number < jobs; ++number) {
+      ROLLED_FOR(int number = 0; number < jobs; ++number) {
         const Job job = job_numbered(number);
         const Phase& phase = job.phase;
         const Corner corner = CORNER_OF(job.row);
         const bool loads_filter = number < filter_jobs;
-        NO_UNROLL for (int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
-          NO_UNROLL for (int d = 0; d < (SPATIAL_RANK == 3 ? phase.taps[0] : phase.taps[0] > 0); ++d)
-            NO_UNROLL for (int h = 0; h < phase.taps[1]; ++h)
-              NO_UNROLL for (int w = 0; w < phase.taps[2]; ++w, ring.advance()) {
+        ROLLED_FOR(int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
+          ROLLED_FOR(int d = 0; d < (SPATIAL_RANK == 3 ? phase.taps[0] : phase.taps[0] > 0); ++d)
+            ROLLED_FOR(int h = 0; h < phase.taps[1]; ++h)
+              ROLLED_FOR(int w = 0; w < phase.taps[2]; ++w, ring.advance()) {
                 const u32 buffer = buffers + ring.stage * STAGE_BYTES;
                 ring.claim(PIXEL_BYTES + (loads_filter ? TAP_BYTES : 0));
                 load_pixels(buffer, source, ring.full(), corner, channel, job.group, group_channels,
-                            phase.offset[0] + d * SOURCE_STEP_D, phase.offset[1] + h * SOURCE_STEP_H, phase.offset[2] + w * SOURCE_STEP_W);
+                            phase.offset[0] + d * SOURCE_STEP_D, phase.offset[1] + h * SOURCE_STEP_H,
+                            phase.offset[2] + w * SOURCE_STEP_W);
                 if (loads_filter)
-                  load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
+                  load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel,
+                           phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
               }
       }
   } else {
     become_consumer();
     const int team = warpgroup / TEAM_SIZE, first_row = warpgroup % TEAM_SIZE * ROWS * 64;
-    NO_UNROLL for (int number = 0; number < jobs; ++number) {
+    ROLLED_FOR(int number = 0; number < jobs; ++number) {
       const Job job = job_numbered(number);
       const int steps = chunks * job.phase.taps[0] * job.phase.taps[1] * job.phase.taps[2];
       if (number % TEAMS != team) {
@@ -66,14 +73,16 @@ KERNEL {
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
-      NO_UNROLL for (int step = 0; step < steps; ++step, ring.advance()) {
+      ROLLED_FOR(int step = 0; step < steps; ++step, ring.advance()) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-        const u64 pixels = operand<ROW_BYTES>(buffer + first_row * ROW_BYTES), weights = filter_operand(buffer + PIXEL_BYTES);
+        const u64 pixels = operand<ROW_BYTES>(buffer + first_row * ROW_BYTES),
+                  weights = filter_operand(buffer + PIXEL_BYTES);
         ring.await();
         begin_products();
-        UNROLL for (int slice = 0; slice < SLICES; ++slice)
-          UNROLL for (int row = 0; row < ROWS; ++row)
-            wgmma(sums[row], moved(pixels, row * 64 * ROW_BYTES + 32 * slice), moved(weights, slice * FILTER_SLICE_BYTES));
+        EACH(slice, SLICES)
+          EACH(row, ROWS)
+            wgmma(sums[row], moved(pixels, row * 64 * ROW_BYTES + 32 * slice),
+                  moved(weights, slice * FILTER_SLICE_BYTES));
         commit_products();
         await_products<1>();
         if (step > 0) ring.release_previous();
@@ -86,11 +95,13 @@ KERNEL {
       const Output output = OUTPUT_OF(job.group, 0);
       auto row_of = [&](index_t n) {
         if (PHASES == 1) return row_numbered(&output, n);
-        const index_t w = take_digit(&n, grid_w) * SPACING_W + job.phase.first[2], h = take_digit(&n, grid_h) * SPACING_H + job.phase.first[1];
+        const index_t w = take_digit(&n, grid_w) * SPACING_W + job.phase.first[2],
+                      h = take_digit(&n, grid_h) * SPACING_H + job.phase.first[1];
         const index_t d = take_digit(&n, grid_d) * SPACING_D + job.phase.first[0];
-        return row_at(&output, n, d, h, w, n < batch && d < row_size1.value && h < row_size2.value && w < row_size3.value);
+        return row_at(&output, n, d, h, w,
+                      n < batch && d < row_size1.value && h < row_size2.value && w < row_size3.value);
       };
-      UNROLL for (int row = 0; row < ROWS; ++row) {
+      EACH(row, ROWS) {
         const index_t pixel = job.row + first_row + 64 * row + own_row();
         const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
         store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);

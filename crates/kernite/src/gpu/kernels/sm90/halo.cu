@@ -4,12 +4,18 @@
 //
 // The 64 rows of a product are either an 8 x 8 patch, or a run through the loaded tile with the halo's columns wasted.
 
-constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TAP_PITCH = (TAP_BYTES + 1023) / 1024 * 1024, TAP_ROW_BYTES = WINDOW_W * TAP_PITCH;
-constexpr int HALO_H = (WINDOW_H - 1) * (SOURCE_STEP_H < 0 ? -SOURCE_STEP_H : SOURCE_STEP_H), PATCHES_W = MAX(TILE_W / 8, 1);
+constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TAP_PITCH = (TAP_BYTES + 1023) / 1024 * 1024,
+              TAP_ROW_BYTES = WINDOW_W * TAP_PITCH;
+constexpr int HALO_H = (WINDOW_H - 1) * (SOURCE_STEP_H < 0 ? -SOURCE_STEP_H : SOURCE_STEP_H),
+              PATCHES_W = MAX(TILE_W / 8, 1);
 
-DEVICE int first_position(int block) { return IS_PATCHED ? block / PATCHES_W * 8 * PITCH + block % PATCHES_W * 8 : 64 * block; }
+DEVICE int first_position(int block) {
+  return IS_PATCHED ? block / PATCHES_W * 8 * PITCH + block % PATCHES_W * 8 : 64 * block;
+}
 
-struct Tile { int n, d, h, w; };
+struct Tile {
+  int n, d, h, w;
+};
 
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
@@ -35,26 +41,27 @@ KERNEL {
   if (warpgroup == CONSUMERS) {
     become_producer();
     if (THREAD_ID % 128 == 0)
-      NO_UNROLL for (int number = 0; number < jobs; ++number) {
+      ROLLED_FOR(int number = 0; number < jobs; ++number) {
         const Tile tile = tile_numbered(number);
-        NO_UNROLL for (int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
-          NO_UNROLL for (int d = 0; d < WINDOW_D; ++d) {
+        ROLLED_FOR(int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
+          ROLLED_FOR(int d = 0; d < WINDOW_D; ++d) {
             halo_ring.claim(PITCH * (TILE_H + HALO_H) * ROW_BYTES);
             load_box(halos + halo_ring.stage * HALO_BYTES, source, halo_ring.full(), group * group_channels + channel,
                      tile.w + lower_w, tile.h + lower_h, tile.d + lower_d + OFFSET_D + d * SOURCE_STEP_D, tile.n);
             halo_ring.advance();
             if (IS_RESIDENT && number > 0) continue;
-            NO_UNROLL for (int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
+            ROLLED_FOR(int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
               tap_ring.claim(WINDOW_W * TAP_BYTES);
-              NO_UNROLL for (int w = 0; w < WINDOW_W; ++w)
-                load_tap(taps + tap_ring.stage * TAP_ROW_BYTES + w * TAP_PITCH, filter, tap_ring.full(), column, channel, (d * WINDOW_H + h) * WINDOW_W + w, group);
+              ROLLED_FOR(int w = 0; w < WINDOW_W; ++w)
+                load_tap(taps + tap_ring.stage * TAP_ROW_BYTES + w * TAP_PITCH, filter, tap_ring.full(), column,
+                         channel, (d * WINDOW_H + h) * WINDOW_W + w, group);
             }
           }
       }
   } else {
     become_consumer();
     const int team = warpgroup / TEAM_SIZE, first_block = warpgroup % TEAM_SIZE * ROWS;
-    NO_UNROLL for (int number = 0; number < jobs; ++number) {
+    ROLLED_FOR(int number = 0; number < jobs; ++number) {
       if (number % TEAMS != team) {
         halo_ring.skip(loads);
         tap_ring.skip(loads * WINDOW_H);
@@ -64,22 +71,24 @@ KERNEL {
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
-      NO_UNROLL for (int load = 0; load < loads; ++load, halo_ring.advance()) {
+      ROLLED_FOR(int load = 0; load < loads; ++load, halo_ring.advance()) {
         u64 pixels[ROWS];
-        UNROLL for (int row = 0; row < ROWS; ++row) {
+        EACH(row, ROWS) {
           const int position = first_position(first_block + row) + OFFSET_H * PITCH + OFFSET_W;
-          pixels[row] = operand<ROW_BYTES>(halos + halo_ring.stage * HALO_BYTES + position * ROW_BYTES, (IS_PATCHED ? PITCH : 8) * ROW_BYTES);
+          pixels[row] = operand<ROW_BYTES>(halos + halo_ring.stage * HALO_BYTES + position * ROW_BYTES,
+                                           (IS_PATCHED ? PITCH : 8) * ROW_BYTES);
         }
         halo_ring.await();
-        NO_UNROLL for (int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
+        ROLLED_FOR(int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
           const u64 weights = filter_operand(taps + tap_ring.stage * TAP_ROW_BYTES);
           if (!IS_RESIDENT) tap_ring.await();
           else if (number < TEAMS) await_phase(tap_ring.full(), 0);
           begin_products();
-          UNROLL for (int w = 0; w < WINDOW_W; ++w)
-            UNROLL for (int slice = 0; slice < SLICES; ++slice)
-              UNROLL for (int row = 0; row < ROWS; ++row)
-                wgmma(sums[row], moved(pixels[row], (h * SOURCE_STEP_H * PITCH + w * SOURCE_STEP_W) * ROW_BYTES + 32 * slice),
+          EACH(w, WINDOW_W)
+            EACH(slice, SLICES)
+              EACH(row, ROWS)
+                wgmma(sums[row],
+                      moved(pixels[row], (h * SOURCE_STEP_H * PITCH + w * SOURCE_STEP_W) * ROW_BYTES + 32 * slice),
                       moved(weights, w * TAP_PITCH + slice * FILTER_SLICE_BYTES));
           commit_products();
           await_products<1>();
@@ -101,7 +110,7 @@ KERNEL {
         const bool exists = h < TILE_H && w < TILE_W && tile.h + h < row_size2.value && tile.w + w < row_size3.value;
         return row_at(&output, tile.n, tile.d, tile.h + h, tile.w + w, exists);
       };
-      UNROLL for (int row = 0; row < ROWS; ++row) {
+      EACH(row, ROWS) {
         const Row own[2] = {row_of(first_block + row, own_row()), row_of(first_block + row, own_row() + 8)};
         store_fragments<TILE_N>(output, own, column, columns, sums[row]);
       }

@@ -1,10 +1,14 @@
 // Hopper's barriers, copy engine (TMA) and warpgroup products. The host supplies wgmma(), whose operand list depends
 // on the tile. A block has CONSUMERS warpgroups that multiply, and after them one whose first thread feeds them.
 
-struct ALIGNED(64) TensorMap { char opaque[128]; };
+struct ALIGNED(64) TensorMap {
+  char opaque[128];
+};
 
 DEVICE void await_phase(u32 barrier, u32 parity) {
-  asm volatile("{ .reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L; }" ::"r"(barrier), "r"(parity) : "memory");
+  asm volatile("{ .reg .pred p; L: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra L; }" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
 }
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -19,11 +23,15 @@ template <int SIZE> struct Ring {
   // `readers` warpgroups release each buffer, and `writers` threads fill it.
   DEVICE void create(int readers, int writers = 1) const {
     if (THREAD_ID >= SIZE) return;
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(barriers + 16 * THREAD_ID), "r"(readers), "r"(writers));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(
+                     barriers + 16 * THREAD_ID),
+                 "r"(readers), "r"(writers));
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
-  DEVICE void advance() { if (++stage == SIZE) stage = 0, parity ^= 1; }
+  DEVICE void advance() {
+    if (++stage == SIZE) stage = 0, parity ^= 1;
+  }
 
   DEVICE void skip(u32 steps) {
     stage += steps;
@@ -38,7 +46,9 @@ template <int SIZE> struct Ring {
   }
 
   // A writer has stored its part of the buffer, for products to read.
-  DEVICE void publish() const { asm volatile("fence.proxy.async.shared::cta; mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full()) : "memory"); }
+  DEVICE void publish() const {
+    asm volatile("fence.proxy.async.shared::cta; mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full()) : "memory");
+  }
 
   DEVICE void await() const { await_phase(full(), parity); }
 
@@ -52,17 +62,21 @@ template <int SIZE> struct Ring {
 #define TMA_LOAD(form) "cp.async.bulk.tensor." form ".mbarrier::complete_tx::bytes"
 
 DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, int k) {
-  asm volatile(TMA_LOAD("3d.shared::cluster.global") " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map), "r"(barrier), "r"(i), "r"(j), "r"(k) : "memory");
+  asm volatile(TMA_LOAD("3d.shared::cluster.global") " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(to), "l"(&map),
+               "r"(barrier), "r"(i), "r"(j), "r"(k)
+               : "memory");
 }
 
 DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int c, int w, int h, int d, int n) {
-  asm volatile(TMA_LOAD("5d.shared::cluster.global") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n) : "memory");
+  asm volatile(TMA_LOAD("5d.shared::cluster.global") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to), "l"(&map),
+               "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(d), "r"(n)
+               : "memory");
 }
 
 DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, int k, int l) {
-  asm volatile(TMA_LOAD("4d.shared::cluster.global") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(i), "r"(j), "r"(k), "r"(l) : "memory");
+  asm volatile(TMA_LOAD("4d.shared::cluster.global") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map),
+               "r"(barrier), "r"(i), "r"(j), "r"(k), "r"(l)
+               : "memory");
 }
 
 // An operand in shared memory with rows of ROW bytes, swizzled to match. `across` is the distance from 8 rows to the
@@ -78,13 +92,17 @@ DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor & ~0ull << 32 | 
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving any use of the sums across this point.
-template <int COUNT> DEVICE void pin(f32* sums) { UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[i]) :: "memory"); }
+template <int COUNT> DEVICE void pin(f32* sums) {
+  EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory");
+}
 
 template <int COUNT> DEVICE void clear(f32* sums) {
-  UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = 0;
+  EACH(i, COUNT) sums[i] = 0;
   pin<COUNT>(sums);
 }
 

@@ -1,9 +1,12 @@
 // Runs of output pixels, and the source pixels that one tap takes for them. With SPATIAL_RANK 0 the two are the same.
 
-struct Corner { int n, d, h, w; };
+struct Corner {
+  int n, d, h, w;
+};
 
 // Where the window of the pixel numbered `number` begins.
-#define CORNER_OF(number) [&] { \
+#define CORNER_OF(number) \
+  [&] { \
     index_t n = number; \
     if (SPATIAL_RANK == 0) return Corner{0, 0, 0, (int)n}; \
     const int w = take_digit(&n, grid_w), h = take_digit(&n, grid_h), d = take_digit(&n, grid_d); \
@@ -12,16 +15,23 @@ struct Corner { int n, d, h, w; };
 
 // How far the tap numbered `tap` is into the window, along each axis.
 #define OFFSETS_OF(tap) \
-  OFFSET_D + (tap) / (WINDOW_H * WINDOW_W) * SOURCE_STEP_D, OFFSET_H + (tap) / WINDOW_W % WINDOW_H * SOURCE_STEP_H, OFFSET_W + (tap) % WINDOW_W * SOURCE_STEP_W
+  OFFSET_D + (tap) / (WINDOW_H * WINDOW_W) * SOURCE_STEP_D, OFFSET_H + (tap) / WINDOW_W % WINDOW_H *SOURCE_STEP_H, \
+      OFFSET_W + (tap) % WINDOW_W *SOURCE_STEP_W
 
-DEVICE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Corner at, int channel, int group, int group_channels, u16 d, u16 h, u16 w) {
+DEVICE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Corner at, int channel, int group,
+                        int group_channels, u16 d, u16 h, u16 w) {
 #if SPATIAL_RANK == 0
   load_tile(to, map, barrier, channel, at.w, group);
 #elif SPATIAL_RANK == 2
-  asm volatile(TMA_LOAD("4d.shared::cluster.global.im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(group * group_channels + channel), "r"(at.w), "r"(at.h), "r"(at.n), "h"(w), "h"(h) : "memory");
+  asm volatile(TMA_LOAD("4d.shared::cluster.global.im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(to),
+               "l"(&map), "r"(barrier), "r"(group * group_channels + channel), "r"(at.w), "r"(at.h), "r"(at.n), "h"(w),
+               "h"(h)
+               : "memory");
 #else
-  asm volatile(TMA_LOAD("5d.shared::cluster.global.im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
-               ::"r"(to), "l"(&map), "r"(barrier), "r"(group * group_channels + channel), "r"(at.w), "r"(at.h), "r"(at.d), "r"(at.n), "h"(w), "h"(h), "h"(d) : "memory");
+  asm volatile(
+      TMA_LOAD("5d.shared::cluster.global.im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(group * group_channels + channel), "r"(at.w), "r"(at.h), "r"(at.d), "r"(at.n),
+      "h"(w), "h"(h), "h"(d)
+      : "memory");
 #endif
 }

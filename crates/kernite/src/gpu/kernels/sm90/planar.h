@@ -11,21 +11,26 @@ template <int SIZE> DEVICE void multiply_planar(f32 (*sums)[TILE_N / 2], Ring<SI
   const int warp = THREAD_ID % 128 / 32, row = warp % 2 * 16 + THREAD_ID % 32 / 4, depth = THREAD_ID % 4;
   u32 left[4][ROWS][4];
   ring.await();
-  UNROLL for (int i = 0; i < 4; i += QUADS ? 2 : 1) {
+  UNROLLED_FOR(int i = 0; i < 4; i += QUADS ? 2 : 1) {
     const int own_row = QUADS ? own_quad() : row + i % 2 * 8, own_depth = depth + i / 2 * 4;
-    const u32 first = panels + (QUADS ? warp : warp / 2) * PLANAR_BYTES + own_depth * 128 + (own_row * 4 ^ own_depth * 16);
-    UNROLL for (int slice = 0; slice < 4; ++slice)
+    const u32 first =
+        panels + (QUADS ? warp : warp / 2) * PLANAR_BYTES + own_depth * 128 + (own_row * 4 ^ own_depth * 16);
+    EACH(slice, 4)
       if constexpr (QUADS) {
         u32 *low = left[slice][0] + i, *high = left[slice][ROWS - 1] + i;
-        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(low[0]), "=r"(low[1]), "=r"(high[0]), "=r"(high[1]) : "r"(first + slice * 8 * 128));
+        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(low[0]), "=r"(low[1]), "=r"(high[0]), "=r"(high[1])
+                     : "r"(first + slice * 8 * 128));
       } else {
-        UNROLL for (int product = 0; product < ROWS; ++product)
-          asm volatile("ld.shared.b32 %0, [%1];" : "=r"(left[slice][product][i]) : "r"(first + product * 2 * PLANAR_BYTES + slice * 8 * 128));
+        EACH(product, ROWS)
+          asm volatile("ld.shared.b32 %0, [%1];"
+                       : "=r"(left[slice][product][i])
+                       : "r"(first + product * 2 * PLANAR_BYTES + slice * 8 * 128));
       }
   }
   begin_products();
-  UNROLL for (int slice = 0; slice < 4; ++slice)
-    UNROLL for (int product = 0; product < ROWS; ++product) wgmma(sums[product], left[slice][product], moved(right, 32 * slice));
+  EACH(slice, 4)
+    EACH(product, ROWS) wgmma(sums[product], left[slice][product], moved(right, 32 * slice));
   commit_products();
   await_products<0>();
   ring.advance();

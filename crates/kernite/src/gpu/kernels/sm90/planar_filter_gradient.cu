@@ -2,7 +2,8 @@
 // pixels, of which a block takes one split. The gradient has all its pixels contiguous, or else its filters, and then
 // the producer's three spare warps turn each of its tiles.
 
-constexpr int PANELS = 2 * CONSUMERS * ROWS, SOURCE_BYTES = PANELS * PLANAR_BYTES, STAGE_BYTES = SOURCE_BYTES + TILE_N * 128;
+constexpr int PANELS = 2 * CONSUMERS * ROWS, SOURCE_BYTES = PANELS * PLANAR_BYTES,
+              STAGE_BYTES = SOURCE_BYTES + TILE_N * 128;
 constexpr int TURNERS = 3, GRADIENT_PANELS = TILE_N / 32;
 
 // A warp transposes a panel in place. A lane moves a square of 4 x 4, and each round's squares mirror each other.
@@ -10,7 +11,7 @@ DEVICE void turn_panel(char* shared, int panel) {
   const int lane = THREAD_ID % 32, column = lane / 16 * 4 + lane % 4;
   auto square_at = [&](int row, int column) { return panel + row * 512 + (column ^ row % 2 * 4) * 16; };
   auto line = [&](int square, int i) -> uint4& { return *(uint4*)(shared + (square ^ i * (128 + 16))); };
-  NO_UNROLL for (int round = 0; round < 2; ++round) {
+  ROLLED_FOR(int round = 0; round < 2; ++round) {
     // Eight neighbouring lanes meet all banks, both as they read and as they write.
     const int row = (lane / 16 ^ round) * 4 + ((lane / 4 ^ lane) & 2) + lane / 4 % 2;
     const int from = square_at(row, column), to = square_at(column, row);
@@ -32,8 +33,10 @@ KERNEL {
   AWAIT_EARLIER_KERNELS();
 
   index_t group = BLOCK_ID;
-  const int first_filter = take_digit(&group, column_tiles) * TILE_N, first_panel = take_digit(&group, row_tiles) * PANELS;
-  const int split = take_digit(&group, splits), first_step = split * split_steps, steps = MIN(split_steps, all_steps - first_step);
+  const int first_filter = take_digit(&group, column_tiles) * TILE_N,
+            first_panel = take_digit(&group, row_tiles) * PANELS;
+  const int split = take_digit(&group, splits), first_step = split * split_steps,
+            steps = MIN(split_steps, all_steps - first_step);
   const int warpgroup = own_warpgroup();
 
   if (warpgroup == CONSUMERS) {
@@ -42,7 +45,7 @@ KERNEL {
     if (lane < 32) {
       index_t tap = MIN(first_panel + lane, panels - 1);
       const int channel = take_digit(&tap, chunks) * 32;
-      NO_UNROLL for (int step = first_step; step < first_step + steps; ++step, ring.advance()) {
+      ROLLED_FOR(int step = first_step; step < first_step + steps; ++step, ring.advance()) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
         const Corner corner = CORNER_OF(step * 32);
         if (lane == 0) {
@@ -50,14 +53,17 @@ KERNEL {
           if (!TURNS) load_tile(buffer + SOURCE_BYTES, gradient, ring.full(), step * 32, first_filter, group);
         }
         __syncwarp();
-        if (lane < PANELS) load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), corner, channel, group, group_channels, OFFSETS_OF(tap));
+        if (lane < PANELS)
+          load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), corner, channel, group, group_channels,
+                      OFFSETS_OF(tap));
         if (TURNS && lane < GRADIENT_PANELS)
-          load_tile(buffer + SOURCE_BYTES + lane * PLANAR_BYTES, gradient, ring.full(), first_filter + 32 * lane, step * 32, group);
+          load_tile(buffer + SOURCE_BYTES + lane * PLANAR_BYTES, gradient, ring.full(), first_filter + 32 * lane,
+                    step * 32, group);
       }
     } else if (TURNS) {
-      NO_UNROLL for (int step = 0; step < steps; ++step, ring.advance(), turned.advance()) {
+      ROLLED_FOR(int step = 0; step < steps; ++step, ring.advance(), turned.advance()) {
         ring.await();
-        NO_UNROLL for (int panel = lane / 32 - 1; panel < GRADIENT_PANELS; panel += TURNERS)
+        ROLLED_FOR(int panel = lane / 32 - 1; panel < GRADIENT_PANELS; panel += TURNERS)
           turn_panel(shared, ring.stage * STAGE_BYTES + SOURCE_BYTES + panel * PLANAR_BYTES);
         turned.publish();
       }
@@ -66,7 +72,7 @@ KERNEL {
     become_consumer();
     f32 sums[ROWS][TILE_N / 2];
     clear<ROWS * TILE_N / 2>(sums[0]);
-    NO_UNROLL for (int step = 0; step < steps; ++step) {
+    ROLLED_FOR(int step = 0; step < steps; ++step) {
       const u32 buffer = buffers + ring.stage * STAGE_BYTES;
       if (TURNS) turned.await(), turned.advance();
       multiply_planar(sums, ring, buffer + warpgroup * ROWS * 2 * PLANAR_BYTES, operand<128>(buffer + SOURCE_BYTES));
@@ -74,10 +80,12 @@ KERNEL {
     pin<ROWS * TILE_N / 2>(sums[0]);
 
     const Output output = OUTPUT_OF(group, split);
-    UNROLL for (int row = 0; row < ROWS; ++row) {
+    EACH(row, ROWS) {
       index_t tap = first_panel + 2 * (warpgroup * ROWS + row) + own_row() / 32;
       const index_t channel = take_digit(&tap, chunks) * 32 + own_row() % 32;
-      auto row_of = [&](index_t channel) { return row_numbered(&output, channel < group_channels ? tap * group_channels + channel : rows); };
+      auto row_of = [&](index_t channel) {
+        return row_numbered(&output, channel < group_channels ? tap * group_channels + channel : rows);
+      };
       const Row own[2] = {row_of(channel), row_of(channel + 8)};
       store_fragments<TILE_N>(output, own, first_filter, columns, sums[row]);
     }

@@ -14,7 +14,9 @@ KERNEL {
   AWAIT_EARLIER_KERNELS();
 
   const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS, warpgroup = own_warpgroup();
-  struct Job { index_t panel, column, group; };
+  struct Job {
+    index_t panel, column, group;
+  };
   auto job_numbered = [&](int number) {
     index_t tile = BLOCK_ID + number * BLOCKS;
     const index_t column = take_digit(&tile, column_tiles), row = take_digit(&tile, row_tiles);
@@ -25,24 +27,25 @@ KERNEL {
     become_producer();
     const int lane = THREAD_ID % 128;
     if (lane < 32)
-      NO_UNROLL for (int number = 0; number < jobs; ++number) {
+      ROLLED_FOR(int number = 0; number < jobs; ++number) {
         const Job job = job_numbered(number);
         index_t image = job.panel + lane;
         const int pixel = take_digit(&image, image_panels) * 32;
-        NO_UNROLL for (int channel = 0; channel < chunks * CHUNK; channel += CHUNK, ring.advance()) {
+        ROLLED_FOR(int channel = 0; channel < chunks * CHUNK; channel += CHUNK, ring.advance()) {
           const u32 buffer = buffers + ring.stage * STAGE_BYTES;
           if (lane == 0) {
             ring.claim(STAGE_BYTES);
             load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, 0, job.group);
           }
           __syncwarp();
-          if (lane < PANELS) load_tile(buffer + lane * PLANAR_BYTES, source, ring.full(), pixel, channel, job.group, image);
+          if (lane < PANELS)
+            load_tile(buffer + lane * PLANAR_BYTES, source, ring.full(), pixel, channel, job.group, image);
         }
       }
   } else {
     become_consumer();
     const int team = warpgroup / TEAM_SIZE, first_panel = warpgroup % TEAM_SIZE * ROWS * 2;
-    NO_UNROLL for (int number = 0; number < jobs; ++number) {
+    ROLLED_FOR(int number = 0; number < jobs; ++number) {
       if (number % TEAMS != team) {
         ring.skip(chunks);
         continue;
@@ -50,7 +53,7 @@ KERNEL {
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
-      NO_UNROLL for (int step = 0; step < chunks; ++step) {
+      ROLLED_FOR(int step = 0; step < chunks; ++step) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
         multiply_planar(sums, ring, buffer + first_panel * PLANAR_BYTES, filter_operand(buffer + PIXEL_BYTES));
       }
@@ -63,16 +66,18 @@ KERNEL {
         index_t image = job.panel + first_panel + THREAD_ID % 128 / 32;
         const index_t pixel = take_digit(&image, image_panels) * 32 + own_quad();
         const Row row = row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows);
-        UNROLL for (int i = 0; i < TILE_N / 4; ++i) {
+        EACH(i, TILE_N / 4) {
           const f32 *low = sums[0] + i / 2 * 4 + i % 2, *high = sums[ROWS - 1] + i / 2 * 4 + i % 2;
           real quad[4] = {low[0], low[2], high[0], high[2]};
           store_sums(&output, row, column_at(job.column, i), quad);
         }
       } else {
-        UNROLL for (int row = 0; row < ROWS; ++row) {
+        EACH(row, ROWS) {
           index_t image = job.panel + first_panel + 2 * row + own_row() / 32;
           const index_t pixel = take_digit(&image, image_panels) * 32 + own_row() % 32;
-          auto row_of = [&](index_t pixel) { return row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows); };
+          auto row_of = [&](index_t pixel) {
+            return row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows);
+          };
           const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
           store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
         }
