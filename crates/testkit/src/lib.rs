@@ -2,6 +2,8 @@
 //! every device to it. `docs/operations.md` lists the settings.
 
 mod array;
+#[cfg(target_os = "linux")]
+mod disk;
 mod fenced;
 mod fuzz;
 mod property;
@@ -10,6 +12,8 @@ pub mod reference;
 mod trial;
 
 pub use array::{Array, indices, rounded};
+#[cfg(target_os = "linux")]
+pub use disk::{Failure, fail_at_each_write};
 pub use fuzz::fuzz;
 pub use property::{check, devices};
 pub use random::Random;
