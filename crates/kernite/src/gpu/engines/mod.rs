@@ -9,9 +9,11 @@ mod fold;
 mod lrn;
 mod map;
 mod pool;
+mod product;
 mod reduce;
 #[cfg(all(test, feature = "cuda"))]
 mod sample_tests;
+mod shortlist;
 mod softmax;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;

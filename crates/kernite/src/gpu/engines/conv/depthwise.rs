@@ -1,9 +1,9 @@
 //! Depthwise convolution: one input and one output channel in each group.
 
-use super::picture::{Picture, Target, kernel, pair, require_two_dimensions};
-use super::schedule::overlapped;
-use super::shortlist::{declined, quickest_or_refused};
+use super::images::{Images, Target, kernel, pair, require_two_dimensions};
 use crate::DType;
+use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::shortlist::{declined, quickest_or_refused};
 use crate::gpu::engines::walk::Cells;
 use crate::gpu::engines::{Bid, Context, best, require};
 use crate::gpu::launch::Launch;
@@ -45,9 +45,9 @@ struct Tile {
 struct Layer<'a> {
     problem: &'a ConvProblem,
     context: Context<'a>,
-    /// The picture that the window slides over, and the one that is cut into tiles.
-    source: Picture,
-    tiled: Picture,
+    /// The images that the window slides over, and those that are cut into tiles.
+    source: Images,
+    tiled: Images,
 }
 
 impl<'a> Layer<'a> {
@@ -60,7 +60,7 @@ impl<'a> Layer<'a> {
             "needs strides and dilations up to 4"
         );
         require!(geometry.taps() <= 128, "needs at most 128 taps");
-        let [x, y] = [slot::X, slot::Y].map(|slot| Picture::of(problem, slot).depthwise(context));
+        let [x, y] = [slot::X, slot::Y].map(|slot| Images::of(problem, slot).depthwise(context));
         let (source, tiled) = if problem.pass == Pass::BackwardData { (y, x) } else { (x, y) };
         Ok(Self { problem, context, source, tiled })
     }
@@ -119,9 +119,9 @@ impl<'a> Layer<'a> {
     }
 
     fn cells(&self, tile: Tile) -> Cells {
-        let Picture { images, channels, size, .. } = self.tiled;
+        let Images { count, channels, size, .. } = self.tiled;
         Cells {
-            batch: images,
+            batch: count,
             vectors: channels / tile.lanes,
             lanes: tile.lanes,
             counts: [1, size[0].div_ceil(tile.size[0]), size[1].div_ceil(tile.size[1])],
@@ -206,7 +206,7 @@ impl<'a> Layer<'a> {
 
     fn image(&self, tile: Tile) -> Result<Recipe, String> {
         let (mut recipe, cells) = (Recipe::default(), self.cells(tile));
-        let mut filter = Picture::of(self.problem, slot::W).depthwise(self.context);
+        let mut filter = Images::of(self.problem, slot::W).depthwise(self.context);
         // Neighbouring threads then want neighbouring channels of each tap.
         if cells.channels_are_inner || tile.lanes > 1 {
             let packed = filter.packed(self.real(), recipe.packed(filter.len() * self.real().size()));
@@ -238,7 +238,7 @@ impl<'a> Layer<'a> {
         let slots = self.context.device.units * self.resident(tile);
         let waves = (1..4).find(|waves| waves * slots % groups * 10 < waves * slots).unwrap_or(4);
         let target = Target::of(self.problem).depthwise(self.context);
-        let room = self.context.workspace_limit.unwrap_or(usize::MAX) / (4 * target.picture.len() * self.real().size());
+        let room = self.context.workspace_limit.unwrap_or(usize::MAX) / (4 * target.images.len() * self.real().size());
         let splits = (waves * slots / groups).min(tile_count.div_ceil(alongs)).min(room).max(1);
 
         let partials = target.partials(splits, &mut recipe);

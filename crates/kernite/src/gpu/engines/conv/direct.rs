@@ -1,7 +1,7 @@
 //! The engine of last resort, which takes any convolution.
 
-use super::output::{Access, Output};
 use crate::gpu::engines::Context;
+use crate::gpu::engines::product::output::{Access, Output};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::{ConvProblem, Pass, slot};

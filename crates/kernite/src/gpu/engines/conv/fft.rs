@@ -2,8 +2,8 @@
 
 use std::f64::consts::TAU;
 
-use super::picture::{Picture, Target, kernel, require_two_dimensions};
-use super::tiling::{Correlation, Tiles};
+use super::images::{Images, Target, kernel, require_two_dimensions};
+use super::tiling::{TiledLayer, Tiles};
 use super::transformed::{self, Domain, Step, Transform, literal, rough_cost};
 use crate::gpu::engines::{Bid, Context, require};
 use crate::gpu::launch::{Launch, Place};
@@ -47,7 +47,7 @@ const WHOLE_BUDGET: usize = 1 << 30;
 const TILED_BUDGET: usize = 256 << 20;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let layer = require_two_dimensions(problem).and_then(|()| Correlation::of(problem));
+    let layer = require_two_dimensions(problem).and_then(|()| TiledLayer::of(problem));
     vec![
         Bid::new("fft", layer.clone().and_then(|layer| whole(&layer, context))).of_family(Algorithm::Fft),
         Bid::new("fft-tiled", layer.and_then(|layer| tiled(&layer, context))).of_family(Algorithm::FftTiled),
@@ -71,7 +71,7 @@ fn lengths(real: DType, context: Context<'_>) -> impl Iterator<Item = Length> + 
     })
 }
 
-fn whole(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
+fn whole(layer: &TiledLayer, context: Context<'_>) -> Result<Recipe, String> {
     let lengths = lengths(layer.source.dtype.accumulator(), context);
     let [rows, columns] = [0, 1].map(|axis| {
         let needed = layer.cycle(axis);
@@ -82,7 +82,7 @@ fn whole(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     transformed::recipe(layer, &Fourier([rows?, columns?]), WHOLE_BUDGET, context)
 }
 
-fn tiled(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
+fn tiled(layer: &TiledLayer, context: Context<'_>) -> Result<Recipe, String> {
     require!(
         layer.window.iter().all(|&taps| taps <= MOST_TAPS),
         "needs a filter of at most {MOST_TAPS} taps on a side"
@@ -111,16 +111,9 @@ impl Length {
         self.first * self.second
     }
 
-    /// What both kernels need to transform a picture's tiles.
-    fn launch(
-        self,
-        name: &'static str,
-        text: &'static str,
-        picture: &Picture,
-        tiles: Tiles,
-        is_inverse: bool,
-    ) -> Launch {
-        let real = picture.dtype.accumulator();
+    /// What both kernels need to transform the tiles of `images`.
+    fn launch(self, name: &'static str, text: &'static str, images: &Images, tiles: Tiles, is_inverse: bool) -> Launch {
+        let real = images.dtype.accumulator();
         let root = |power: usize| {
             let (sin, cos) = (TAU * power as f64 / self.points() as f64).sin_cos();
             format!("{{{},{}}}", literal(cos, real), literal(if is_inverse { sin } else { -sin }, real))
@@ -133,13 +126,13 @@ impl Length {
             .flag("INVERSE", is_inverse)
             .index("span_h", tiles.span[0])
             .index("span_w", tiles.span[1])
-            .index("pixels_are_inner", (!picture.channels_are_inner()).into())
-            .divisor("channels", picture.channels)
+            .index("pixels_are_inner", (!images.channels_are_inner()).into())
+            .divisor("channels", images.channels)
     }
 
     /// A pass over `repeats` sets of `line_count` lines.
-    fn pass(self, picture: &Picture, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> Launch {
-        self.launch(if is_inverse { "fft_inverse" } else { "fft" }, PASS, picture, tiles, is_inverse)
+    fn pass(self, images: &Images, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> Launch {
+        self.launch(if is_inverse { "fft_inverse" } else { "fft" }, PASS, images, tiles, is_inverse)
             .define("LINES", self.lines)
             .index("line_count", line_count)
             .divisor("line_blocks", line_count.div_ceil(self.lines))
@@ -160,31 +153,31 @@ impl Fourier {
     }
 
     /// The bytes of one plane as pixels and as a spectrum.
-    fn plane_bytes(&self, picture: &Picture, tiles: Tiles, domain: Domain) -> [usize; 2] {
-        let spectrum = self.points() * 2 * picture.dtype.accumulator().size() * if domain.is_doubled { 2 } else { 1 };
-        [tiles.span[0] * tiles.span[1] * picture.dtype.size(), spectrum]
+    fn plane_bytes(&self, images: &Images, tiles: Tiles, domain: Domain) -> [usize; 2] {
+        let spectrum = self.points() * 2 * images.dtype.accumulator().size() * if domain.is_doubled { 2 } else { 1 };
+        [tiles.span[0] * tiles.span[1] * images.dtype.size(), spectrum]
     }
 
     /// Both passes in one launch, with no pointers yet.
-    fn at_once(&self, picture: &Picture, tiles: Tiles, domain: Domain, is_inverse: bool) -> Step {
-        let planes = picture.groups * tiles.count * picture.channels;
+    fn at_once(&self, images: &Images, tiles: Tiles, domain: Domain, is_inverse: bool) -> Step {
+        let planes = images.groups * tiles.count * images.channels;
         let name = if is_inverse { "fft_planes_inverse" } else { "fft_planes" };
-        let launch = (tiles.bind(self.0[0].launch(name, PLANES, picture, tiles, is_inverse)))
+        let launch = (tiles.bind(self.0[0].launch(name, PLANES, images, tiles, is_inverse)))
             .define("LINES", PLANES_HELD)
             .flag("DOUBLED", domain.is_doubled)
             .index("plane_count", planes)
             .index("line_count", planes * self.kept())
             .grid(planes.div_ceil(PLANES_HELD), PLANES_HELD * self.kept());
-        (launch, planes * self.plane_bytes(picture, tiles, domain).iter().sum::<usize>() * 3 / 2)
+        (launch, planes * self.plane_bytes(images, tiles, domain).iter().sum::<usize>() * 3 / 2)
     }
 
     /// The passes along the rows and down the columns, with no pointers yet.
-    fn passes(&self, picture: &Picture, tiles: Tiles, domain: Domain, is_inverse: bool) -> [Step; 2] {
-        let (planes, real) = (picture.groups * tiles.count * picture.channels, picture.dtype.accumulator());
-        let rows = self.0[1].pass(picture, tiles, is_inverse, planes, tiles.span[0].div_ceil(2));
-        let columns = self.0[0].pass(picture, tiles, is_inverse, planes * self.kept(), 1);
+    fn passes(&self, images: &Images, tiles: Tiles, domain: Domain, is_inverse: bool) -> [Step; 2] {
+        let (planes, real) = (images.groups * tiles.count * images.channels, images.dtype.accumulator());
+        let rows = self.0[1].pass(images, tiles, is_inverse, planes, tiles.span[0].div_ceil(2));
+        let columns = self.0[0].pass(images, tiles, is_inverse, planes * self.kept(), 1);
         let between = self.scratch(tiles.span[0]) * real.size();
-        let [pixels, spectrum] = self.plane_bytes(picture, tiles, domain);
+        let [pixels, spectrum] = self.plane_bytes(images, tiles, domain);
         [
             (tiles.bind(rows).flag("ALONG_ROWS", true), planes * (pixels + between) * 13 / 8),
             (
@@ -212,27 +205,26 @@ impl Transform for Fourier {
         if self.holds_planes() { 0 } else { rows * self.kept() * 2 }
     }
 
-    fn analyse(&self, picture: &Picture, tiles: Tiles, _: bool, domain: Domain, scratch: Place) -> Vec<Step> {
-        let real = picture.dtype.accumulator();
+    fn analyse(&self, images: &Images, tiles: Tiles, _: bool, domain: Domain, scratch: Place) -> Vec<Step> {
+        let real = images.dtype.accumulator();
         if self.holds_planes() {
-            let (launch, bytes) = self.at_once(picture, tiles, domain, false);
-            return vec![(picture.bind("in", launch).output("to", real, domain.place), bytes)];
+            let (launch, bytes) = self.at_once(images, tiles, domain, false);
+            return vec![(images.bind("in", launch).output("to", real, domain.place), bytes)];
         }
-        let [rows, columns] = self.passes(picture, tiles, domain, false);
+        let [rows, columns] = self.passes(images, tiles, domain, false);
         vec![
-            (picture.bind("in", rows.0).output("to", real, scratch), rows.1),
+            (images.bind("in", rows.0).output("to", real, scratch), rows.1),
             (columns.0.input("from", real, scratch).output("to", real, domain.place), columns.1),
         ]
     }
 
     fn synthesise(&self, domain: Domain, scratch: Place, target: &Target, tiles: Tiles, _: Context<'_>) -> Vec<Step> {
-        let (real, scale) =
-            (target.picture.dtype.accumulator(), (self.size().iter().product::<usize>() as f64).recip());
+        let (real, scale) = (target.images.dtype.accumulator(), (self.size().iter().product::<usize>() as f64).recip());
         if self.holds_planes() {
-            let (launch, bytes) = self.at_once(&target.picture, tiles, domain, true);
+            let (launch, bytes) = self.at_once(&target.images, tiles, domain, true);
             return vec![(target.bind(launch, 1, 1).input("from", real, domain.place).scalar("scale", scale), bytes)];
         }
-        let [rows, columns] = self.passes(&target.picture, tiles, domain, true);
+        let [rows, columns] = self.passes(&target.images, tiles, domain, true);
         vec![
             (columns.0.input("from", real, domain.place).output("to", real, scratch), columns.1),
             (target.bind(rows.0, 1, 1).input("from", real, scratch).scalar("scale", scale), rows.1),

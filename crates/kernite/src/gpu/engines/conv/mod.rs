@@ -1,21 +1,16 @@
 //! Convolution, and the matrix product as a case of it.
 //!
-//! `portable`, `mma` and `hopper` multiply operands as they lie in memory. `staging`, `skipping`, `stem` and
+//! `lowering` and `hopper` multiply operands as they lie in memory. `staging`, `skipping`, `stem` and
 //! `small_groups` first rewrite a problem into one that suits them better.
 
-mod contraction;
 mod depthwise;
 mod direct;
 mod fft;
 mod hopper;
-mod mma;
-mod output;
+mod images;
+mod lowering;
 mod phase;
-mod picture;
 mod point_products;
-mod portable;
-mod schedule;
-mod shortlist;
 mod skipping;
 mod small_groups;
 mod staging;
@@ -26,7 +21,7 @@ mod tiling;
 mod transformed;
 mod winograd;
 
-use super::{Bid, Context};
+use super::{Bid, Context, shortlist};
 use crate::gpu::capabilities::Level;
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
@@ -67,7 +62,7 @@ pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<
 /// Every way to take a problem whose shape stays as it is.
 fn dense(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut bids = on_tensor_cores(problem, context);
-    bids.extend(portable::bids(problem, context));
+    bids.extend(lowering::on_multiply_adds(problem, context));
     bids.extend(staging::result_channels_last(problem, context, dense));
     if uses_tensor_cores(problem, context) && problem.dtype != DType::F64 {
         bids.extend(staging::channels_last(problem, context, on_tensor_cores));
@@ -80,7 +75,7 @@ fn dense(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
             _ => {}
         }
     } else {
-        let products = if uses_tensor_cores(problem, context) { mma::bids } else { portable::bids };
+        let products = if uses_tensor_cores(problem, context) { lowering::on_mma } else { lowering::on_multiply_adds };
         bids.extend(staging::filters_last(problem, context, products));
     }
     bids
@@ -90,7 +85,7 @@ fn on_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     if !uses_tensor_cores(problem, context) {
         return Vec::new();
     }
-    hopper::bids(problem, context).into_iter().chain(mma::bids(problem, context)).collect()
+    hopper::bids(problem, context).into_iter().chain(lowering::on_mma(problem, context)).collect()
 }
 
 fn uses_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> bool {

@@ -1,7 +1,7 @@
 //! What happens at each point of a transform: a matrix product, or for volumes a convolution across their slices.
 
 use super::dense;
-use super::tiling::Correlation;
+use super::tiling::TiledLayer;
 use super::transformed::Domain;
 use crate::gpu::engines::{Context, best, best_of};
 use crate::gpu::recipe::{Binding, Recipe};
@@ -19,12 +19,12 @@ pub(super) struct Matrix {
 }
 
 pub(super) struct Products<'a> {
-    pub layer: &'a Correlation,
+    pub layer: &'a TiledLayer,
     /// One for each point and group.
     pub matrices: usize,
     /// The source's tiles.
     pub near: Matrix,
-    /// Those of the picture that tiles cover without overlap.
+    /// Those of the images that tiles cover without overlap.
     pub far: Matrix,
     pub filter: Domain,
 }

@@ -1,8 +1,8 @@
 //! Layers whose window of 1 steps over pixels, which no product should have to read or write.
 
 use super::dense;
-use super::shortlist::{declined, wrapped};
 use super::staging::{IMAGE_PLANES, Layout, staged};
+use crate::gpu::engines::shortlist::{declined, wrapped};
 use crate::gpu::engines::{Bid, Context, best};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;

@@ -1,9 +1,9 @@
 //! Groups too narrow for a tensor core are merged, with a block-diagonal filter.
 
-use super::shortlist::{declined, wrapped};
 use super::staging::{FILTER_CHANNELS_LAST, Layout, copy, copy_slots};
 use super::{dense, uses_tensor_cores};
 use crate::TensorDesc;
+use crate::gpu::engines::shortlist::{declined, wrapped};
 use crate::gpu::engines::{Bid, Context, best};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;

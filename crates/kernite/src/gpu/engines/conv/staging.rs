@@ -1,7 +1,7 @@
 //! Copying operands into scratch memory, in the layout that a kernel is quickest with.
 
-use super::output::{flat_stride, prefixed};
-use super::shortlist::{declined, wrapped};
+use crate::gpu::engines::product::output::{flat_stride, prefixed};
+use crate::gpu::engines::shortlist::{declined, wrapped};
 use crate::gpu::engines::{Bid, Context, best};
 use crate::gpu::launch::Place;
 use crate::gpu::recipe::{Binding, Recipe};

@@ -3,8 +3,8 @@
 //! The stride phases of the image and the filter are folded into channels, which leaves a stride-1 problem with a
 //! smaller window and whole vectors in each pixel.
 
-use super::shortlist::wrapped;
 use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
+use crate::gpu::engines::shortlist::wrapped;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::{Launch, Place};
 use crate::gpu::recipe::{Binding, Recipe};

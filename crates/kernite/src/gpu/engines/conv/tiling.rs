@@ -1,17 +1,17 @@
 //! A convolution at stride 1 as overlapping tiles, which Winograd's and Fourier's methods transform.
 
-use super::picture::{Picture, Target, pair};
+use super::images::{Images, Target, pair};
 use crate::gpu::engines::require;
 use crate::gpu::launch::Launch;
 use crate::op::conv::{ConvProblem, Pass, slot};
 
 /// Any pass as a correlation of `source` with `other`. The data gradient is one with the filter mirrored.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Correlation {
+pub(super) struct TiledLayer {
     pub problem: ConvProblem,
-    pub source: Picture,
+    pub source: Images,
     /// The filter, with an image for each channel of the source; or for the filter gradient, the output's gradient.
-    pub other: Picture,
+    pub other: Images,
     pub target: Target,
     pub is_filter_gradient: bool,
     pub window: [usize; 2],
@@ -19,7 +19,7 @@ pub(super) struct Correlation {
     pub pad: [isize; 2],
 }
 
-impl Correlation {
+impl TiledLayer {
     pub fn of(problem: &ConvProblem) -> Result<Self, String> {
         let geometry = &problem.geometry;
         require!(pair(geometry.stride) == [1; 2], "needs stride 1");
@@ -27,7 +27,7 @@ impl Correlation {
             (1..3).all(|axis| geometry.extent(axis) < 1 << 20),
             "needs a filter that spans fewer than 2^20 pixels"
         );
-        let [x, w, y] = [slot::X, slot::W, slot::Y].map(|slot| Picture::of(problem, slot));
+        let [x, w, y] = [slot::X, slot::W, slot::Y].map(|slot| Images::of(problem, slot));
         let pad = pair(geometry.pad).map(|pad| pad as isize);
         let (source, other, pad) = match problem.pass {
             Pass::Forward => (x, w.transposed(), pad),
@@ -48,9 +48,9 @@ impl Correlation {
         })
     }
 
-    /// The picture that tiles cover without overlap.
-    pub fn tiled(&self) -> &Picture {
-        if self.is_filter_gradient { &self.other } else { &self.target.picture }
+    /// The images that tiles cover without overlap.
+    pub fn tiled(&self) -> &Images {
+        if self.is_filter_gradient { &self.other } else { &self.target.images }
     }
 
     /// The points of a cyclic transform that takes a whole axis as one tile. The padding at its two ends may overlap.
@@ -75,12 +75,12 @@ impl Correlation {
             let (pixels, dilation) = (self.tiled().size[axis], self.dilation[axis]);
             pixels / (span[axis] * dilation) * dilation + (pixels % (span[axis] * dilation)).min(dilation)
         });
-        let count = self.source.images * counts[0] * counts[1];
+        let count = self.source.count * counts[0] * counts[1];
         Tiles { first: 0, count, counts, outputs: span, span, dilation: self.dilation, pad: [0; 2] }
     }
 }
 
-/// A run of the tiles of a picture. Those past its last image hold zeros.
+/// A run of the tiles of some images. Those past the last image hold zeros.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiles {
     first: usize,
@@ -96,9 +96,9 @@ pub(super) struct Tiles {
 
 impl Tiles {
     /// Each image of a filter is one tile.
-    pub fn of_filter(filter: &Picture) -> Self {
+    pub fn of_filter(filter: &Images) -> Self {
         let (ones, span) = ([1; 2], filter.size);
-        Self { first: 0, count: filter.images, counts: ones, outputs: span, span, dilation: ones, pad: [0; 2] }
+        Self { first: 0, count: filter.count, counts: ones, outputs: span, span, dilation: ones, pad: [0; 2] }
     }
 
     pub fn run(self, first: usize, count: usize) -> Self {

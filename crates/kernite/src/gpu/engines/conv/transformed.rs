@@ -1,8 +1,8 @@
 //! Convolution as a transform of each tile, a matrix product at each point of the transform, and the way back.
 
-use super::picture::{Picture, Target, require_two_dimensions};
+use super::images::{Images, Target, require_two_dimensions};
 use super::point_products::{Matrix, Products};
-use super::tiling::{Correlation, Tiles};
+use super::tiling::{TiledLayer, Tiles};
 use crate::DType;
 use crate::gpu::engines::{Context, require};
 use crate::gpu::launch::{Launch, Place};
@@ -39,7 +39,7 @@ pub(super) trait Transform {
     fn scratch(&self, rows: usize) -> usize;
 
     /// Transforms tiles of the source, or if not `is_source`, of the other operand.
-    fn analyse(&self, picture: &Picture, tiles: Tiles, is_source: bool, domain: Domain, scratch: Place) -> Vec<Step>;
+    fn analyse(&self, images: &Images, tiles: Tiles, is_source: bool, domain: Domain, scratch: Place) -> Vec<Step>;
 
     fn synthesise(
         &self,
@@ -52,7 +52,7 @@ pub(super) trait Transform {
 }
 
 /// A rough time by which to shortlist transforms, in multiply-adds.
-pub(super) fn rough_cost<T: Transform>(layer: &Correlation, transform: &T) -> f64 {
+pub(super) fn rough_cost<T: Transform>(layer: &TiledLayer, transform: &T) -> f64 {
     let (tiles, reals) =
         (layer.tiles(transform.size(), T::IS_CYCLIC).count as f64, (transform.points() * T::PARTS) as f64);
     let (inputs, outputs) = (layer.source.channels as f64, layer.tiled().channels as f64);
@@ -61,12 +61,12 @@ pub(super) fn rough_cost<T: Transform>(layer: &Correlation, transform: &T) -> f6
 
 /// Takes as many tiles in each round as fit in `budget` bytes, or in the caller's limit. Volumes stay whole.
 pub(super) fn recipe<T: Transform>(
-    layer: &Correlation,
+    layer: &TiledLayer,
     transform: &T,
     budget: usize,
     context: Context<'_>,
 ) -> Result<Recipe, String> {
-    let Correlation { problem, source, other, target, window, .. } = layer;
+    let TiledLayer { problem, source, other, target, window, .. } = layer;
     let (real, size, tiled) = (source.dtype.accumulator(), transform.size(), layer.tiled());
     let (all, matrices) = (layer.tiles(size, T::IS_CYCLIC), transform.points() * source.groups);
     let (inputs, outputs) = (source.channels * T::PARTS, tiled.channels * T::PARTS);
@@ -79,7 +79,7 @@ pub(super) fn recipe<T: Transform>(
     // Rounds share out units: volumes, or else tiles, of which runs of four keep the product's rows aligned.
     let (has_volumes, slice_tiles) = (require_two_dimensions(problem).is_err(), all.counts[0] * all.counts[1]);
     let (units, run, [near_tiles, far_tiles]) = match has_volumes {
-        true => (problem.batch, 1, [source, tiled].map(|picture| picture.slices * slice_tiles)),
+        true => (problem.batch, 1, [source, tiled].map(|images| images.slices * slice_tiles)),
         false => (all.count, 4, [1; 2]),
     };
     // An eighth is left for the product's own workspace.
@@ -92,9 +92,9 @@ pub(super) fn recipe<T: Transform>(
     let count = units.div_ceil(rounds).next_multiple_of(if T::PARTS == 1 { run } else { 1 });
 
     let mut recipe = Recipe::default();
-    let [near, far] = [(source, near_tiles, inputs), (tiled, far_tiles, outputs)].map(|(picture, tiles, columns)| {
+    let [near, far] = [(source, near_tiles, inputs), (tiled, far_tiles, outputs)].map(|(images, tiles, columns)| {
         let place = recipe.workspace(matrices * count * tiles * columns * real.size());
-        let channels_are_inner = T::PARTS > 1 || picture.channels_are_inner();
+        let channels_are_inner = T::PARTS > 1 || images.channels_are_inner();
         Matrix { domain: Domain { place, channels_are_inner, is_doubled: false }, rows: count * tiles, columns }
     });
     let tile_scratch = recipe.workspace(count * tile_scratch);
@@ -134,7 +134,7 @@ pub(super) fn recipe<T: Transform>(
     if layer.is_filter_gradient {
         run(
             &mut recipe,
-            transform.synthesise(filter, filter_scratch, target, Tiles::of_filter(&target.picture), context),
+            transform.synthesise(filter, filter_scratch, target, Tiles::of_filter(&target.images), context),
         );
     }
     Ok(recipe)

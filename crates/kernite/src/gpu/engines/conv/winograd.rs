@@ -1,10 +1,10 @@
 //! Winograd's method: as passes around a batched product, and fused into one kernel.
 
-use super::picture::{Picture, Target, kernel, require_two_dimensions};
-use super::schedule::overlapped;
-use super::tiling::{Correlation, Tiles};
+use super::images::{Images, Target, kernel, require_two_dimensions};
+use super::tiling::{TiledLayer, Tiles};
 use super::transformed::{self, Domain, Step, Transform, rough_cost};
 use crate::Algorithm;
+use crate::gpu::engines::product::schedule::overlapped;
 use crate::gpu::engines::{Bid, Context, require};
 use crate::gpu::launch::{Launch, Place};
 use crate::gpu::recipe::Recipe;
@@ -24,8 +24,8 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     std::iter::once(fused.of_family(Algorithm::Winograd)).chain(passes).collect()
 }
 
-fn layer(problem: &ConvProblem) -> Result<Correlation, String> {
-    let layer = Correlation::of(problem)?;
+fn layer(problem: &ConvProblem) -> Result<TiledLayer, String> {
+    let layer = TiledLayer::of(problem)?;
     let is_small = layer.window.iter().all(|&taps| taps <= MOST_TAPS) && layer.window != [1; 2];
     require!(is_small, "needs a filter of 2 to {MOST_TAPS} taps on a side");
     Ok(layer)
@@ -74,9 +74,9 @@ impl Winograd {
         )
     }
 
-    fn pass(&self, name: &'static str, picture: &Picture, tiles: Tiles, domain: Domain) -> Step {
-        let (real, point_size) = (picture.dtype.accumulator(), picture.groups * tiles.count * picture.channels);
-        let (inner, outer) = if domain.channels_are_inner { (picture.channels, 1) } else { (1, picture.channels) };
+    fn pass(&self, name: &'static str, images: &Images, tiles: Tiles, domain: Domain) -> Step {
+        let (real, point_size) = (images.dtype.accumulator(), images.groups * tiles.count * images.channels);
+        let (inner, outer) = if domain.channels_are_inner { (images.channels, 1) } else { (1, images.channels) };
         let launch = kernel(name, PASS, real)
             .header(HEADER)
             .output("domain", real, domain.place)
@@ -84,14 +84,14 @@ impl Winograd {
             .divisor("inner_channels", inner)
             .divisor("outer_channels", outer)
             .cover(point_size, 128);
-        let pixel_bytes = tiles.span[0] * tiles.span[1] * picture.dtype.size();
+        let pixel_bytes = tiles.span[0] * tiles.span[1] * images.dtype.size();
         (tiles.bind(launch), point_size * (self.points() * real.size() + pixel_bytes) * 9 / 8)
     }
 }
 
 /// The columns of a tile that one store writes.
 fn stored_columns(target: &Target, tiles: Tiles, context: Context<'_>) -> usize {
-    if tiles.dilation[1] == 1 { target.picture.column_lanes(tiles.span[1], context) } else { 1 }
+    if tiles.dilation[1] == 1 { target.images.column_lanes(tiles.span[1], context) } else { 1 }
 }
 
 fn with_matrices(launch: Launch, name: &str, from: [usize; 2], to: [usize; 2], matrices: [Matrix; 2]) -> Launch {
@@ -122,27 +122,27 @@ impl Transform for Winograd {
         0
     }
 
-    fn analyse(&self, picture: &Picture, tiles: Tiles, is_source: bool, domain: Domain, _: Place) -> Vec<Step> {
-        let (launch, bytes) = self.pass("winograd_forth", picture, tiles, domain);
-        vec![(picture.bind("in", self.forth("FORTH", tiles.span, is_source, launch)).flag("ANALYSES", true), bytes)]
+    fn analyse(&self, images: &Images, tiles: Tiles, is_source: bool, domain: Domain, _: Place) -> Vec<Step> {
+        let (launch, bytes) = self.pass("winograd_forth", images, tiles, domain);
+        vec![(images.bind("in", self.forth("FORTH", tiles.span, is_source, launch)).flag("ANALYSES", true), bytes)]
     }
 
     fn synthesise(&self, domain: Domain, _: Place, target: &Target, tiles: Tiles, context: Context<'_>) -> Vec<Step> {
-        let (launch, bytes) = self.pass("winograd_back", &target.picture, tiles, domain);
+        let (launch, bytes) = self.pass("winograd_back", &target.images, tiles, domain);
         // When neighbouring threads take neighbouring tiles, each store of a row touches the same sectors again.
         let repeats =
             if domain.channels_are_inner { 0 } else { tiles.span[1] / stored_columns(target, tiles, context) - 1 };
-        let pixels = tiles.count * target.picture.groups * target.picture.channels * tiles.span[0] * tiles.span[1];
-        let repeated = repeats * pixels * target.picture.dtype.size() * 3 / 4;
+        let pixels = tiles.count * target.images.groups * target.images.channels * tiles.span[0] * tiles.span[1];
+        let repeated = repeats * pixels * target.images.dtype.size() * 3 / 4;
         vec![(self.back(target, tiles, context, launch).flag("ANALYSES", false), bytes + repeated)]
     }
 }
 
-fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
+fn fused(layer: &TiledLayer, context: Context<'_>) -> Result<Recipe, String> {
     const SIDE: usize = 32;
     require_two_dimensions(&layer.problem)?;
     require!(layer.window == [3; 2], "needs a 3x3 filter");
-    let Correlation { source, other, target, is_filter_gradient, .. } = *layer;
+    let TiledLayer { source, other, target, is_filter_gradient, .. } = *layer;
     let (device, real, transform) = (context.device, source.dtype.accumulator(), Winograd([4; 2]));
     let fits = |step: &usize| 2 * 16 * step * (SIDE + 4) * real.size() <= device.static_shared;
     let step = [8, 4].into_iter().find(fits).ok_or("needs more shared memory")?;
@@ -151,7 +151,7 @@ fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
         if is_filter_gradient { (source.channels, tiles.count) } else { (tiles.count, source.channels) };
     let (blocks, resident) = (source.groups * rows.div_ceil(SIDE) * columns.div_ceil(SIDE), 8 / real.size());
 
-    let room = context.workspace_limit.unwrap_or(usize::MAX) / (2 * target.picture.len() * real.size());
+    let room = context.workspace_limit.unwrap_or(usize::MAX) / (2 * target.images.len() * real.size());
     let splits =
         if is_filter_gradient { (2 * resident * device.units / blocks).min(room).min(depth / 64).max(1) } else { 1 };
     let split_depth = depth.div_ceil(splits).next_multiple_of(step);
@@ -170,7 +170,7 @@ fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
         .index("split_depth", split_depth)
         .index("left_runs_deep", (source.channels_are_inner() != is_filter_gradient).into())
         .index("right_runs_deep", (is_filter_gradient && !other.channels_are_inner()).into())
-        .index("columns_are_inner", (!is_filter_gradient && target.picture.channels_are_inner()).into())
+        .index("columns_are_inner", (!is_filter_gradient && target.images.channels_are_inner()).into())
         .resident_blocks(resident)
         .grid(blocks * splits, 256);
     let launch = source.bind("in", transform.forth("FORTH", transform.0, true, launch));
@@ -183,7 +183,7 @@ fn fused(layer: &Correlation, context: Context<'_>) -> Result<Recipe, String> {
     if is_filter_gradient {
         let launch = other.bind("other", transform.forth("OTHER", tiles.span, false, launch));
         let partials = if splits > 1 { target.partials(splits, &mut recipe) } else { target };
-        recipe.run.push(transform.back(&partials, Tiles::of_filter(&target.picture), context, launch), seconds);
+        recipe.run.push(transform.back(&partials, Tiles::of_filter(&target.images), context, launch), seconds);
         if splits > 1 {
             target.sum(&partials, splits, &mut recipe, context)?;
         }

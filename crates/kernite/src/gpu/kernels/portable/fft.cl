@@ -4,7 +4,7 @@
 // A pass ALONG_ROWS takes two real rows as one complex line and keeps the N / 2 + 1 points of each that differ. They
 // lie as `[row][point][plane]`, so the pass down the columns sees nothing but neighbouring lines.
 
-// On the picture's side of a pass along rows, neighbouring threads may take neighbouring pixels.
+// On the images' side of a pass along rows, neighbouring threads may take neighbouring pixels.
 #define LINE_OF(along_line) ((along_line) ? THREAD_ID / SECOND : THREAD_ID % LINES)
 #define PLACE_OF(along_line) ((along_line) ? THREAD_ID % SECOND : THREAD_ID / LINES)
 

@@ -19,7 +19,7 @@ KERNEL {
   SHARED real planes[LINES][PLANE_SIZE];
   const int own = THREAD_ID % LINES, place = THREAD_ID / LINES;
   const index_t plane = BLOCK_ID * LINES + own;
-  // On the picture's side a thread takes two columns of a plane.
+  // On the images' side a thread takes two columns of a plane.
   const int slot = pixels_are_inner ? THREAD_ID / HALF : own, lane = pixels_are_inner ? THREAD_ID % HALF : place;
   const bool has_pixels = place < HALF && BLOCK_ID * LINES + slot < plane_count;
   Complex z[N];

@@ -5,17 +5,18 @@ use super::{
     BARRIER_BYTES, Left, Products, filter_output, loading_cycles, produce_filter, row_widths, split_cost, stages,
     within_taps,
 };
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::forward_axis;
-use crate::gpu::engines::conv::schedule::{Schedule, schedule};
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::{Schedule, schedule};
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::{ConvProblem, slot};
 
 /// Warpgroups along the filters and along the taps' channels, and each one's products of 64 filters.
-const CREWS: [[usize; 3]; 8] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [1, 2, 1], [1, 3, 1], [1, 2, 2], [1, 3, 2], [1, 1, 1]];
+const WARPGROUP_LAYOUTS: [[usize; 3]; 8] =
+    [[2, 1, 1], [2, 1, 2], [3, 1, 1], [1, 2, 1], [1, 3, 1], [1, 2, 2], [1, 3, 2], [1, 1, 1]];
 
 struct Operands<'a> {
     problem: &'a ConvProblem,
@@ -41,7 +42,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut candidates = Vec::new();
     for row_bytes in row_widths(problem.channels, problem.dtype, false) {
         for ([groups_m, groups_n, rows], columns) in
-            CREWS.into_iter().flat_map(|crew| [64, 128, 192, 256].map(|n| (crew, n)))
+            WARPGROUP_LAYOUTS.into_iter().flat_map(|layout| [64, 128, 192, 256].map(|n| (layout, n)))
         {
             let products = Products {
                 dtype: problem.dtype,

@@ -3,10 +3,10 @@
 use super::maps::{Filter, Image, Windows};
 use super::{AXES, BARRIER_BYTES, Left, Products, job_cycles, loading_cycles, row_widths, stages, tile_widths};
 use crate::gpu::capabilities::Capabilities;
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::{Gather, Phase};
-use crate::gpu::engines::conv::schedule::overlapped;
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context, require};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
@@ -14,7 +14,7 @@ use crate::op::conv::ConvProblem;
 const MAX_PHASES: usize = 64;
 
 /// Consumers, the teams that they form, and each one's products of 64 rows.
-const CREWS: [[usize; 3]; 6] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2], [2, 2, 4]];
+const WARPGROUP_LAYOUTS: [[usize; 3]; 6] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2], [2, 2, 4]];
 
 struct Operands {
     gather: Gather,
@@ -39,7 +39,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut candidates = Vec::new();
     for row_bytes in row_widths(operands.gather.depth, problem.dtype, operands.windows.needs_whole_chunks()) {
         for columns in tile_widths(operands.output.columns, operands.filter.is_transposed) {
-            for [consumers, teams, rows] in CREWS {
+            for [consumers, teams, rows] in WARPGROUP_LAYOUTS {
                 let tiling = Tiling {
                     products: Products { dtype: problem.dtype, left: Left::Plain, consumers, rows, columns },
                     teams,

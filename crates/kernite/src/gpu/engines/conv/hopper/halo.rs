@@ -4,10 +4,10 @@ use super::maps::{Addressable, Filter, Image};
 use super::{
     AXES, BARRIER_BYTES, LOWERCASE_AXES, Left, Products, job_cycles, loading_cycles, row_widths, stages, tile_widths,
 };
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::Gather;
-use crate::gpu::engines::conv::schedule::overlapped;
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
@@ -59,7 +59,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     for row_bytes in row_widths(operands.gather.depth, problem.dtype, problem.groups > 1) {
         for columns in tile_widths(operands.output.columns, operands.filter.is_transposed) {
             for ([consumers, teams], rows) in
-                [[2, 1], [3, 1], [2, 2]].into_iter().flat_map(|crew| (1..=6).map(move |rows| (crew, rows)))
+                [[2, 1], [3, 1], [2, 2]].into_iter().flat_map(|layout| (1..=6).map(move |rows| (layout, rows)))
             {
                 let products = Products { dtype: problem.dtype, left: Left::Plain, consumers, rows, columns };
                 let tiles = operands

@@ -6,9 +6,9 @@ use super::{
     AXES, BARRIER_BYTES, LOWERCASE_AXES, Left, Products, filter_output, loading_cycles, produce_filter, row_widths,
     split_cost, stages, within_taps,
 };
-use crate::gpu::engines::conv::output::Output;
-use crate::gpu::engines::conv::schedule::{Schedule, schedule};
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::{Schedule, schedule};
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::{ConvProblem, slot};

@@ -2,8 +2,8 @@
 
 use super::{AXES, LOWERCASE_AXES};
 use crate::DType;
-use crate::gpu::engines::conv::output::{flat_stride, prefixed};
 use crate::gpu::engines::conv::phase::{Gather, GatherAxis, Phase, forward_axis};
+use crate::gpu::engines::product::output::{flat_stride, prefixed};
 use crate::gpu::engines::require;
 use crate::gpu::launch::Launch;
 use crate::gpu::tensor_map::{BoxShape, TensorMap};

@@ -7,14 +7,13 @@ mod halo_filter_gradient;
 mod maps;
 mod planar_filter_gradient;
 mod planar_pointwise;
-mod products;
 
-use self::products::{Left, Products};
-use super::output::Output;
-use super::schedule::{BlockCost, Schedule};
-use super::shortlist::declined;
 use crate::DType;
 use crate::gpu::capabilities::{Capabilities, Level};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::{BlockCost, Schedule};
+use crate::gpu::engines::product::wgmma::{Left, Products};
+use crate::gpu::engines::shortlist::declined;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::{NARROW_EXTENT, Recipe};

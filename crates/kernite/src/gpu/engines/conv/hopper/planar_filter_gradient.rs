@@ -4,16 +4,16 @@ use super::maps::{Addressable, Image, Windows};
 use super::{
     BARRIER_BYTES, Left, Products, filter_output, loading_cycles, split_cost, stages, tile_widths, within_taps,
 };
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::forward_axis;
-use crate::gpu::engines::conv::schedule::{Schedule, schedule};
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::{Schedule, schedule};
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::{ConvProblem, slot};
 
 /// Consumers, and each one's products of 64 rows.
-const CREWS: [[usize; 2]; 5] = [[2, 1], [2, 2], [2, 3], [3, 1], [3, 2]];
+const WARPGROUP_LAYOUTS: [[usize; 2]; 5] = [[2, 1], [2, 2], [2, 3], [3, 1], [3, 2]];
 
 struct Operands<'a> {
     problem: &'a ConvProblem,
@@ -31,7 +31,13 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     };
     let widths = tile_widths(problem.filters, false).into_iter();
     let tilings = widths.map(|width| width.next_multiple_of(if operands.turns { 32 } else { 1 })).flat_map(|columns| {
-        CREWS.map(|[consumers, rows]| Products { dtype: problem.dtype, left: Left::Planar, consumers, rows, columns })
+        WARPGROUP_LAYOUTS.map(|[consumers, rows]| Products {
+            dtype: problem.dtype,
+            left: Left::Planar,
+            consumers,
+            rows,
+            columns,
+        })
     });
     // Beside three consumers the producer has too few registers to turn.
     let tilings = tilings.filter(|products| !operands.turns || products.consumers == 2);

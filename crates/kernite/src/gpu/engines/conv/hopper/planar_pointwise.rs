@@ -2,16 +2,16 @@
 
 use super::maps::{Addressable, Filter, Image};
 use super::{BARRIER_BYTES, Left, Products, job_cycles, loading_cycles, stages, tile_widths};
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::engines::conv::phase::Gather;
-use crate::gpu::engines::conv::schedule::overlapped;
-use crate::gpu::engines::conv::shortlist::{declined, quickest};
+use crate::gpu::engines::product::output::Output;
+use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context, require};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
 
 /// Consumers, the teams that they form, and each one's products of 64 rows.
-const CREWS: [[usize; 3]; 5] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2]];
+const WARPGROUP_LAYOUTS: [[usize; 3]; 5] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2]];
 
 struct Operands {
     image: Image,
@@ -26,7 +26,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         Err(reason) => return declined("planar", reason),
     };
     let tilings = tile_widths(operands.output.columns, false).into_iter().flat_map(|columns| {
-        CREWS.map(|[consumers, teams, rows]| {
+        WARPGROUP_LAYOUTS.map(|[consumers, teams, rows]| {
             (Products { dtype: problem.dtype, left: Left::Planar, consumers, rows, columns }, teams)
         })
     });

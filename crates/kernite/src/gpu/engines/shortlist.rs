@@ -1,6 +1,6 @@
 //! Of a kernel's many tilings, only the few that the cost model likes best are offered.
 
-use crate::gpu::engines::Bid;
+use super::Bid;
 use crate::gpu::recipe::Recipe;
 
 /// Enough for tuning to mend the model's errors.

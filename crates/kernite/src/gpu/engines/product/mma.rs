@@ -1,14 +1,13 @@
 //! The tiled product on `mma.sync`, for every card from sm_80 on, for f64, and for what TMA cannot address.
 
-use super::contraction::{Contraction, Copying, Tile, lower};
+use super::contraction::{Contraction, Copying, Tile};
 use super::output::Output;
 use super::schedule::{BlockCost, Schedule, overlapped, schedule};
-use super::shortlist::{declined, quickest};
 use crate::DType;
+use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
-use crate::op::conv::ConvProblem;
 
 /// A block's rows and columns, and each warp's.
 type Shape = ([usize; 2], [usize; 2]);
@@ -40,11 +39,8 @@ struct Tiling {
     schedule: Schedule,
 }
 
-pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let parts = match lower(problem, context.aligned) {
-        Ok(parts) => parts,
-        Err(reason) => return declined("mma", reason),
-    };
+/// The `parts` run one after another, with one tile.
+pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<Bid> {
     let candidates = SHAPES.iter().filter_map(|&shape| {
         let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect::<Option<_>>()?;
         Some((tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings))
@@ -60,7 +56,7 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 }
 
 /// Adds what `fragments.h` needs to store to `output`.
-pub(super) fn with_fragments(launch: Launch, output: &Output) -> Launch {
+pub(in crate::gpu) fn with_fragments(launch: Launch, output: &Output) -> Launch {
     let mut access = output.access(16 / output.dtype.size());
     // A lane holds pairs of columns, and trades with its neighbours only for a whole 16 bytes.
     access.vector = match access.vector * output.dtype.size() {

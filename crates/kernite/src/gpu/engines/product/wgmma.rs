@@ -1,13 +1,13 @@
 //! The warpgroups that multiply, the form of their products, and what those cost.
 
+use super::mma::with_fragments;
+use super::output::Output;
 use crate::DType;
-use crate::gpu::engines::conv::mma::with_fragments;
-use crate::gpu::engines::conv::output::Output;
 use crate::gpu::launch::Launch;
 
 /// How the left operand of a product reaches the tensor cores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Left {
+pub(in crate::gpu) enum Left {
     /// From shared memory, with the depth contiguous.
     Plain,
     /// From shared memory, with the rows contiguous, which only the 16-bit types allow.
@@ -17,7 +17,7 @@ pub(super) enum Left {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Products {
+pub(in crate::gpu) struct Products {
     pub dtype: DType,
     pub left: Left,
     pub consumers: usize,
@@ -64,9 +64,9 @@ impl Products {
             _ => 0,
         };
         with_fragments(Launch::new(name, text, DType::F32), output)
-            .header(include_str!("../../../kernels/sm90/hopper.h"))
+            .header(include_str!("../../kernels/sm90/hopper.h"))
             .header(self.wgmma(right_is_transposed))
-            .when(self.left == Left::Planar, |launch| launch.header(include_str!("../../../kernels/sm90/planar.h")))
+            .when(self.left == Left::Planar, |launch| launch.header(include_str!("../../kernels/sm90/planar.h")))
             .flag("AWAITS_BY_ITSELF", true)
             .define("CONSUMERS", self.consumers)
             .define("CONSUMER_REGISTERS", registers)

@@ -1,13 +1,12 @@
 //! The tiled product on plain multiply-adds, for every device and for strict f32.
 
-use super::contraction::{Contraction, Copying, Tile, lower};
+use super::contraction::{Contraction, Copying, Tile};
 use super::schedule::{BlockCost, Schedule, schedule};
-use super::shortlist::{declined, quickest};
 use crate::DType;
+use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
-use crate::op::conv::ConvProblem;
 
 /// A block's rows and columns, and each thread's.
 type Shape = ([usize; 2], [usize; 2]);
@@ -34,13 +33,10 @@ struct Tiling {
     schedule: Schedule,
 }
 
-pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+/// The `parts` run one after another, with one tile.
+pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<Bid> {
     // On a processor a new tile costs more to compile than it ever saves.
     let shapes = if context.device.is_processor() { &SHAPES[SHAPES.len() - 1..] } else { &SHAPES };
-    let parts = match lower(problem, context.aligned) {
-        Ok(parts) => parts,
-        Err(reason) => return declined("gemm", reason),
-    };
     let candidates = shapes.iter().map(|&shape| {
         let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect();
         (tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings)

@@ -13,14 +13,14 @@ const INTERLEAVED_STORE_CYCLES: f64 = 2.5;
 
 /// The strides of a matrix for each group, in elements.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Strides {
+pub(in crate::gpu) struct Strides {
     pub rows: [usize; 4],
     pub column: usize,
     pub group: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Output {
+pub(in crate::gpu) struct Output {
     pub dtype: DType,
     pub place: Place,
     pub blend: (Factor, Factor),
@@ -41,7 +41,7 @@ pub(super) struct Output {
 
 /// How a kernel stores: `vector` elements at a time, which are neighbouring rows or neighbouring columns.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Access {
+pub(in crate::gpu) struct Access {
     pub along_rows: bool,
     pub vector: usize,
 }
@@ -49,7 +49,11 @@ pub(super) struct Access {
 /// The widest of `widest`, half that, and so on, that divides the contiguous run of `digits` and every other stride.
 ///
 /// `digits` are sizes and strides, outermost first.
-pub(super) fn vector_width(widest: usize, digits: &[(usize, isize)], others: impl IntoIterator<Item = isize>) -> usize {
+pub(in crate::gpu) fn vector_width(
+    widest: usize,
+    digits: &[(usize, isize)],
+    others: impl IntoIterator<Item = isize>,
+) -> usize {
     let (mut run, mut bits, mut is_running) = (1, 0, true);
     for &(size, stride) in digits.iter().rev().filter(|(size, _)| *size > 1) {
         is_running &= stride == run as isize;
@@ -60,13 +64,13 @@ pub(super) fn vector_width(widest: usize, digits: &[(usize, isize)], others: imp
 }
 
 /// The one stride that steps through all of `axes`, sizes and strides from the outermost, if there is one.
-pub(super) fn flat_stride(axes: impl DoubleEndedIterator<Item = (usize, usize)>) -> Option<usize> {
+pub(in crate::gpu) fn flat_stride(axes: impl DoubleEndedIterator<Item = (usize, usize)>) -> Option<usize> {
     let mut stepped = axes.rev().filter(|&(size, _)| size > 1);
     let Some((size, stride)) = stepped.next() else { return Some(0) };
     stepped.try_fold(size * stride, |expected, (size, next)| (next == expected).then_some(size * next)).map(|_| stride)
 }
 
-pub(super) fn prefixed(first: usize, [d, h, w]: [usize; 3]) -> [usize; 4] {
+pub(in crate::gpu) fn prefixed(first: usize, [d, h, w]: [usize; 3]) -> [usize; 4] {
     [first, d, h, w]
 }
 

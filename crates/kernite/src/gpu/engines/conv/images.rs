@@ -1,4 +1,4 @@
-//! The operands of a convolution as batches of images: see `kernels/picture.h`.
+//! The operands of a convolution as batches of images: see `kernels/images.h`.
 
 use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
 use crate::gpu::engines::{Context, best, require};
@@ -28,12 +28,12 @@ pub(super) fn pair<T>([_, h, w]: [T; 3]) -> [T; 2] {
 
 /// Images in groups. A filter is one too, with an image for each output channel.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Picture {
+pub(super) struct Images {
     pub dtype: DType,
     pub place: Place,
     pub groups: usize,
     /// With each slice of a volume as one.
-    pub images: usize,
+    pub count: usize,
     pub slices: usize,
     /// In each group.
     pub channels: usize,
@@ -45,11 +45,11 @@ pub(super) struct Picture {
     pub is_pinned: bool,
 }
 
-impl Picture {
+impl Images {
     /// The operand in `slot`: the input, the filter or the output of the forward pass.
     pub fn of(problem: &ConvProblem, slot: usize) -> Self {
         let ConvProblem { dtype, batch, groups, channels, filters, geometry, .. } = *problem;
-        let (images, channels, size, strides) = match slot {
+        let (count, channels, size, strides) = match slot {
             slot::X => (batch, channels, geometry.input, problem.x),
             slot::Y => (batch, filters, geometry.output, problem.y),
             _ => (filters, channels, geometry.window, problem.w),
@@ -59,7 +59,7 @@ impl Picture {
             dtype,
             place: slot.into(),
             groups,
-            images: images * size[0],
+            count: count * size[0],
             slices: size[0],
             channels,
             size: pair(size),
@@ -72,7 +72,7 @@ impl Picture {
     /// The same pixels with images and channels exchanged.
     pub fn transposed(self) -> Self {
         let strides = ConvStrides { outer: self.strides.channel, channel: self.strides.outer, ..self.strides };
-        Self { images: self.channels * self.slices, channels: self.images / self.slices, strides, ..self }
+        Self { count: self.channels * self.slices, channels: self.count / self.slices, strides, ..self }
     }
 
     pub fn mirrored(self) -> Self {
@@ -90,12 +90,12 @@ impl Picture {
         let (pixel, [rows, columns]) = (self.channels, self.size);
         let outer = rows * columns * pixel;
         let strides =
-            ConvStrides { outer, group: self.images * outer, channel: 1, spatial: [0, columns * pixel, pixel] };
+            ConvStrides { outer, group: self.count * outer, channel: 1, spatial: [0, columns * pixel, pixel] };
         Self { dtype, place, strides, ..self }
     }
 
     pub fn len(&self) -> usize {
-        self.groups * self.images * self.channels * self.size[0] * self.size[1]
+        self.groups * self.count * self.channels * self.size[0] * self.size[1]
     }
 
     pub fn bytes(&self) -> usize {
@@ -105,7 +105,7 @@ impl Picture {
     /// `[copies, groups, images, channels, rows, columns]`, in memory order even if it is mirrored.
     pub fn desc(&self, copies: usize) -> Result<TensorDesc, String> {
         let ConvStrides { outer, group, channel, spatial: [_, h, w] } = self.strides;
-        let sizes = [copies, self.groups, self.images, self.channels, self.size[0], self.size[1]];
+        let sizes = [copies, self.groups, self.count, self.channels, self.size[0], self.size[1]];
         TensorDesc::strided(self.dtype, &sizes, &[self.len(), group, outer, channel, h, w])
             .map_err(|error| error.to_string())
     }
@@ -130,7 +130,7 @@ impl Picture {
         if fits { dividing(16 / self.dtype.size(), [run, self.size[1], outer, group, channel, slice, row]) } else { 1 }
     }
 
-    /// Adds the picture as the input `name`.
+    /// Adds the images as the input `name`.
     pub fn bind(&self, name: &'static str, launch: Launch) -> Launch {
         self.shape(name, launch.input(name, self.dtype, self.place))
     }
@@ -143,7 +143,7 @@ impl Picture {
             ("g", group),
             ("n", outer),
             ("c", channel),
-            ("images", self.images),
+            ("images", self.count),
             ("channels", self.channels),
             ("rows", self.size[0]),
             ("columns", self.size[1]),
@@ -162,20 +162,20 @@ impl Picture {
     }
 }
 
-/// A kernel that uses `picture.h`.
+/// A kernel that uses `images.h`.
 pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> Launch {
     Launch::new(name, text, dtype.accumulator())
         .header(include_str!("../../kernels/edges.h"))
-        .header(include_str!("../../kernels/picture.h"))
+        .header(include_str!("../../kernels/images.h"))
 }
 
-/// A picture that is written, and what happens to each sum on the way.
+/// Images that are written, and what happens to each sum on the way.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Target {
-    pub picture: Picture,
+    pub images: Images,
     pub blend: (Factor, Factor),
     bias: Option<usize>,
-    residual: Option<Picture>,
+    residual: Option<Images>,
     activation: Option<Activation>,
 }
 
@@ -186,38 +186,38 @@ impl Target {
             Pass::BackwardData => slot::X,
             Pass::BackwardFilter => slot::W,
         };
-        let picture = Picture::of(problem, slot);
-        let residual = problem.residual.map(|strides| Picture { place: slot::RESIDUAL.into(), strides, ..picture });
+        let images = Images::of(problem, slot);
+        let residual = problem.residual.map(|strides| Images { place: slot::RESIDUAL.into(), strides, ..images });
         let blend = (Factor::Alpha(slot), Factor::Beta(slot));
-        Self { picture, blend, bias: problem.bias, residual, activation: problem.activation }
+        Self { images, blend, bias: problem.bias, residual, activation: problem.activation }
     }
 
     pub fn depthwise(self, context: Context<'_>) -> Self {
         let residual = self.residual.map(|residual| residual.depthwise(context));
-        Self { picture: self.picture.depthwise(context), residual, ..self }
+        Self { images: self.images.depthwise(context), residual, ..self }
     }
 
     /// Workspace for `splits` partial sums of a filter gradient. Split `s` of group `g` is group `s * groups + g`.
     pub fn partials(&self, splits: usize, recipe: &mut Recipe) -> Self {
-        let real = self.picture.dtype.accumulator();
-        let picture = self.picture.packed(real, recipe.workspace(splits * self.picture.len() * real.size()));
-        Self { picture, blend: (1.0.into(), 0.0.into()), ..*self }
+        let real = self.images.dtype.accumulator();
+        let images = self.images.packed(real, recipe.workspace(splits * self.images.len() * real.size()));
+        Self { images, blend: (1.0.into(), 0.0.into()), ..*self }
     }
 
     /// Adds the launches that sum what [`partials`](Self::partials) holds into this target.
     pub fn sum(&self, partials: &Self, splits: usize, recipe: &mut Recipe, context: Context<'_>) -> Result<(), String> {
-        let (x, y) = (partials.picture.desc(splits)?, self.picture.desc(1)?);
+        let (x, y) = (partials.images.desc(splits)?, self.images.desc(1)?);
         let sum = Problem::Reduce(ReduceProblem { reduction: Reduction::Sum, axes: Axes::of([0]), x, y });
         let total =
-            Binding { slot: reduce::slot::Y, place: self.picture.place, alpha: self.blend.0, beta: self.blend.1 };
-        recipe.append(best(&sum, context)?, &[Binding::plain(reduce::slot::X, partials.picture.place), total]);
+            Binding { slot: reduce::slot::Y, place: self.images.place, alpha: self.blend.0, beta: self.blend.1 };
+        recipe.append(best(&sum, context)?, &[Binding::plain(reduce::slot::X, partials.images.place), total]);
         Ok(())
     }
 
     /// Adds what `STORE_RESULTS` needs, for vectors of `channels` channels or of `columns` columns.
     pub fn bind(&self, launch: Launch, channels: usize, columns: usize) -> Launch {
-        let Picture { dtype, place, .. } = self.picture;
-        let mut launch = (self.picture.shape("out", launch).output("out", dtype, place))
+        let Images { dtype, place, .. } = self.images;
+        let mut launch = (self.images.shape("out", launch).output("out", dtype, place))
             .blend_factors("out", self.blend.0, self.blend.1)
             .activation(self.activation)
             .define("OUT_CHANNELS", channels)

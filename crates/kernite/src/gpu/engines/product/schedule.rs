@@ -5,7 +5,7 @@ use crate::gpu::engines::Context;
 
 /// What one block costs, in cycles.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BlockCost {
+pub(in crate::gpu) struct BlockCost {
     /// Of a unit's throughput, for each step of the depth.
     pub step: f64,
     /// The least that a step takes, however idle the unit is.
@@ -17,7 +17,7 @@ pub(super) struct BlockCost {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Schedule {
+pub(in crate::gpu) struct Schedule {
     pub splits: usize,
     pub split_steps: usize,
     /// With the summing of the splits.
@@ -41,7 +41,7 @@ const LONG_SUM: usize = 4096;
 const MAX_PARTIAL_BYTES: usize = 128 << 20;
 
 /// The quickest split of `tiles` tiles of `steps` steps each, which read `input_bytes` between them.
-pub(super) fn schedule(
+pub(in crate::gpu) fn schedule(
     tiles: usize,
     steps: usize,
     cost: BlockCost,
@@ -71,6 +71,6 @@ pub(super) fn schedule(
 }
 
 /// The time of two activities that mostly, but not wholly, hide each other.
-pub(super) fn overlapped(a: f64, b: f64) -> f64 {
+pub(in crate::gpu) fn overlapped(a: f64, b: f64) -> f64 {
     (a.powi(4) + b.powi(4)).powf(0.25)
 }
