@@ -2,15 +2,14 @@
 
 use std::any::TypeId;
 use std::ffi::{c_int, c_void};
+use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernite::op::Operation;
-use kernite::{Device, DeviceKind, ErrorKind, Plan, Stream, Tensor};
+use kernite::{Device, DeviceKind, ErrorKind, Plan, PlanCache, Stream, log};
 
-use crate::cache::{Cache, Key};
 use crate::ffi::{In, Out, Owned, store, variant};
-use crate::log;
-use crate::operands::Operands;
+use crate::operands::{Lane, Operands};
 use crate::status::{Result, SUCCESS, Status, guard};
 
 /// Streams whose scratch a handle keeps, since a graph captured on one may still use it.
@@ -18,44 +17,15 @@ const KEPT_STREAMS: usize = 256;
 
 pub struct Handle {
     pub device: Device,
-    cache: Mutex<Cache>,
+    plans: PlanCache,
     /// The current one is last.
     lanes: Mutex<Vec<(usize, Arc<Lane>)>>,
 }
 
-/// What a handle keeps for one of the caller's streams.
-pub struct Lane {
-    pub stream: Stream,
-    /// Room for statistics that the caller did not save. None is freed, since a graph may use it.
-    pub spares: Mutex<Vec<Tensor>>,
-}
+/// What a handle looks plans up by.
+pub trait Key: Hash + Eq + Clone + Send + 'static {}
 
-/// A plan, and what the log says of it.
-pub struct Planned<O> {
-    plan: Plan<O>,
-    account: Option<Arc<str>>,
-}
-
-impl<O: Operation> Planned<O> {
-    pub fn new(operation: &O, plan: Plan<O>) -> Self {
-        Self { account: log::account(operation, &plan).map(Arc::from), plan }
-    }
-
-    pub fn announce(self) -> Plan<O> {
-        self.account.inspect(|account| log::line(format_args!("{account}")));
-        self.plan
-    }
-
-    pub fn workspace_size(&self) -> usize {
-        self.plan.workspace_size()
-    }
-}
-
-impl<O> Clone for Planned<O> {
-    fn clone(&self) -> Self {
-        Self { plan: self.plan.clone(), account: self.account.clone() }
-    }
-}
+impl<K: Hash + Eq + Clone + Send + 'static> Key for K {}
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -70,8 +40,8 @@ impl In<Handle> {
 impl Handle {
     fn new() -> Result<Self> {
         let device = open_device(&std::env::var("KERNITE_DEVICE").unwrap_or_default())?;
-        log::line(format_args!("a new handle on {} ({})", device.name(), device.model()));
-        let handle = Self { device, cache: Mutex::default(), lanes: Mutex::default() };
+        log(format_args!("a new handle on {} ({})", device.name(), device.model()));
+        let handle = Self { device, plans: PlanCache::new(), lanes: Mutex::default() };
         handle.set_stream(std::ptr::null_mut())?;
         Ok(handle)
     }
@@ -108,33 +78,16 @@ impl Handle {
     where
         F: FnOnce(&Self, &K) -> Result<V> + 'static,
     {
-        if let Some(value) = lock(&self.cache).get(TypeId::of::<F>(), key) {
-            return Ok(value);
-        }
-        let value = make(self, key)?;
-        lock(&self.cache).insert(TypeId::of::<F>(), key.clone(), value.clone());
-        Ok(value)
+        self.plans.get_or_make(&(TypeId::of::<F>(), key.clone()), || make(self, key))
     }
 
     /// The cost model's plan for the operation that `build` makes of `key`.
-    pub fn planned<K: Key, O: Operation + 'static>(
-        &self,
-        key: &K,
-        build: impl FnOnce(&K) -> Result<O> + 'static,
-    ) -> Result<Planned<O>> {
-        self.cached(key, |handle, key| {
-            let operation = build(key)?;
-            Ok(Planned::new(&operation, handle.device.plan(&operation)?))
-        })
-    }
-
-    /// As [`planned`](Self::planned), for a plan that is about to run.
     pub fn plan<K: Key, O: Operation + 'static>(
         &self,
         key: &K,
         build: impl FnOnce(&K) -> Result<O> + 'static,
     ) -> Result<Plan<O>> {
-        self.planned(key, build).map(Planned::announce)
+        self.cached(key, |handle, key| Ok(handle.device.plan(&build(key)?)?))
     }
 
     /// Lends `work` the caller's memory as views on the current stream.
@@ -146,18 +99,12 @@ impl Handle {
     }
 }
 
-impl Lane {
-    fn new(stream: Stream) -> Arc<Self> {
-        Arc::new(Self { stream, spares: Mutex::default() })
-    }
-}
-
 /// Unlike Kernite's own, this `auto` never takes OpenCL, and a bare `cuda` is the calling thread's device.
 fn open_device(name: &str) -> kernite::Result<Device> {
     let name = name.trim().to_ascii_lowercase();
     match name.split_at(name.find('@').unwrap_or(name.len())) {
         ("" | "auto", "") => Device::open("cuda:current").or_else(|error| {
-            log::line(format_args!("CUDA is not available: {error}"));
+            log(format_args!("CUDA is not available: {error}"));
             // With a card that is there but fails, or only lacks its compiler, device pointers must not go to the CPU.
             let has_no_card = error.kind() == ErrorKind::DeviceUnavailable && !error.to_string().contains("NVRTC");
             if has_no_card { Device::open("cpu") } else { Err(error) }

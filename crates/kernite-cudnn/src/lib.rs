@@ -8,13 +8,11 @@
 mod activation;
 mod arithmetic;
 mod batch_norm;
-mod cache;
 mod conv;
 mod dropout;
 mod ffi;
 mod handle;
 mod library;
-mod log;
 mod lrn;
 mod operands;
 mod pooling;

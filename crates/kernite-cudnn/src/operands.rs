@@ -1,12 +1,12 @@
 //! The caller's memory as Kernite's views: in place on the CPU and CUDA, and through copies on OpenCL.
 
 use std::cell::Cell;
+use std::sync::{Arc, Mutex};
 
-use kernite::{DType, Device, DeviceKind, Launch, Tensor, TensorDesc, View, ViewMut};
+use kernite::{DType, Device, DeviceKind, Launch, Stream, Tensor, TensorDesc, View, ViewMut};
 use typed_arena::Arena;
 
 use crate::ffi::{Data, Scalar};
-use crate::handle::Lane;
 use crate::status::{Result, require};
 
 /// More than any call has.
@@ -56,6 +56,19 @@ impl Workspace {
         require!(self.bytes >= needed, "{name} has {} bytes, but {needed} are needed", self.bytes);
         require!(needed == 0 || !self.data.is_null(), "{name} is null, but {needed} bytes are needed");
         Ok(())
+    }
+}
+
+/// What a handle keeps for one of the caller's streams.
+pub struct Lane {
+    pub stream: Stream,
+    /// Room for statistics that the caller did not save. None is freed, since a graph may use it.
+    pub spares: Mutex<Vec<Tensor>>,
+}
+
+impl Lane {
+    pub fn new(stream: Stream) -> Arc<Self> {
+        Arc::new(Self { stream, spares: Mutex::default() })
     }
 }
 

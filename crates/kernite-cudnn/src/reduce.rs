@@ -3,10 +3,10 @@
 use std::ffi::c_int;
 
 use kernite::op::{Reduce, Reduction};
-use kernite::{DType, TensorDesc};
+use kernite::{DType, Plan, TensorDesc};
 
 use crate::ffi::{Data, In, Out, Owned, Scalar, flag, lifecycle, store, variant};
-use crate::handle::{Handle, Planned};
+use crate::handle::Handle;
 use crate::operands::{Operand, Workspace};
 use crate::shape::{Shape, dtype, same_type, with_rank};
 use crate::status::{Result, Status, guard, require};
@@ -33,13 +33,13 @@ pub struct ReduceTensor {
     index_type: c_int,
 }
 
-fn planned(handle: &Handle, reduction: Reduction, x: &TensorDesc, y: &TensorDesc) -> Result<Planned<Reduce>> {
-    handle.planned(&(reduction, *x, *y), |(reduction, x, y)| Ok(Reduce::new(*reduction, x, &with_rank(y, x.rank())?)?))
+fn planned(handle: &Handle, reduction: Reduction, x: &TensorDesc, y: &TensorDesc) -> Result<Plan<Reduce>> {
+    handle.plan(&(reduction, *x, *y), |(reduction, x, y)| Ok(Reduce::new(*reduction, x, &with_rank(y, x.rank())?)?))
 }
 
 struct Plans {
-    values: Planned<Reduce>,
-    indices: Option<(Planned<Reduce>, TensorDesc)>,
+    values: Plan<Reduce>,
+    indices: Option<(Plan<Reduce>, TensorDesc)>,
 }
 
 impl Plans {
@@ -154,9 +154,9 @@ extern "C" fn cudnnReduceTensor(
             let (a, c) = (io.input(&a)?, io.output(&c, c.blend(&alpha, &beta)?)?);
             if let Some((search, desc)) = plans.indices {
                 let indices = io.output(&Operand::new("the indices", &desc, indices)?, (1.0, 0.0))?;
-                search.announce().run_with(io.launch_in(workspace, needed)?, a, indices)?;
+                search.run_with(io.launch_in(workspace, needed)?, a, indices)?;
             }
-            Ok(plans.values.announce().run_with(io.launch_in(workspace, needed)?, a, c)?)
+            Ok(plans.values.run_with(io.launch_in(workspace, needed)?, a, c)?)
         })
     })
 }
@@ -177,7 +177,7 @@ extern "C" fn cudnnConvolutionBackwardBias(
         let fits = sizes[1] == channels && db.desc.len() == channels;
         require!(fits, "db has sizes {sizes:?}; expected {channels} channels and 1 on the other axes");
         same_type("db", &db.desc, dy.desc.dtype())?;
-        let plan = planned(handle, Reduction::Sum, &dy.desc, &db.desc)?.announce();
+        let plan = planned(handle, Reduction::Sum, &dy.desc, &db.desc)?;
         handle.run(|io| Ok(plan.run_with(io.launch(), io.input(&dy)?, io.output(&db, db.blend(&alpha, &beta)?)?)?))
     })
 }

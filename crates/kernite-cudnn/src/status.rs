@@ -4,9 +4,7 @@ use std::cell::RefCell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use kernite::ErrorKind;
-
-use crate::log;
+use kernite::{ErrorKind, log};
 
 pub type Status = c_int;
 
@@ -85,7 +83,7 @@ pub fn guard<F: FnOnce() -> Result>(body: F) -> Status {
 
 pub fn report(function: &str, Failure { status, message }: Failure) -> Status {
     let message = format!("{function}: {message}");
-    log::line(format_args!("{message} (status {status})"));
+    log(format_args!("{message} (status {status})"));
     // Clients free their descriptors while threads exit, when the slot may be gone.
     let _ = LAST_ERROR.try_with(|last| last.replace(message));
     status

@@ -5,10 +5,8 @@
 use std::sync::Arc;
 
 use crate::op::Problem;
+use crate::slots::Slots;
 use crate::{Algorithm, DeviceKind, Result};
-
-/// The most operands that any operation has.
-pub(crate) const MAX_SLOTS: usize = 12;
 
 /// Operands that start on a multiple of this may take the engines that move whole vectors.
 pub(crate) const OPERAND_ALIGNMENT: usize = 16;
@@ -42,6 +40,7 @@ impl Address {
 }
 
 /// One operand of a run. An output becomes `alpha * result + beta * output`; an input is read times `alpha`.
+/// A run-time scalar has no address, and its value is `alpha`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Arg {
     pub address: Address,
@@ -50,11 +49,11 @@ pub(crate) struct Arg {
 }
 
 /// Everything about a run that its problem does not fix.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Call {
     /// Indexed by the slot constants of the problem. Absent operands are zeroed.
-    pub args: [Arg; MAX_SLOTS],
-    /// [`Proposal::packed`] bytes that depend on the filter alone.
+    pub args: Slots<Arg>,
+    /// [`Proposal::packed`] bytes that depend on the constant operands alone.
     pub packed: Address,
     /// [`Proposal::workspace`] bytes with any contents.
     pub workspace: Address,
@@ -71,10 +70,10 @@ pub(crate) trait Kernel: Send + Sync {
         Ok(())
     }
 
-    /// Fills `call.packed` from the filter, using no other operand and no workspace.
+    /// Fills `call.packed` from the constant operands, using no other operand and no workspace.
     ///
     /// # Safety
-    /// The filter and `call.packed` are valid as for [`run`](Self::run).
+    /// The constant operands and `call.packed` are valid as for [`run`](Self::run).
     unsafe fn pack(&self, _queue: Queue, _call: &Call) -> Result<()> {
         Ok(())
     }

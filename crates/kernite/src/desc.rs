@@ -1,6 +1,7 @@
 //! The shape and layout of a tensor.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use crate::DType;
 use crate::error::{Result, ensure, error};
@@ -24,12 +25,21 @@ const MAX_ELEMENTS: usize = isize::MAX as usize >> (usize::BITS / 8 + 2);
 /// ```
 ///
 /// An axis of size 1 is never stepped along, so its stride is always reported as 0.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TensorDesc {
     dtype: DType,
     rank: usize,
     sizes: [usize; MAX_RANK],
     strides: [usize; MAX_RANK],
+}
+
+// Plans are looked up by their descriptors on every call, so unused axes are left out.
+impl Hash for TensorDesc {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.dtype.hash(state);
+        self.axes().for_each(|axis| axis.hash(state));
+    }
 }
 
 impl TensorDesc {

@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use kernite::op::BatchNormBackward;
-use kernite::{Tensor, TensorDesc, View};
+use kernite::{Plan, Tensor, TensorDesc, View};
 
 use super::{Fusion, Norm, SAVED, USUAL_EPSILON, forward};
 use crate::activation::Activation;
 use crate::ffi::{Data, In, Out, Scalar, store};
-use crate::handle::{Handle, Planned, lock};
+use crate::handle::{Handle, lock};
 use crate::operands::{Operand, Operands, Workspace};
 use crate::shape::Shape;
 use crate::status::{Result, Status, guard};
@@ -19,8 +19,8 @@ fn planned(
     y: Option<TensorDesc>,
     dy: &TensorDesc,
     dx: &TensorDesc,
-) -> Result<Planned<BatchNormBackward>> {
-    handle.planned(&(*norm, y, *dy, *dx), |(norm, y, dy, dx)| {
+) -> Result<Plan<BatchNormBackward>> {
+    handle.plan(&(*norm, y, *dy, *dx), |(norm, y, dy, dx)| {
         let backward = norm.operation()?.backward(&norm.x, dy)?.with_output(dx)?;
         Ok(y.iter().try_fold(backward, BatchNormBackward::with_forward_output)?)
     })
@@ -61,7 +61,7 @@ impl Backward {
         let (scale, saved) = (norm.small("the scale", self.scale)?, norm.pair(SAVED, self.saved)?);
         let dscale = norm.small("the gradient of the scale", self.gradients[0])?;
         let dbias = norm.small("the gradient of the bias", self.gradients[1])?;
-        let plan = planned(handle, norm, y.map(|y| y.desc), &dy.desc, &dx.desc)?.announce();
+        let plan = planned(handle, norm, y.map(|y| y.desc), &dy.desc, &dx.desc)?;
         handle.run(|io| {
             let optional = |operand: Option<Operand>| operand.map(|operand| io.input(&operand)).transpose();
             let (inputs, scale, bias, y) =
@@ -98,7 +98,7 @@ impl Backward {
         }
         let (mean, inverse) = spares[index].view_mut().split_at(0, room)?;
         let saved = Some((mean.part(small, 0)?, inverse.part(small, 0)?));
-        let plan = forward::planned(handle, &norm, &self.dx.desc, true, false)?.announce();
+        let plan = forward::planned(handle, &norm, &self.dx.desc, true, false)?;
         plan.run_with(io.launch(), x, scale, scale, None, io.scribble(&self.dx)?.blend(0.0, 1.0), saved, None)?;
         Ok((spares[index].view().part(small, 0)?, spares[index].view().part(small, room)?))
     }

@@ -3,12 +3,12 @@
 use std::ffi::c_int;
 
 use kernite::op::BatchNormTraining;
-use kernite::{TensorDesc, ViewMut};
+use kernite::{Plan, TensorDesc, ViewMut};
 
 use super::{Fusion, Norm, SAVED, USUAL_EPSILON};
 use crate::activation::Activation;
 use crate::ffi::{Data, In, Out, Scalar, store};
-use crate::handle::{Handle, Planned};
+use crate::handle::Handle;
 use crate::operands::{Operand, Operands, Workspace};
 use crate::shape::Shape;
 use crate::status::{Result, Status, guard};
@@ -19,8 +19,8 @@ pub fn planned(
     y: &TensorDesc,
     saves: bool,
     tracks: bool,
-) -> Result<Planned<BatchNormTraining>> {
-    handle.planned(&(*norm, *y, saves, tracks), |&(norm, y, saves, tracks)| {
+) -> Result<Plan<BatchNormTraining>> {
+    handle.plan(&(*norm, *y, saves, tracks), |&(norm, y, saves, tracks)| {
         let training = norm.operation()?.training(&norm.x)?.with_output(&y)?;
         let training = if saves { training } else { training.without_saved_statistics() };
         Ok(if tracks { training.with_running_statistics() } else { training })
@@ -45,7 +45,7 @@ impl Training {
         let (scale, bias) = (norm.small("the scale", self.scale)?, norm.small("the bias", self.bias)?);
         let running = norm.pair(["the running mean", "the running variance"], self.running)?;
         let (saved, z) = (norm.pair(SAVED, self.saved)?, norm.fusion.residual_at("z", self.z)?);
-        let plan = planned(handle, norm, &y.desc, saved.is_some(), running.is_some())?.announce();
+        let plan = planned(handle, norm, &y.desc, saved.is_some(), running.is_some())?;
         handle.run(|io| {
             Ok(plan.run_with(
                 io.launch_in(workspace, plan.workspace_size())?,

@@ -4,12 +4,12 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernite::{Algorithm, Candidate, Device, DeviceKind, PlanOptions, TensorDesc};
+use kernite::{Algorithm, Candidate, Device, DeviceKind, Plan, PlanOptions, TensorDesc};
 
 use super::descriptor::Convolution;
 use super::pass::Pass;
 use crate::ffi::In;
-use crate::handle::{Handle, Planned};
+use crate::handle::Handle;
 use crate::shape::Shape;
 use crate::status::{Result, failure};
 
@@ -73,10 +73,10 @@ impl Problem {
     }
 
     /// The plan of an algorithm number, and the workspace that the caller must bring for it.
-    pub fn planned<P: Pass>(&self, handle: &Handle, algorithm: c_int) -> Result<(Planned<P>, usize)> {
+    pub fn planned<P: Pass>(&self, handle: &Handle, algorithm: c_int) -> Result<(Plan<P>, usize)> {
         handle.cached(&(*self, algorithm), |handle, (problem, algorithm)| {
             let (operation, engine) = (problem.operation::<P>()?, problem.engine::<P>(handle, *algorithm)?);
-            Ok((Planned::new(&operation, handle.device.plan_with(&operation, &engine.options())?), engine.workspace))
+            Ok((handle.device.plan_with(&operation, &engine.options())?, engine.workspace))
         })
     }
 }

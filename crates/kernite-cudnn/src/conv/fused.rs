@@ -3,13 +3,13 @@
 use std::ffi::c_int;
 
 use kernite::op::{ConvForward, ConvFused, Epilogue};
-use kernite::{Algorithm, PlanOptions, TensorDesc};
+use kernite::{Algorithm, Plan, PlanOptions, TensorDesc};
 
 use super::algorithms::Problem;
 use super::descriptor::Convolution;
 use crate::activation::Activation;
 use crate::ffi::{Data, In, Scalar};
-use crate::handle::{Handle, Planned};
+use crate::handle::Handle;
 use crate::operands::Workspace;
 use crate::shape::Shape;
 use crate::status::{Result, Status, guard};
@@ -24,7 +24,7 @@ struct Fused {
 }
 
 /// Callers size the workspace, and choose the algorithm, for the plain forward pass.
-fn planned(handle: &Handle, fused: &Fused) -> Result<(Planned<ConvFused>, usize)> {
+fn planned(handle: &Handle, fused: &Fused) -> Result<(Plan<ConvFused>, usize)> {
     let (Problem { conv, operands: [x, w, y] }, device) = (&fused.problem, &handle.device);
     let engine = fused.problem.engine::<ConvForward>(handle, fused.algorithm)?;
     let epilogue = fused.residual.iter().fold(Epilogue::new().bias(&fused.bias), Epilogue::residual);
@@ -32,7 +32,7 @@ fn planned(handle: &Handle, fused: &Fused) -> Result<(Planned<ConvFused>, usize)
     let operation = conv.operation().fused(x, w, &epilogue)?.with_output(y)?;
     let family = PlanOptions::new().algorithm(engine.family.unwrap_or(Algorithm::ImplicitGemm));
     let plan = device.plan_with(&operation, &engine.options()).or_else(|_| device.plan_with(&operation, &family))?;
-    Ok((Planned::new(&operation, plan), engine.workspace))
+    Ok((plan, engine.workspace))
 }
 
 #[unsafe(no_mangle)]
@@ -72,7 +72,6 @@ extern "C" fn cudnnConvolutionBiasActivationForward(
             handle.cached(&Fused { problem, algorithm, bias: bias.desc, residual, activation }, planned)?;
         let workspace = Workspace { data: workspace, bytes: workspace_size };
         workspace.require("the workspace", needed)?;
-        let plan = plan.announce();
         handle.run(|io| {
             let launch = io.launch_in(workspace, plan.workspace_size())?;
             let (bias, z) = (io.input(&bias)?, z.map(|z| io.input(&z)).transpose()?.map(|z| z.scaled(alpha2)));

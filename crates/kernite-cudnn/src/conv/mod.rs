@@ -32,7 +32,7 @@ fn run<P: Pass>(
     let (a, b, out) = (operand(0)?, operand(1)?, operand(2)?);
     let (plan, needed) = problem.planned::<P>(handle, algorithm)?;
     workspace.require("the workspace", needed)?;
-    let (plan, blend) = (plan.announce(), out.blend(&alpha, &beta)?);
+    let blend = out.blend(&alpha, &beta)?;
     handle.run(|io| {
         let launch = io.launch_in(workspace, plan.workspace_size())?;
         Ok(P::run(&plan, launch, io.input(&a)?, io.input(&b)?, io.output(&out, blend)?)?)

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::time::Duration;
 
-use kernite::ErrorKind;
+use kernite::{ErrorKind, log};
 
 use super::algorithms::{Engine, Entry, Problem};
 use super::pass::Pass;
 use crate::ffi::{Out, at_least, store, variant};
 use crate::handle::Handle;
-use crate::log;
 use crate::status::{Failure, Result, SUCCESS, Status, failure};
 
 /// Engines that the cost model puts further behind its first choice than this are not worth compiling and timing.
@@ -71,17 +70,14 @@ pub fn measured<P: Pass>(handle: &Handle, problem: &Problem, limit: usize) -> Re
         }
         match handle.device.plan_with(&operation, &engine.options())?.measure() {
             Ok(time) => {
-                log::line(format_args!(
-                    "{operation}: {} takes {time:.1?}",
-                    engine.name.as_deref().unwrap_or("nothing")
-                ));
+                log(format_args!("{operation}: {} takes {time:.1?}", engine.name.as_deref().unwrap_or("nothing")));
                 yardstick.get_or_insert((engine.estimate, time));
                 Ok(time)
             }
             // The caller may hold nearly all memory, and still have room to run the engine on its own operands.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(guess),
             Err(error) => {
-                log::line(format_args!("{operation}: {error}"));
+                log(format_args!("{operation}: {error}"));
                 Err(Failure::from(error))
             }
         }

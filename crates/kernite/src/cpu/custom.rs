@@ -1,22 +1,22 @@
 //! Running the Rust body of a custom operation.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::simd::{Isa, dispatch, vectorized};
 use super::threads::parallel_for;
 use crate::Element;
-use crate::backend::{Call, Kernel, MAX_SLOTS, Proposal, Queue};
-use crate::custom::CustomProblem;
+use crate::backend::{Call, Kernel, Proposal, Queue};
 use crate::error::{Result, ensure, error};
-use crate::op::spec::Operand;
+use crate::op::custom::{CustomProblem, Parameter};
+use crate::slots::Slots;
 
 /// What the CPU body of a custom operation is given: its tensors as slices, and the device's threads and vectors.
 pub struct Host<'a> {
-    operands: &'a [Operand],
+    operands: &'a [Parameter],
     call: &'a Call,
     isa: Isa,
-    is_taken: [Cell<bool>; MAX_SLOTS],
+    is_taken: RefCell<Slots<bool>>,
 }
 
 impl Host<'_> {
@@ -31,7 +31,7 @@ impl Host<'_> {
     #[expect(clippy::mut_from_ref, reason = "each output is handed out once")]
     pub fn output<T: Element>(&self, name: &str) -> Result<&mut [T]> {
         let (slot, len) = self.find::<T>(name, true)?;
-        ensure!(!self.is_taken[slot].replace(true), "the output {name} is taken twice");
+        ensure!(!std::mem::replace(&mut self.is_taken.borrow_mut()[slot], true), "the output {name} is taken twice");
         // SAFETY: as above; the view is a unique borrow, and this is the only slice of it.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.call.args[slot].address.pointer(), len) })
     }
@@ -48,7 +48,7 @@ impl Host<'_> {
     }
 
     fn find<T: Element>(&self, name: &str, is_output: bool) -> Result<(usize, usize)> {
-        let slot = self.operands.iter().position(|operand| operand.name == name && operand.is_output() == is_output);
+        let slot = self.operands.iter().position(|operand| operand.name == name && operand.is_output == is_output);
         let kind = if is_output { "output" } else { "input" };
         let slot = slot.ok_or_else(|| error!(InvalidArgument, "the kernel has no {kind} named {name}"))?;
         let desc = &self.operands[slot].desc;
@@ -57,16 +57,28 @@ impl Host<'_> {
     }
 }
 
-struct Body(Isa, Arc<CustomProblem>);
+type Function = dyn Fn(&Host<'_>) -> Result<()> + Send + Sync;
 
-impl Kernel for Body {
+/// What [`CustomProblem::on_cpu`] holds.
+pub(crate) struct Body(pub Box<Function>);
+
+struct Runner(Isa, Arc<CustomProblem>);
+
+impl Kernel for Runner {
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
         let Self(isa, problem) = self;
-        (problem.on_cpu)(&Host { operands: &problem.kernel.operands, call, isa: *isa, is_taken: Default::default() })
+        let Body(body) = problem.on_cpu.downcast_ref().expect("`Kernel::build` stores a `Body`");
+        body(&Host { operands: &problem.kernel.operands, call, isa: *isa, is_taken: RefCell::default() })
     }
 }
 
 /// The only engine needs no estimate.
 pub(super) fn propose(isa: Isa, problem: &Arc<CustomProblem>) -> Proposal {
-    Proposal { seconds: 0.0, pack_seconds: 0.0, workspace: 0, packed: 0, kernel: Arc::new(Body(isa, problem.clone())) }
+    Proposal {
+        seconds: 0.0,
+        pack_seconds: 0.0,
+        workspace: 0,
+        packed: 0,
+        kernel: Arc::new(Runner(isa, problem.clone())),
+    }
 }

@@ -4,7 +4,6 @@ use super::capabilities::Capabilities;
 use super::launch::{Argument, Base, Factor, Launch, Place};
 use crate::DType;
 use crate::backend::SCRATCH_ALIGNMENT;
-use crate::op::conv;
 
 /// Past this many elements, indices take 64 bits. The margin lets kernels step beyond an edge before they test it.
 pub(super) const NARROW_EXTENT: usize = 1 << 30;
@@ -19,7 +18,7 @@ pub(super) struct Phase {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Recipe {
-    /// Launches that read the filter alone and write only `Base::Packed`.
+    /// Launches that read the constant operands alone and write only `Base::Packed`.
     pub pack: Phase,
     pub run: Phase,
 }
@@ -58,6 +57,13 @@ impl Phase {
         Place { base, bytes: start }
     }
 
+    fn uses(&self, slot: usize) -> bool {
+        self.launches.iter().flat_map(|launch| &launch.arguments).any(|(_, argument)| {
+            matches!(argument, Argument::Pointer { place, .. } | Argument::TensorMap(_, place)
+                if place.base == Base::Operand(slot))
+        })
+    }
+
     fn extend(&mut self, other: Self) {
         self.launches.extend(other.launches);
         self.seconds += other.seconds;
@@ -84,12 +90,12 @@ impl Recipe {
 
     /// Runs `part` next. Its slots are this recipe's own, but for those in `bindings`.
     pub fn append(&mut self, mut part: Self, bindings: &[Binding]) {
-        let filter = bindings.iter().find(|binding| binding.slot == conv::slot::W);
-        let filter_is_fixed = filter.is_none_or(|binding| binding.place.base == Base::Packed);
-        let packed = if filter_is_fixed { self.packed(part.pack.bytes) } else { self.workspace(part.pack.bytes) };
+        // The part can pack ahead unless what it packs is made anew in each run.
+        let is_fixed = bindings.iter().all(|bound| bound.place.base == Base::Packed || !part.pack.uses(bound.slot));
+        let packed = if is_fixed { self.packed(part.pack.bytes) } else { self.workspace(part.pack.bytes) };
         let workspace = self.workspace(part.run.bytes);
         part.rebind(bindings, workspace, packed);
-        if filter_is_fixed { &mut self.pack } else { &mut self.run }.extend(part.pack);
+        if is_fixed { &mut self.pack } else { &mut self.run }.extend(part.pack);
         self.run.extend(part.run);
     }
 

@@ -1,6 +1,6 @@
 //! Element-wise operations and reductions.
 
-use super::Matrix;
+use super::{Matrix, PLANS};
 use crate::error::{Result, ensure};
 use crate::op::{Binary, BinaryFn, Convert, Fill, Reduce, Reduction};
 use crate::{DType, Tensor, TensorDesc, View};
@@ -78,17 +78,21 @@ impl Matrix {
     }
 
     fn assign(&mut self, source: View<'_>, factor: f64) -> Result<()> {
-        let plan = self.device().plan(&Convert::new(source.desc(), self.desc())?)?;
+        let plan = PLANS.plan(self.device(), &Convert::new(source.desc(), self.desc())?)?;
         plan.run(source, self.view_mut().blend(factor, 0.0))
     }
 
     /// `value + kept * old`.
     fn fill(&mut self, value: f64, kept: f64) -> Result<()> {
-        self.device().plan(&Fill::new(self.desc(), 1.0)?)?.run(self.view_mut().blend(value, kept))
+        PLANS.plan(self.device(), &Fill::new(self.desc(), 1.0)?)?.run(self.view_mut().blend(value, kept))
     }
 
     fn combine(&mut self, function: BinaryFn, a: &Self, b: View<'_>) -> Result<()> {
-        self.device().plan(&Binary::new(function, a.desc(), b.desc(), self.desc())?)?.run(a.view(), b, self.view_mut())
+        PLANS.plan(self.device(), &Binary::new(function, a.desc(), b.desc(), self.desc())?)?.run(
+            a.view(),
+            b,
+            self.view_mut(),
+        )
     }
 
     fn partner<'a>(&self, other: &'a Self) -> Result<View<'a>> {
@@ -104,8 +108,8 @@ impl Matrix {
 
     fn reduce(&self, reduction: Reduction, dtype: DType) -> Result<Tensor> {
         let mut result = Tensor::zeros(self.device(), &TensorDesc::new(dtype, &[1, 1])?)?;
-        self.device()
-            .plan(&Reduce::new(reduction, self.desc(), result.desc())?)?
+        PLANS
+            .plan(self.device(), &Reduce::new(reduction, self.desc(), result.desc())?)?
             .run(self.view(), result.view_mut())?;
         Ok(result)
     }

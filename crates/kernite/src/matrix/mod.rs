@@ -8,12 +8,14 @@ pub use bytes::Order;
 pub use product::Product;
 
 use crate::error::{Result, ensure};
-use crate::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut};
+use crate::{DType, Device, Element, PlanCache, Tensor, TensorDesc, View, ViewMut};
+
+static PLANS: PlanCache = PlanCache::new();
 
 /// An f32 or f64 matrix on any device.
 ///
 /// Each operation gives a new matrix, and has an `_into` form that replaces the contents of a given one. Every call
-/// plans anew and runs on the device's default stream; in a tight loop over small matrices, keep a [`Plan`](crate::Plan).
+/// looks its plan up, and runs on the device's default stream.
 ///
 /// ```
 /// use kernite::{Device, Matrix};

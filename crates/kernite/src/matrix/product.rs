@@ -1,6 +1,6 @@
 //! The matrix product.
 
-use super::Matrix;
+use super::{Matrix, PLANS};
 use crate::op::MatMul;
 use crate::{Result, View};
 
@@ -61,7 +61,7 @@ impl<'a> Product<'a> {
     pub fn compute_into(self, result: &mut Matrix) -> Result<()> {
         let (product, a, b) = self.operation()?;
         result.fits("the result", product.output().sizes(), self.a)?;
-        let plan = self.a.device().plan(&product.with_output(result.desc())?)?;
+        let plan = PLANS.plan(self.a.device(), &product.with_output(result.desc())?)?;
         plan.run(a, b, result.view_mut().blend(self.alpha, self.beta))
     }
 

@@ -1,9 +1,9 @@
 //! Activation functions.
 
 use super::map::{MapFn, slot};
-use super::spec::{Spec, is_float, operation, runs, same_shape};
+use super::spec::{Spec, is_float, operation, same_shape};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// An activation function, to run by itself or to fuse into a convolution or a batch norm.
 ///
@@ -152,20 +152,10 @@ impl Activation {
 
 operation! {
     /// The forward pass: see [`Activation::forward`].
-    ActivationForward(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
-}
-
-runs! {
-    /// Replaces `x` with the result.
-    ActivationForward::run_in_place, run_in_place_with(x: ViewMut<'_> = [slot::A, slot::OUT])
+    ActivationForward
 }
 
 operation! {
     /// The gradient: see [`Activation::backward`]. `at` is the forward pass's input, or its output if so planned.
-    ActivationBackward(at: View<'_> = slot::B, dy: View<'_> = slot::A, dx: ViewMut<'_> = slot::OUT)
-}
-
-runs! {
-    /// Replaces `dy` with the result.
-    ActivationBackward::run_in_place, run_in_place_with(at: View<'_> = [slot::B], dy: ViewMut<'_> = [slot::A, slot::OUT])
+    ActivationBackward
 }

@@ -3,8 +3,8 @@
 use super::nest::Axes;
 use super::spec::{Parameters, Role, Spec, is_float, operation, same_shape};
 use super::{Activation, Problem};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// Operand slots. All but `X`, `OUT`, `RESIDUAL`, `DY` and `Y` are contiguous, in the accumulator type.
 pub(crate) mod slot {
@@ -181,15 +181,7 @@ operation! {
     ///
     /// `saved` receives the mean and `1 / sqrt(variance + epsilon)`. `running` receives the mean and the unbiased
     /// variance, so blend both by `(momentum, 1 - momentum)`. An empty batch leaves all four as they were.
-    BatchNormTraining(
-        x: View<'_> = slot::X,
-        scale: View<'_> = slot::SCALE,
-        bias: View<'_> = slot::BIAS,
-        residual: Option<View<'_>> = slot::RESIDUAL,
-        y: ViewMut<'_> = slot::OUT,
-        saved: Option<(ViewMut<'_>, ViewMut<'_>)> = (slot::MEAN, slot::SPREAD),
-        running: Option<(ViewMut<'_>, ViewMut<'_>)> = (slot::RUNNING_MEAN, slot::RUNNING_VARIANCE),
-    )
+    BatchNormTraining
 }
 
 impl BatchNormTraining {
@@ -203,38 +195,21 @@ impl BatchNormTraining {
 
     /// Has runs take no `saved`, for when no backward pass follows.
     #[must_use]
-    pub fn without_saved_statistics(mut self) -> Self {
-        (self.0.operands[slot::MEAN], self.0.operands[slot::SPREAD]) = (None, None);
-        self
+    pub fn without_saved_statistics(self) -> Self {
+        Self(self.0.without(slot::MEAN).without(slot::SPREAD))
     }
 }
 
 operation! {
     /// The forward pass with given `statistics`, the mean and the variance: see [`BatchNorm::inference`].
-    BatchNormInference(
-        x: View<'_> = slot::X,
-        scale: View<'_> = slot::SCALE,
-        bias: View<'_> = slot::BIAS,
-        statistics: (View<'_>, View<'_>) = (slot::MEAN, slot::SPREAD),
-        residual: Option<View<'_>> = slot::RESIDUAL,
-        y: ViewMut<'_> = slot::OUT,
-    )
+    BatchNormInference
 }
 
 operation! {
     /// The gradients: see [`BatchNorm::backward`]. `dparameters` receives those of the scale and the bias.
     ///
     /// A fused activation needs `bias` to find its slope again, or `y` instead if there is a residual too.
-    BatchNormBackward(
-        inputs: (View<'_>, View<'_>) = (slot::X, slot::DY),
-        scale: View<'_> = slot::SCALE,
-        statistics: (View<'_>, View<'_>) = (slot::MEAN, slot::SPREAD),
-        bias: Option<View<'_>> = slot::BIAS,
-        y: Option<View<'_>> = slot::Y,
-        dx: ViewMut<'_> = slot::OUT,
-        dparameters: (ViewMut<'_>, ViewMut<'_>) = (slot::DSCALE, slot::DBIAS),
-        dresidual: Option<ViewMut<'_>> = slot::RESIDUAL,
-    )
+    BatchNormBackward
 }
 
 impl BatchNormBackward {

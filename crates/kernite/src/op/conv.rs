@@ -4,7 +4,7 @@ use super::spec::{Operand, Parameters, Role, Spec, is_float, operation, same_sha
 use super::window::{Geometry, ImageStrides, PerAxis, image_sizes, setting, spatial_rank, three};
 use super::{Activation, Problem};
 use crate::error::{Result, ensure, error};
-use crate::{DType, PackedFilter, Plan, Tensor, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots. The gradient of a tensor takes that tensor's slot.
 pub(crate) mod slot {
@@ -119,7 +119,7 @@ impl Conv {
     /// The gradient `dx` of the input, from the gradient `dy` of the output.
     pub fn backward_data(&self, dy: &TensorDesc, w: &TensorDesc, dx: &TensorDesc) -> Result<ConvBackwardData> {
         let spec = self.backward_spec("conv backward-data", Pass::BackwardData, ("dx", dx), ("w", w), dy)?;
-        spec.input(slot::W, "w", w).output(slot::X, "dx", dx).checked().map(ConvBackwardData)
+        spec.constant(slot::W, "w", w).output(slot::X, "dx", dx).checked().map(ConvBackwardData)
     }
 
     /// The gradient `dw` of the filter, summed over the batch.
@@ -156,7 +156,7 @@ impl Conv {
         // One input channel says nothing of the layout, so the filter decides.
         let y = if x.sizes()[1] == 1 && w.has_channels_innermost() { y.channels_last() } else { y };
         let spec = Spec::new("conv forward", Resolved { activation, ..parameters });
-        spec.input(slot::X, "x", x).input(slot::W, "w", w).output(slot::Y, "y", &y).checked()
+        spec.input(slot::X, "x", x).constant(slot::W, "w", w).output(slot::Y, "y", &y).checked()
     }
 
     fn backward_spec(&self, name: &'static str, pass: Pass, x: Named, w: Named, dy: &TensorDesc) -> Result<Spec> {
@@ -233,7 +233,7 @@ impl Epilogue {
         Self { bias: Some(*bias), ..self }
     }
 
-    /// Adds a tensor of the output's shape, which may be [`scaled`](View::scaled).
+    /// Adds a tensor of the output's shape, which may be [`scaled`](crate::View::scaled).
     pub fn residual(self, residual: &TensorDesc) -> Self {
         Self { residual: Some(*residual), ..self }
     }
@@ -246,46 +246,25 @@ impl Epilogue {
 
 operation! {
     /// The forward pass: see [`Conv::forward`].
-    ConvForward(x: View<'_> = slot::X, w: View<'_> = slot::W, y: ViewMut<'_> = slot::Y)
+    ConvForward
 }
 
 operation! {
     /// `y = activation(alpha * conv(x, w) + beta * y + bias + residual)`: see [`Conv::fused`].
     ///
     /// The blend comes before the activation, so `beta` adds a residual that is already in `y`.
-    ConvFused(
-        x: View<'_> = slot::X,
-        w: View<'_> = slot::W,
-        bias: Option<View<'_>> = slot::BIAS,
-        residual: Option<View<'_>> = slot::RESIDUAL,
-        y: ViewMut<'_> = slot::Y,
-    )
+    ConvFused
 }
 
 operation! {
     /// The gradient of the input, and the transposed convolution: see [`Conv::backward_data`].
-    ConvBackwardData(dy: View<'_> = slot::Y, w: View<'_> = slot::W, dx: ViewMut<'_> = slot::X)
+    ConvBackwardData
 }
 
 operation! {
     /// The gradient of the filter: see [`Conv::backward_filter`].
-    ConvBackwardFilter(x: View<'_> = slot::X, dy: View<'_> = slot::Y, dw: ViewMut<'_> = slot::W)
+    ConvBackwardFilter
 }
-
-macro_rules! packs_filter {
-    ($($name:ident),*) => {$(
-        impl Plan<$name> {
-            /// Puts a filter that will not change into this plan's form, once, so that runs need not.
-            ///
-            /// Plan with [`PlanOptions::packed_filter`](crate::PlanOptions::packed_filter) for the best choice.
-            pub fn pack(&self, filter: Tensor) -> Result<PackedFilter> {
-                self.pack_slot(slot::W, filter)
-            }
-        }
-    )*};
-}
-
-packs_filter!(ConvForward, ConvFused, ConvBackwardData);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pass {

@@ -3,7 +3,7 @@
 use super::Problem;
 use super::spec::{Parameters, Role, Spec, is_float, operation};
 use crate::error::{Result, ensure};
-use crate::{DType, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -18,13 +18,9 @@ operation! {
     ///
     /// `state` is two i64, a seed and a count of draws. Each run adds 1 to the count, and the same state gives the same
     /// mask on every device and in every layout. `mask` receives 1 where an element is kept, so the gradient is a
-    /// [`Binary`](super::Binary) product of `dy` and the mask, [`scaled`](View::scaled) by [`Dropout::kept_scale`].
-    Dropout(
-        x: View<'_> = slot::X,
-        state: ViewMut<'_> = slot::STATE,
-        y: ViewMut<'_> = slot::Y,
-        mask: ViewMut<'_> = slot::MASK,
-    )
+    /// [`Binary`](super::Binary) product of `dy` and the mask, [`scaled`](crate::View::scaled) by
+    /// [`Dropout::kept_scale`].
+    Dropout
 }
 
 impl Dropout {

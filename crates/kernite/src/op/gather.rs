@@ -2,8 +2,8 @@
 
 use super::Problem;
 use super::spec::{Parameters, Spec, is_index, operation};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -18,12 +18,7 @@ operation! {
     /// `out[i] = table[indices[start + i]]` along the first axis, converted as [`Convert`](super::Convert) does.
     ///
     /// A position outside `indices`, or an index outside `table`, gives a row of zeros.
-    Gather(
-        table: View<'_> = slot::TABLE,
-        indices: View<'_> = slot::INDICES,
-        start: Option<View<'_>> = slot::START,
-        out: ViewMut<'_> = slot::OUT,
-    )
+    Gather
 }
 
 impl Gather {

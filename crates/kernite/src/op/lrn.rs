@@ -2,8 +2,8 @@
 
 use super::Problem;
 use super::spec::{Parameters, Spec, is_float, operation, same_shape};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -78,12 +78,12 @@ impl Lrn {
 
 operation! {
     /// The forward pass: see [`Lrn::forward`].
-    LrnForward(x: View<'_> = slot::X, y: ViewMut<'_> = slot::OUT)
+    LrnForward
 }
 
 operation! {
     /// The gradient: see [`Lrn::backward`].
-    LrnBackward(x: View<'_> = slot::X, dy: View<'_> = slot::DY, dx: ViewMut<'_> = slot::OUT)
+    LrnBackward
 }
 
 /// The backward pass if it has `dy`, and otherwise the forward pass.

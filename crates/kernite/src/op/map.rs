@@ -1,9 +1,9 @@
 //! Element-wise operations, with broadcasting and conversion.
 
-use super::spec::{Parameters, Role, Spec, is_float, operation, runs};
+use super::spec::{Parameters, Role, Spec, is_float, operation};
 use super::{Activation, Problem};
 use crate::error::{Result, ensure};
-use crate::{DType, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -14,7 +14,7 @@ pub(crate) mod slot {
 
 operation! {
     /// Sets every element to one value. With a blend it also scales a tensor, or adds a scalar to it.
-    Fill(out: ViewMut<'_> = slot::OUT)
+    Fill
 }
 
 impl Fill {
@@ -40,7 +40,7 @@ operation! {
     /// assert_eq!(unit.to_vec::<f32>()?, [0.0, 0.5]);
     /// # Ok::<(), kernite::Error>(())
     /// ```
-    Convert(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
+    Convert
 }
 
 impl Convert {
@@ -62,13 +62,8 @@ pub enum UnaryFn {
 }
 
 operation! {
-    /// A function of each element of `x`, which may be [`scaled`](View::scaled).
-    Unary(x: View<'_> = slot::A, y: ViewMut<'_> = slot::OUT)
-}
-
-runs! {
-    /// Replaces `x` with the result.
-    Unary::run_in_place, run_in_place_with(x: ViewMut<'_> = [slot::A, slot::OUT])
+    /// A function of each element of `x`, which may be [`scaled`](crate::View::scaled).
+    Unary
 }
 
 impl Unary {
@@ -105,13 +100,9 @@ pub enum BinaryFn {
 }
 
 operation! {
-    /// A function of each pair of elements. For a floating-point result, `a` and `b` may be [`scaled`](View::scaled).
-    Binary(a: View<'_> = slot::A, b: View<'_> = slot::B, out: ViewMut<'_> = slot::OUT)
-}
-
-runs! {
-    /// Replaces `a` with the result.
-    Binary::run_in_place, run_in_place_with(a: ViewMut<'_> = [slot::A, slot::OUT], b: View<'_> = [slot::B])
+    /// A function of each pair of elements. For a floating-point result, `a` and `b` may be
+    /// [`scaled`](crate::View::scaled).
+    Binary
 }
 
 impl Binary {

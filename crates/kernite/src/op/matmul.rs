@@ -5,7 +5,7 @@ use super::conv::{self, ConvProblem, ConvStrides, Pass};
 use super::spec::{Parameters, Spec, is_float, operation, same_type};
 use super::window::{Geometry, three};
 use crate::error::{Result, ensure};
-use crate::{DType, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots, which are those of the equivalent convolution.
 pub(crate) mod slot {
@@ -31,7 +31,7 @@ operation! {
     /// assert_eq!(c, [5.0, 11.0, 11.0, 25.0]);
     /// # Ok::<(), kernite::Error>(())
     /// ```
-    MatMul(a: View<'_> = slot::A, b: View<'_> = slot::B, c: ViewMut<'_> = slot::C)
+    MatMul
 }
 
 impl MatMul {
@@ -48,14 +48,14 @@ impl MatMul {
         let sizes = [if a_batch == 1 { b_batch } else { a_batch }, m, n];
         let c = TensorDesc::new(a.dtype(), &sizes[3 - a.rank().max(b.rank())..])?;
         let spec = Spec::new("matmul", Product { tf32: false });
-        Ok(Self(spec.input(slot::A, "a", a).input(slot::B, "b", b).output(slot::C, "c", &c)))
+        Ok(Self(spec.input(slot::A, "a", a).constant(slot::B, "b", b).output(slot::C, "c", &c)))
     }
 
     /// Lets tensor cores cut f32 operands to TF32's 10 bits of fraction.
     #[must_use]
     pub fn allow_tf32(self, tf32: bool) -> Self {
         let tf32 = tf32 && self.output().dtype() == DType::F32;
-        Self(Spec { parameters: std::sync::Arc::new(Product { tf32 }), ..self.0 })
+        Self(self.0.with_parameters(Product { tf32 }))
     }
 }
 

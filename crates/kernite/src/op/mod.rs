@@ -7,6 +7,7 @@
 pub(crate) mod activation;
 pub(crate) mod batch_norm;
 pub(crate) mod conv;
+pub(crate) mod custom;
 pub(crate) mod dropout;
 pub(crate) mod gather;
 pub(crate) mod lrn;
@@ -43,7 +44,7 @@ pub(crate) enum Problem {
     BatchNorm(batch_norm::BatchNormProblem),
     Conv(conv::ConvProblem),
     CrossEntropy(softmax::CrossEntropyProblem),
-    Custom(std::sync::Arc<crate::custom::CustomProblem>),
+    Custom(std::sync::Arc<custom::CustomProblem>),
     Dropout(dropout::DropoutProblem),
     Gather(gather::GatherProblem),
     Lrn(lrn::LrnProblem),

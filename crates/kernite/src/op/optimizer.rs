@@ -3,7 +3,7 @@
 use super::Problem;
 use super::spec::{Parameters, Role, Spec, is_float, operation, same_sizes};
 use crate::error::{Result, ensure};
-use crate::{DType, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots. All operands are contiguous.
 pub(crate) mod slot {
@@ -129,7 +129,7 @@ impl Optimizer {
             .input(slot::GRADIENT, "gradient", gradient)
             .when(self.rule != Rule::Plain, |spec| spec.operand(slot::STATE, "state", &state, Role::PlainOutput))
             .operand(slot::WEIGHTS, "weights", weights, Role::PlainOutput);
-        Spec { main_output: slot::WEIGHTS, ..spec }.checked().map(OptimizerStep)
+        spec.with_main_output(slot::WEIGHTS).checked().map(OptimizerStep)
     }
 }
 
@@ -145,13 +145,7 @@ operation! {
     ///
     /// `schedule` holds what changes from step to step, so that a recording can be replayed: the rate, the step's
     /// number from 1, and a factor on the gradient. `state` starts as zeros.
-    OptimizerStep(
-        schedule: View<'_> = slot::SCHEDULE,
-        gradient: View<'_> = slot::GRADIENT,
-        weights: ViewMut<'_> = slot::WEIGHTS,
-        state: Option<ViewMut<'_>> = slot::STATE,
-        copy: Option<ViewMut<'_>> = slot::COPY,
-    )
+    OptimizerStep
 }
 
 impl OptimizerStep {

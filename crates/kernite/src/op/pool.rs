@@ -4,7 +4,7 @@ use super::Problem;
 use super::spec::{Parameters, Role, Spec, is_float, operation, same_sizes, same_type};
 use super::window::{Geometry, ImageStrides, PerAxis, image_sizes, setting, spatial_rank, three};
 use crate::error::{Result, ensure};
-use crate::{DType, TensorDesc, View, ViewMut};
+use crate::{DType, TensorDesc};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -177,17 +177,17 @@ fn with_indices(spec: Spec, indices: &TensorDesc, y: &TensorDesc) -> Result<Spec
 
 operation! {
     /// The forward pass: see [`Pool::forward`].
-    PoolForward(x: View<'_> = slot::X, y: ViewMut<'_> = slot::Y)
+    PoolForward
 }
 
 operation! {
     /// The gradient: see [`Pool::backward`]. Maxima are found again in `x`, which an average does not read.
-    PoolBackward(x: View<'_> = slot::GUIDE, dy: View<'_> = slot::Y, dx: ViewMut<'_> = slot::X)
+    PoolBackward
 }
 
 operation! {
     /// Max pooling with the row-major position of each maximum in its image: see [`Pool::with_indices`].
-    PoolWithIndices(x: View<'_> = slot::X, y: ViewMut<'_> = slot::Y, indices: ViewMut<'_> = slot::GUIDE)
+    PoolWithIndices
 }
 
 impl PoolWithIndices {
@@ -201,12 +201,12 @@ operation! {
     /// Unpooling, which is also the gradient of max pooling: see [`Pool::unpool`].
     ///
     /// Values that meet at one place add up. An index outside its own window is skipped.
-    Unpool(y: View<'_> = slot::Y, indices: View<'_> = slot::GUIDE, x: ViewMut<'_> = slot::X)
+    Unpool
 }
 
 operation! {
     /// The gradient of unpooling: see [`Pool::select`]. An index outside its own window gives 0.
-    PoolSelect(x: View<'_> = slot::X, indices: View<'_> = slot::GUIDE, y: ViewMut<'_> = slot::Y)
+    PoolSelect
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

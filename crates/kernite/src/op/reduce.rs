@@ -3,8 +3,8 @@
 use super::Problem;
 use super::nest::Axes;
 use super::spec::{Parameters, Spec, is_float, is_index, operation};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// Operand slots.
 pub(crate) mod slot {
@@ -61,7 +61,7 @@ operation! {
     /// assert_eq!(rows.to_vec::<f32>()?, [3.0, 7.0]);
     /// # Ok::<(), kernite::Error>(())
     /// ```
-    Reduce(x: View<'_> = slot::X, y: ViewMut<'_> = slot::Y)
+    Reduce
 }
 
 impl Reduce {

@@ -2,9 +2,9 @@
 
 use super::Problem;
 use super::nest::Axes;
-use super::spec::{Parameters, Role, Spec, is_float, is_index, operation, runs, same_shape, same_sizes};
+use super::spec::{Parameters, Role, Spec, is_float, is_index, operation, same_shape, same_sizes};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 /// Operand slots of softmax.
 pub(crate) mod slot {
@@ -74,17 +74,12 @@ impl Softmax {
 
 operation! {
     /// The forward pass: see [`Softmax::forward`].
-    SoftmaxForward(x: View<'_> = slot::AT, y: ViewMut<'_> = slot::OUT)
-}
-
-runs! {
-    /// Replaces `x` with the result.
-    SoftmaxForward::run_in_place, run_in_place_with(x: ViewMut<'_> = [slot::AT, slot::OUT])
+    SoftmaxForward
 }
 
 operation! {
     /// The gradient: see [`Softmax::backward`].
-    SoftmaxBackward(y: View<'_> = slot::AT, dy: View<'_> = slot::DY, dx: ViewMut<'_> = slot::OUT)
+    SoftmaxBackward
 }
 
 /// The backward pass if it has `dy`, and otherwise the forward pass. The output may be exactly one of the inputs.
@@ -108,12 +103,7 @@ operation! {
     /// Each example's softmax cross-entropy, and the gradient of that loss in its logits.
     ///
     /// Blend the gradient by `1 / batch` for a mean. A label outside `0..classes` gives no loss and no gradient.
-    CrossEntropy(
-        logits: View<'_> = loss_slot::LOGITS,
-        labels: View<'_> = loss_slot::LABELS,
-        loss: ViewMut<'_> = loss_slot::LOSS,
-        gradient: ViewMut<'_> = loss_slot::GRADIENT,
-    )
+    CrossEntropy
 }
 
 impl CrossEntropy {

@@ -1,13 +1,17 @@
-//! What all operations share: a table of operands, and the macro that gives each its typed `run`.
+//! What all operations share: a table of operands, and the macro that gives each its type.
 
+use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
 
 use super::Problem;
-use crate::backend::MAX_SLOTS;
 use crate::error::{Result, ensure};
 use crate::{DType, TensorDesc};
 
 /// Something that [`Device::plan`](crate::Device::plan) can plan. Its `Display` form names the whole problem.
+///
+/// Every operation is `Eq` and `Hash`, by its settings and its operands.
 pub trait Operation: sealed::HasSpec + fmt::Display {}
 
 pub(crate) mod sealed {
@@ -16,9 +20,13 @@ pub(crate) mod sealed {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Input,
+    /// An input that engines may pack ahead of the runs. One packed form serves all the constants of an operation.
+    Constant,
+    /// A number that is given with each run, and has no memory.
+    Scalar,
     /// An input that takes [`View::scaled`](crate::View::scaled).
     ScalableInput,
     /// An output that takes [`ViewMut::blend`](crate::ViewMut::blend).
@@ -27,9 +35,11 @@ pub(crate) enum Role {
     PlainOutput,
 }
 
-#[derive(Clone, Copy, Debug)]
+pub(crate) type Name = Cow<'static, str>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Operand {
-    pub name: &'static str,
+    pub name: Name,
     pub desc: TensorDesc,
     pub role: Role,
 }
@@ -38,9 +48,20 @@ impl Operand {
     pub fn is_output(&self) -> bool {
         matches!(self.role, Role::Output | Role::PlainOutput)
     }
+
+    /// Whether it is a tensor that is only read.
+    pub fn is_input(&self) -> bool {
+        !self.is_output() && !self.is_scalar()
+    }
+
+    pub fn is_scalar(&self) -> bool {
+        self.role == Role::Scalar
+    }
 }
 
 /// An operation's parameters, which make a [`Problem`] once the layout of every operand is settled.
+///
+/// The `Debug` form is the key of cached plans and of tuning files, so it must show every setting.
 pub(crate) trait Parameters: fmt::Debug + Send + Sync {
     fn problem(&self, spec: &Spec) -> Problem;
 
@@ -53,36 +74,107 @@ pub(crate) trait Parameters: fmt::Debug + Send + Sync {
     fn value_of_nothing(&self, _slot: usize) -> Option<f64> {
         Some(0.0)
     }
+
+    /// Whether the `Debug` form leaves something out, so that only clones of the operation are equal to it.
+    fn is_opaque(&self) -> bool {
+        false
+    }
+}
+
+/// Parameters, with their `Debug` form once it has been needed. Unlike `==` on floats, it tells -0 from 0.
+#[derive(Clone)]
+struct Settings {
+    parameters: Arc<dyn Parameters>,
+    text: Arc<OnceLock<String>>,
+}
+
+impl Settings {
+    fn of(parameters: impl Parameters + 'static) -> Self {
+        Self { parameters: Arc::new(parameters), text: Arc::default() }
+    }
+
+    fn text(&self) -> &str {
+        self.text.get_or_init(|| format!("{:?}", self.parameters))
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.text())
+    }
+}
+
+impl PartialEq for Settings {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.text, &other.text) || !self.parameters.is_opaque() && self.text() == other.text()
+    }
+}
+
+impl Eq for Settings {}
+
+impl Hash for Settings {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text().hash(state);
+    }
 }
 
 /// A checked operation. Public only to the sealed trait; it cannot be named outside the crate.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Spec {
     pub(crate) name: &'static str,
-    pub(crate) parameters: std::sync::Arc<dyn Parameters>,
-    pub(crate) operands: Box<[Option<Operand>; MAX_SLOTS]>,
+    settings: Settings,
+    /// By slot.
+    operands: Vec<Option<Operand>>,
     pub(crate) main_output: usize,
 }
 
 impl Spec {
     pub(crate) fn new(name: &'static str, parameters: impl Parameters + 'static) -> Self {
-        let parameters = std::sync::Arc::new(parameters);
-        Self { name, parameters, operands: Box::new([None; MAX_SLOTS]), main_output: 0 }
+        Self { name, settings: Settings::of(parameters), operands: Vec::new(), main_output: 0 }
     }
 
-    pub(crate) fn operand(mut self, slot: usize, name: &'static str, desc: &TensorDesc, role: Role) -> Self {
-        self.operands[slot] = Some(Operand { name, desc: *desc, role });
+    pub(crate) fn with_parameters(self, parameters: impl Parameters + 'static) -> Self {
+        Self { settings: Settings::of(parameters), ..self }
+    }
+
+    pub(crate) fn parameters(&self) -> &dyn Parameters {
+        &*self.settings.parameters
+    }
+
+    pub(crate) fn operand(mut self, slot: usize, name: impl Into<Name>, desc: &TensorDesc, role: Role) -> Self {
+        self.operands.resize(self.operands.len().max(slot + 1), None);
+        self.operands[slot] = Some(Operand { name: name.into(), desc: *desc, role });
         self
     }
 
-    pub(crate) fn input(self, slot: usize, name: &'static str, desc: &TensorDesc) -> Self {
+    pub(crate) fn without(mut self, slot: usize) -> Self {
+        self.operands.get_mut(slot).and_then(Option::take);
+        self
+    }
+
+    pub(crate) fn input(self, slot: usize, name: impl Into<Name>, desc: &TensorDesc) -> Self {
         self.operand(slot, name, desc, Role::Input)
     }
 
+    pub(crate) fn constant(self, slot: usize, name: impl Into<Name>, desc: &TensorDesc) -> Self {
+        self.operand(slot, name, desc, Role::Constant)
+    }
+
+    /// Adds a run-time scalar, which engines find in `call.args[slot].alpha`.
+    #[allow(dead_code)]
+    pub(crate) fn scalar(self, slot: usize, name: impl Into<Name>) -> Self {
+        let number = TensorDesc::new(DType::F64, &[]).expect("one element is within every limit");
+        self.operand(slot, name, &number, Role::Scalar)
+    }
+
     /// Adds the main output, which blends unless it holds integers.
-    pub(crate) fn output(self, slot: usize, name: &'static str, desc: &TensorDesc) -> Self {
+    pub(crate) fn output(self, slot: usize, name: impl Into<Name>, desc: &TensorDesc) -> Self {
         let role = if desc.dtype().is_float() { Role::Output } else { Role::PlainOutput };
-        Self { main_output: slot, ..self.operand(slot, name, desc, role) }
+        self.operand(slot, name, desc, role).with_main_output(slot)
+    }
+
+    pub(crate) fn with_main_output(self, main_output: usize) -> Self {
+        Self { main_output, ..self }
     }
 
     pub(crate) fn when(self, condition: bool, add: impl FnOnce(Self) -> Self) -> Self {
@@ -94,12 +186,16 @@ impl Spec {
         for Operand { name, desc, .. } in self.present().map(|(_, operand)| operand).filter(|o| o.is_output()) {
             ensure!(!desc.may_overlap(), "the output {name} overlaps itself: it is {desc}");
         }
-        self.parameters.check_layouts(&self)?;
+        self.parameters().check_layouts(&self)?;
         Ok(self)
     }
 
     pub(crate) fn get(&self, slot: usize) -> Option<&TensorDesc> {
-        self.operands[slot].as_ref().map(|operand| &operand.desc)
+        self.at(slot).map(|operand| &operand.desc)
+    }
+
+    pub(crate) fn at(&self, slot: usize) -> Option<&Operand> {
+        self.operands.get(slot)?.as_ref()
     }
 
     /// The descriptor of an operand that this operation always has.
@@ -107,28 +203,33 @@ impl Spec {
         self.get(slot).expect("the operation was built with this operand")
     }
 
-    pub(crate) fn present(&self) -> impl Iterator<Item = (usize, &Operand)> {
+    pub(crate) fn present(&self) -> impl Iterator<Item = (usize, &Operand)> + Clone {
         self.operands.iter().enumerate().filter_map(|(slot, operand)| Some((slot, operand.as_ref()?)))
+    }
+
+    /// The slots of the operands that engines may pack.
+    pub(crate) fn constants(&self) -> impl Iterator<Item = usize> + Clone {
+        self.present().filter(|(_, operand)| operand.role == Role::Constant).map(|(slot, _)| slot)
     }
 
     /// Gives the operand in `slot` other strides.
     pub(crate) fn with_layout(mut self, slot: usize, desc: &TensorDesc) -> Result<Self> {
-        if let Some(operand) = &mut self.operands[slot] {
-            same_type(operand.name, desc, operand.desc.dtype())?;
-            same_sizes(operand.name, desc, operand.desc.sizes())?;
+        if let Some(Some(operand)) = self.operands.get_mut(slot) {
+            same_type(&operand.name, desc, operand.desc.dtype())?;
+            same_sizes(&operand.name, desc, operand.desc.sizes())?;
             operand.desc = *desc;
         }
         self.checked()
     }
 
     pub(crate) fn problem(&self) -> Problem {
-        self.parameters.problem(self)
+        self.parameters().problem(self)
     }
 }
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.name, self.parameters)?;
+        write!(f, "{} {:?}", self.name, self.settings)?;
         self.present().try_for_each(|(_, operand)| write!(f, "; {} {}", operand.name, operand.desc))
     }
 }
@@ -160,11 +261,11 @@ pub(crate) fn same_shape(name: &str, desc: &TensorDesc, like: &TensorDesc) -> Re
     same_type(name, desc, like.dtype())
 }
 
-/// Defines an operation's type and its plan's `run` and `run_with`, from each operand's type and slot.
+/// Defines an operation's type. Its `run` is an entry in `plan/typed.rs`.
 macro_rules! operation {
-    ($(#[$doc:meta])* $name:ident($($operand:ident: $type:ty = $slot:expr),+ $(,)?)) => {
+    ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Debug)]
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
         pub struct $name($crate::op::spec::Spec);
 
         impl $name {
@@ -193,31 +294,7 @@ macro_rules! operation {
                 std::fmt::Display::fmt(&self.0, f)
             }
         }
-
-        $crate::op::spec::runs!(
-            /// Runs on the device's default stream.
-            $name::run, run_with($($operand: $type = [$slot]),+)
-        );
     };
 }
 
-/// Defines a pair of run methods. An operand with two slots is both read and written.
-macro_rules! runs {
-    ($(#[$doc:meta])* $name:ident::$run:ident, $run_with:ident($($operand:ident: $type:ty = [$($slot:expr),+]),+)) => {
-        impl $crate::Plan<$name> {
-            $(#[$doc])*
-            pub fn $run(&self, $($operand: $type),+) -> $crate::Result<()> {
-                self.$run_with($crate::Launch::on(self.device().stream()), $($operand),+)
-            }
-
-            #[doc = concat!("As `", stringify!($run), "`, on a chosen stream or with the caller's workspace.")]
-            pub fn $run_with(&self, launch: $crate::Launch<'_>, $($operand: $type),+) -> $crate::Result<()> {
-                let mut operands = $crate::plan::Operands::default();
-                $($($crate::plan::Bind::bind(&$operand, $slot, &mut operands);)+)+
-                self.launch(launch, &operands)
-            }
-        }
-    };
-}
-
-pub(crate) use {operation, runs};
+pub(crate) use operation;

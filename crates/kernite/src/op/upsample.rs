@@ -6,12 +6,12 @@ use super::nest::Axes;
 use super::reduce::{self, ReduceProblem, Reduction};
 use super::spec::{Parameters, Spec, is_float, operation};
 use super::window::{image_sizes, setting, spatial_rank, three};
+use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::{TensorDesc, View, ViewMut};
 
 operation! {
     /// Repeats each pixel a whole number of times along each spatial axis.
-    Upsample(x: View<'_> = map::slot::A, y: ViewMut<'_> = map::slot::OUT)
+    Upsample
 }
 
 impl Upsample {
@@ -28,7 +28,7 @@ impl Upsample {
 
 operation! {
     /// The gradient of [`Upsample`]: the sum of each block.
-    UpsampleBackward(dy: View<'_> = reduce::slot::X, dx: ViewMut<'_> = reduce::slot::Y)
+    UpsampleBackward
 }
 
 impl UpsampleBackward {

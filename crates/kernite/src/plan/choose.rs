@@ -121,16 +121,28 @@ impl Device {
     ///
     /// An operation with an empty operand needs no engine, and has none.
     pub fn candidates(&self, operation: &impl Operation, options: &PlanOptions) -> Vec<Candidate> {
-        let spec = operation.spec();
-        let offers = if spec.has_empty_operand() { Vec::new() } else { ranked(self, spec, options, true) };
-        let summary = |proposal: Proposal| {
-            let estimate = Duration::try_from_secs_f64(options.seconds(&proposal)).unwrap_or(Duration::MAX);
-            (estimate, proposal.reported_workspace())
-        };
-        let candidate =
-            |Offer { engine, algorithm, outcome }| Candidate { engine, algorithm, outcome: outcome.map(summary) };
-        offers.into_iter().map(candidate).collect()
+        candidates(self, operation.spec(), options)
     }
+}
+
+fn candidates(device: &Device, spec: &Spec, options: &PlanOptions) -> Vec<Candidate> {
+    let offers = if spec.has_empty_operand() { Vec::new() } else { ranked(device, spec, options, true) };
+    let summary = |proposal: Proposal| {
+        let estimate = Duration::try_from_secs_f64(options.seconds(&proposal)).unwrap_or(Duration::MAX);
+        (estimate, proposal.reported_workspace())
+    };
+    let candidate =
+        |Offer { engine, algorithm, outcome }| Candidate { engine, algorithm, outcome: outcome.map(summary) };
+    offers.into_iter().map(candidate).collect()
+}
+
+/// A line for each engine, with its estimate or its reason for declining.
+pub(super) fn account(device: &Device, spec: &Spec) -> String {
+    let line = |Candidate { engine, outcome, .. }| match outcome {
+        Ok((estimate, _)) => format!("\n    {engine} is estimated at {estimate:.1?}"),
+        Err(reason) => format!("\n    {engine} declines: {reason}"),
+    };
+    candidates(device, spec, &PlanOptions::new()).into_iter().map(line).collect()
 }
 
 fn ranked(device: &Device, spec: &Spec, options: &PlanOptions, aligned: bool) -> Vec<Offer> {

@@ -3,20 +3,26 @@
 #![allow(unsafe_code)]
 
 mod algorithm;
+mod cache;
 mod choose;
+mod erased;
 mod operands;
 mod tune;
+mod typed;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
 pub use algorithm::Algorithm;
+pub use cache::PlanCache;
 pub use choose::{Candidate, PlanOptions};
+pub use erased::AnyPlan;
 pub(crate) use operands::{Bind, Operands};
 
 use crate::backend::{Address, Call, Conditions, Kernel, OPERAND_ALIGNMENT, Proposal, SCRATCH_ALIGNMENT};
 use crate::error::{Result, ensure};
+use crate::log::{self, log};
 use crate::memory::{Allocation, Owner};
 use crate::op::spec::Spec;
 use crate::op::{Operation, map};
@@ -36,6 +42,8 @@ struct Core {
     spec: Spec,
     options: PlanOptions,
     work: Work,
+    /// For the log.
+    offers: OnceLock<String>,
 }
 
 enum Work {
@@ -74,7 +82,7 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// A filter together with the form of it that one plan's engine computes with.
+/// A filter, or other constant weights, together with the form of it that one plan's engine computes with.
 #[derive(Debug)]
 pub struct PackedFilter {
     filter: Tensor,
@@ -84,6 +92,8 @@ pub struct PackedFilter {
 pub(crate) struct Packing {
     kernel: Arc<dyn Kernel>,
     allocation: Arc<Allocation>,
+    /// The operand that the tensor was packed as.
+    slot: usize,
 }
 
 impl PackedFilter {
@@ -112,7 +122,8 @@ impl Device {
         } else {
             Work::engine(tune::choose(self, spec, options)?)
         };
-        let core = Core { device: self.clone(), spec: spec.clone(), options: options.clone(), work };
+        let core =
+            Core { device: self.clone(), spec: spec.clone(), options: options.clone(), work, offers: OnceLock::new() };
         Ok(Plan { core: Arc::new(core), operation: PhantomData })
     }
 }
@@ -132,8 +143,8 @@ impl Spec {
 fn constants(device: &Device, spec: &Spec) -> Result<Work> {
     let outputs = spec.present().filter(|(_, operand)| operand.is_output() && !operand.desc.is_empty());
     let fills = outputs.filter_map(|(slot, operand)| {
-        let fill = map::MapFn::Fill(spec.parameters.value_of_nothing(slot)?);
-        let fill = Spec::new("fill", fill).output(map::slot::OUT, operand.name, &operand.desc);
+        let fill = map::MapFn::Fill(spec.parameters().value_of_nothing(slot)?);
+        let fill = Spec::new("fill", fill).output(map::slot::OUT, operand.name.clone(), &operand.desc);
         Some(choose::cheapest(device, &fill, &PlanOptions::new(), false).map(|choice| (slot, choice.proposal.kernel)))
     });
     fills.collect::<Result<_>>().map(Work::Constants)
@@ -147,7 +158,7 @@ impl<O> Plan<O> {
 
     /// The name of its engine. Names differ between devices and releases.
     pub fn engine(&self) -> &str {
-        self.core.choice().map_or("empty", |choice| &choice.engine)
+        self.core.engine()
     }
 
     /// The family of its engine, if it is a convolution with work to do.
@@ -157,7 +168,7 @@ impl<O> Plan<O> {
 
     /// The bytes of workspace that a run needs, with room to align them.
     pub fn workspace_size(&self) -> usize {
-        self.core.choice().map_or(0, |choice| choice.proposal.reported_workspace())
+        self.core.workspace_size()
     }
 
     /// Times a run on operands of its own, which it allocates. The result is the fastest of several.
@@ -174,10 +185,6 @@ impl<O> Plan<O> {
     pub(crate) fn launch(&self, launch: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
         self.core.launch(launch, operands)
     }
-
-    pub(crate) fn pack_slot(&self, slot: usize, filter: Tensor) -> Result<PackedFilter> {
-        self.core.pack(slot, filter)
-    }
 }
 
 impl Core {
@@ -188,12 +195,29 @@ impl Core {
         }
     }
 
+    fn engine(&self) -> &str {
+        self.choice().map_or("empty", |choice| &choice.engine)
+    }
+
+    fn workspace_size(&self) -> usize {
+        self.choice().map_or(0, |choice| choice.proposal.reported_workspace())
+    }
+
+    /// Logs the problem, the engine that is about to run it, and what became of the other engines.
+    fn announce(&self, engine: &str) {
+        if log::is_enabled() {
+            let offers = self.offers.get_or_init(|| choose::account(&self.device, &self.spec));
+            log(format_args!("{} -> {engine} on {}{offers}", self.spec, self.device.name()));
+        }
+    }
+
     fn launch(&self, Launch { stream, workspace }: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
         ensure!(stream.belongs_to(&self.device), "the plan is for {}, but the stream is not", self.device.name());
-        let mut call = operands.checked(&self.spec, &self.device)?;
+        let mut call = operands.checked(self.spec.present().map(|(slot, _)| slot), &self.device)?;
         let (aligned, unaligned) = match &self.work {
             Work::Engine { aligned, unaligned } => (aligned, unaligned),
             Work::Constants(fills) => {
+                self.announce(self.engine());
                 return fills.iter().try_for_each(|(slot, kernel)| fill(stream, operands, &call, *slot, kernel));
             }
         };
@@ -208,6 +232,7 @@ impl Core {
                 .as_ref()
                 .map_err(Clone::clone)?
         };
+        self.announce(&choice.engine);
         let Proposal { kernel, packed, .. } = &choice.proposal;
         kernel.prepare()?;
 
@@ -237,21 +262,27 @@ impl Core {
         Ok(())
     }
 
-    fn pack(&self, slot: usize, filter: Tensor) -> Result<PackedFilter> {
-        let mut call = Call::default();
-        call.args[slot] = operands::checked_input(filter.view(), &self.spec, slot, &self.device)?;
-        let Some(Proposal { kernel, packed: packed @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) else {
-            return Ok(PackedFilter { filter, packing: None });
-        };
-        kernel.prepare()?;
-        let allocation = Allocation::zeroed(self.device.backend(), *packed)?;
-        call.packed = allocation.address;
-        let (stream, step) = (self.device.stream(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Pack });
-        let owners = [filter.view().region.owner, Owner::Tensor(&self.device, &allocation)];
-        // SAFETY: the filter matches the problem, and the allocation has the size that the engine asked for.
-        unsafe { stream.submit(0, owners.into_iter(), step)? };
-        stream.synchronize()?;
-        Ok(PackedFilter { filter, packing: Some(Packing { kernel: kernel.clone(), allocation }) })
+    /// Packs the constant operands, which are `tensors` in the order of `slots`.
+    fn pack(&self, slots: impl Iterator<Item = usize> + Clone, tensors: Vec<Tensor>) -> Result<Vec<PackedFilter>> {
+        let (views, mut operands) = (Vec::from_iter(tensors.iter().map(Tensor::view)), Operands::of(&self.spec));
+        operands.spread("constants", &views, slots.clone())?;
+        let mut call = operands.checked(self.spec.constants(), &self.device)?;
+        let mut packed = None;
+        if let Some(Proposal { kernel, packed: bytes @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) {
+            kernel.prepare()?;
+            let allocation = Allocation::zeroed(self.device.backend(), *bytes)?;
+            call.packed = allocation.address;
+            let (stream, step) =
+                (self.device.stream(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Pack });
+            let owners = operands.owners().chain([Owner::Tensor(&self.device, &allocation)]);
+            // SAFETY: the constants match the problem, and the allocation has the size that the engine asked for.
+            unsafe { stream.submit(0, owners, step)? };
+            stream.synchronize()?;
+            packed = Some((kernel.clone(), allocation));
+        }
+        let packing = |slot| packed.clone().map(|(kernel, allocation)| Packing { kernel, allocation, slot });
+        let each = tensors.into_iter().zip(slots);
+        Ok(each.map(|(filter, slot)| PackedFilter { filter, packing: packing(slot) }).collect())
     }
 }
 
@@ -289,7 +320,13 @@ impl<O> Clone for Plan<O> {
 
 impl<O> fmt::Debug for Plan<O> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Plan({} by {} on {})", self.core.spec.name, self.engine(), self.device().name())
+        self.core.fmt(f)
+    }
+}
+
+impl fmt::Debug for Core {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Plan({} by {} on {})", self.spec.name, self.engine(), self.device.name())
     }
 }
 

@@ -1,114 +1,179 @@
 //! The views of one run, sorted into slots and checked against the operation.
 
 use super::Packing;
-use crate::backend::{Arg, Call, MAX_SLOTS};
+use crate::backend::{Arg, Call};
 use crate::error::{Result, ensure, error};
 use crate::memory::{Owner, Region};
 use crate::op::spec::{Operand, Role, Spec};
+use crate::slots::Slots;
 use crate::{Device, DeviceKind, View, ViewMut};
 
-#[derive(Default)]
-pub(crate) struct Operands<'a>([Option<Given<'a>>; MAX_SLOTS]);
+pub(crate) struct Operands<'a> {
+    spec: &'a Spec,
+    given: Slots<Option<Given<'a>>>,
+}
 
 #[derive(Clone, Copy)]
 enum Given<'a> {
     Input(&'a View<'a>),
     Output(&'a ViewMut<'a>),
+    Scalar(f64),
 }
 
-/// An argument of `run` that fills the slot, or the pair of slots, `S`.
-pub(crate) trait Bind<S> {
-    fn bind<'a>(&'a self, slot: S, operands: &mut Operands<'a>);
+/// An argument of `run`.
+///
+/// A view or a number fills each of `slots`, so an output with two is read too. A pair fills one each. A slice fills
+/// all the operation's inputs, outputs or scalars from `slots[0]` on.
+pub(crate) trait Bind {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()>;
 }
 
-impl Bind<usize> for View<'_> {
-    fn bind<'a>(&'a self, slot: usize, operands: &mut Operands<'a>) {
-        operands.0[slot] = Some(Given::Input(self));
+impl Bind for View<'_> {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.fill(slots, Given::Input(self))
     }
 }
 
-impl Bind<usize> for ViewMut<'_> {
-    fn bind<'a>(&'a self, slot: usize, operands: &mut Operands<'a>) {
-        operands.0[slot] = Some(Given::Output(self));
+impl Bind for ViewMut<'_> {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.fill(slots, Given::Output(self))
     }
 }
 
-impl<S, T: Bind<S>> Bind<S> for Option<T> {
-    fn bind<'a>(&'a self, slot: S, operands: &mut Operands<'a>) {
-        if let Some(view) = self {
-            view.bind(slot, operands);
-        }
+impl Bind for f64 {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.fill(slots, Given::Scalar(*self))
     }
 }
 
-impl<T: Bind<usize>> Bind<(usize, usize)> for (T, T) {
-    fn bind<'a>(&'a self, (first, second): (usize, usize), operands: &mut Operands<'a>) {
-        self.0.bind(first, operands);
-        self.1.bind(second, operands);
+impl<T: Bind> Bind for Option<T> {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        self.as_ref().map_or(Ok(()), |view| view.bind(slots, operands))
+    }
+}
+
+impl<T: Bind> Bind for (T, T) {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        self.0.bind(&slots[..1], operands)?;
+        self.1.bind(&slots[1..], operands)
+    }
+}
+
+impl Bind for [View<'_>] {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.spread("inputs", self, operands.starting_at(slots[0], Operand::is_input))
+    }
+}
+
+impl Bind for [ViewMut<'_>] {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.spread("outputs", self, operands.starting_at(slots[0], Operand::is_output))
+    }
+}
+
+impl Bind for [f64] {
+    fn bind<'a>(&'a self, slots: &[usize], operands: &mut Operands<'a>) -> Result<()> {
+        operands.spread("scalars", self, operands.starting_at(slots[0], Operand::is_scalar))
     }
 }
 
 impl<'a> Operands<'a> {
-    pub fn checked(&self, spec: &Spec, device: &Device) -> Result<Call> {
+    pub fn of(spec: &'a Spec) -> Self {
+        Self { spec, given: Slots::default() }
+    }
+
+    /// Puts each of `items` in the matching one of `slots`.
+    pub fn spread(
+        &mut self,
+        kind: &str,
+        items: &'a [impl Bind],
+        slots: impl Iterator<Item = usize> + Clone,
+    ) -> Result<()> {
+        let (given, taken) = (items.len(), slots.clone().count());
+        ensure!(given == taken, "{} is given {given} {kind}, but takes {taken}", self.spec.name);
+        items.iter().zip(slots).try_for_each(|(item, slot)| item.bind(&[slot], self))
+    }
+
+    fn starting_at(
+        &self,
+        first: usize,
+        is_kind: fn(&Operand) -> bool,
+    ) -> impl Iterator<Item = usize> + Clone + use<'a> {
+        self.spec.present().filter(move |&(slot, operand)| slot >= first && is_kind(operand)).map(|(slot, _)| slot)
+    }
+
+    fn fill(&mut self, slots: &[usize], given: Given<'a>) -> Result<()> {
+        for &slot in slots {
+            let what = || given.region().map_or("a scalar".into(), |region| region.desc.to_string());
+            ensure!(self.spec.at(slot).is_some(), "an optional operand, {}, is given, but the plan has none", what());
+            self.given[slot] = Some(given);
+        }
+        Ok(())
+    }
+
+    /// The call with the operands in `slots`, each of which must be given and must suit the operation.
+    pub fn checked(&self, slots: impl Iterator<Item = usize>, device: &Device) -> Result<Call> {
         let mut call = Call::default();
-        for (slot, given) in self.0.iter().enumerate() {
-            match (given, &spec.operands[slot]) {
-                (Some(given), Some(operand)) => call.args[slot] = given.checked(operand, device)?,
-                (None, Some(Operand { name, .. })) => ensure!(false, "{name} is missing, but the plan takes it"),
-                (Some(given), None) => {
-                    ensure!(false, "an optional operand, {}, is given, but the plan has none", given.region().desc)
-                }
-                (None, None) => {}
+        for (slot, operand) in slots.filter_map(|slot| Some((slot, self.spec.at(slot)?))) {
+            match self.given[slot] {
+                Some(given) => call.args[slot] = given.checked(operand, device)?,
+                None => ensure!(false, "{} is missing, but the plan takes it", operand.name),
             }
         }
         Ok(call)
     }
 
-    pub fn owners(&self) -> impl Iterator<Item = Owner<'a>> {
-        self.0.into_iter().flatten().map(|given| given.region().owner)
+    pub fn owners(&self) -> impl Iterator<Item = Owner<'a>> + Clone {
+        self.given.iter().flatten().filter_map(|given| Some(given.region()?.owner))
     }
 
+    /// The packed form of the constants, if they were all packed together, each for the slot that it is in.
     pub fn packing(&self) -> Option<&'a Packing> {
-        match self.0[crate::op::conv::slot::W]? {
-            Given::Input(view) => view.packing,
-            Given::Output(_) => None,
-        }
+        let mut each = self.spec.constants().map(|slot| match self.given[slot]? {
+            Given::Input(view) => view.packing.filter(|packing| packing.slot == slot),
+            Given::Output(_) | Given::Scalar(_) => None,
+        });
+        let first = each.next()??;
+        each.all(|other| other.is_some_and(|other| other.allocation.address == first.allocation.address))
+            .then_some(first)
     }
 }
 
 impl<'a> Given<'a> {
-    fn region(self) -> &'a Region<'a> {
+    fn region(self) -> Option<&'a Region<'a>> {
         match self {
-            Self::Input(view) => &view.region,
-            Self::Output(view) => &view.region,
+            Self::Input(view) => Some(&view.region),
+            Self::Output(view) => Some(&view.region),
+            Self::Scalar(_) => None,
         }
     }
 
     fn checked(self, operand: &Operand, device: &Device) -> Result<Arg> {
-        let (Operand { name, desc, role }, region) = (operand, self.region());
+        let Operand { name, desc, role } = operand;
+        let (region, alpha, beta) = match self {
+            Self::Scalar(alpha) if operand.is_scalar() => return Ok(Arg { alpha, ..Arg::default() }),
+            Self::Input(view) if operand.is_input() => (&view.region, view.scale, 0.0),
+            Self::Output(view) if operand.is_output() => (&view.region, view.alpha, view.beta),
+            // The input side of a run in place.
+            Self::Output(view) if operand.is_input() => (&view.region, 1.0, 0.0),
+            _ => return Err(error!(InvalidArgument, "{name} is given as the wrong kind of operand")),
+        };
         ensure!(
             region.desc == *desc || region.desc.matches(desc),
             "{name} is {}, but the plan is for {desc}",
             region.desc
         );
         check_device(name, region, device)?;
-        let (alpha, beta) = match self {
-            Self::Input(view) => (view.scale, 0.0),
-            Self::Output(view) if operand.is_output() => (view.alpha, view.beta),
-            // The input side of a run in place.
-            Self::Output(_) => (1.0, 0.0),
-        };
         let is_plain = (alpha, beta) == (1.0, 0.0);
-        ensure!(is_plain || *role != Role::Input, "{name} is scaled by {alpha}, but this operation cannot scale it");
-        ensure!(is_plain || *role != Role::PlainOutput, "{name} has a blend, but this operation cannot blend it");
+        match role {
+            Role::Input | Role::Constant => {
+                ensure!(is_plain, "{name} is scaled by {alpha}, but this operation cannot scale it")
+            }
+            Role::PlainOutput => ensure!(is_plain, "{name} has a blend, but this operation cannot blend it"),
+            Role::ScalableInput | Role::Output | Role::Scalar => {}
+        }
         Ok(Arg { address: region.address, alpha, beta })
     }
-}
-
-pub(super) fn checked_input(view: View<'_>, spec: &Spec, slot: usize, device: &Device) -> Result<Arg> {
-    let operand =
-        spec.operands[slot].as_ref().ok_or_else(|| error!(InvalidArgument, "the plan has no such operand"))?;
-    Given::Input(&view).checked(operand, device)
 }
 
 pub(super) fn check_device(name: &str, region: &Region<'_>, device: &Device) -> Result<()> {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Choice, PlanOptions, choose};
 use crate::backend::{Arg, Call, Proposal};
 use crate::cache::Cache;
+use crate::log::log;
 use crate::memory::{Allocation, Owner};
 use crate::op::spec::Spec;
 use crate::stream::{Phases, Step};
@@ -62,7 +63,10 @@ pub(super) fn choose(device: &Device, spec: &Spec, options: &PlanOptions) -> Res
     let mut best = (Duration::MAX, 0);
     for (index, choice) in choices.iter().enumerate().filter(|(_, c)| options.seconds(&c.proposal) <= cutoff) {
         match bench.time(&choice.proposal, options) {
-            Ok(time) => best = best.min((time, index)),
+            Ok(time) => {
+                log(format_args!("{spec}: {} takes {time:.1?}", choice.engine));
+                best = best.min((time, index));
+            }
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
             Err(error) => return Err(error),
         }
@@ -104,7 +108,7 @@ impl<'a> Bench<'a> {
         let packed = Allocation::zeroed(self.device.backend(), proposal.packed)?;
         let issue = |phases| {
             let owners = self.operands.iter().chain([&packed]).map(|memory| Owner::Tensor(self.device, memory));
-            let call = |workspace| Call { packed: packed.address, workspace, ..self.call };
+            let call = |workspace| Call { packed: packed.address, workspace, ..self.call.clone() };
             let step = |workspace| Step { kernel: proposal.kernel.clone(), call: call(workspace), phases };
             // SAFETY: the operands were allocated for this problem, and the rest as the proposal asks.
             unsafe { self.stream.submit(proposal.workspace, owners, step) }

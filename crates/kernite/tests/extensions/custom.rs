@@ -1,5 +1,5 @@
 use kernite::custom::{Custom, Kernel};
-use kernite::{DType, Device, DeviceKind, ErrorKind, Result, Tensor, TensorDesc};
+use kernite::{AnyPlan, DType, Device, DeviceKind, ErrorKind, Result, Tensor, TensorDesc};
 use testkit::{Random, devices};
 
 use crate::assert_refused;
@@ -65,6 +65,40 @@ fn every_kind_of_argument_arrives_and_a_run_can_be_recorded() -> Result<()> {
 }
 
 #[test]
+fn a_kernel_takes_any_number_of_tensors() -> Result<()> {
+    let names = Vec::from_iter((0..40).map(|index| &*format!("x{index}").leak()));
+    let terms = names.iter().map(|name| format!("{name}[THREAD_ID]")).collect::<Vec<_>>().join(" + ");
+    let kernel = Kernel::new("sum", format!("KERNEL {{ total[THREAD_ID] = {terms}; }}")).grid(1, 2);
+    let kernel = names.iter().fold(kernel, |kernel, name| kernel.input(name, &pair())).output("total", &pair());
+    // SAFETY: each of the two threads touches its own element of each pair.
+    let sum = unsafe {
+        kernel.build(move |host| {
+            let total = host.output::<f64>("total")?;
+            total.fill(0.0);
+            for name in &names {
+                total.iter_mut().zip(host.input::<f64>(name)?).for_each(|(total, term)| *total += term);
+            }
+            Ok(())
+        })?
+    };
+    for device in devices() {
+        let terms = (0..40).map(|index| Tensor::from_slice(device, &pair(), &[1.0, f64::from(index)]));
+        let (terms, mut total) = (terms.collect::<Result<Vec<_>>>()?, Tensor::zeros(device, &pair())?);
+        let (plan, views) = (AnyPlan::from(device.plan(&sum)?), Vec::from_iter(terms.iter().map(Tensor::view)));
+        device.stream().record(|| plan.run(&views, &mut [total.view_mut()], &[]))?.replay()?;
+        assert_eq!(total.to_vec::<f64>()?, [40.0, 780.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn kernels_that_differ_only_in_their_bodies_are_not_equal() -> Result<()> {
+    let (one, other) = (build(accumulate(ACCUMULATE))?, build(accumulate(ACCUMULATE))?);
+    assert!(one == one.clone() && one != other);
+    Ok(())
+}
+
+#[test]
 fn a_source_that_does_not_compile_gives_the_compilers_message() -> Result<()> {
     for device in devices().iter().filter(|device| device.kind() != DeviceKind::Cpu) {
         let plan = device.plan(&build(accumulate("KERNEL {\n\n  total[0] = misspelt;\n}"))?)?;
@@ -89,7 +123,7 @@ fn what_can_be_checked_is() -> Result<()> {
 
     let (plan, mut total) = (cpu.plan(&build(kernel)?)?, Tensor::zeros(&cpu, &pair())?);
     let narrow = Tensor::zeros(&cpu, &pair().with_dtype(DType::F32))?;
-    assert_refused(plan.run(&[], &mut [total.view_mut()]), "is given (0, 1)");
+    assert_refused(plan.run(&[], &mut [total.view_mut()]), "is given 0 inputs, but takes 1");
     assert_refused(plan.run(&[narrow.view()], &mut [total.view_mut()]), "step is f32[2]");
     let mistyped = build(Kernel::new("mistyped", "KERNEL {}").output("total", narrow.desc()))?;
     assert_refused(cpu.plan(&mistyped)?.measure(), "takes it as f64");

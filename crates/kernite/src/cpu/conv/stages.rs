@@ -85,21 +85,22 @@ impl Kernel for Stages {
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         for (stage, offset) in &self.stages {
             // SAFETY: the caller's promise.
-            unsafe { stage.pack(&Call { packed: call.packed.plus(*offset), ..*call }) };
+            unsafe { stage.pack(&Call { packed: call.packed.plus(*offset), ..call.clone() }) };
         }
         Ok(())
     }
 
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
-        let mut call = *call;
+        let (packed, mut call) = (call.packed, call.clone());
         if let Some(clear) = &self.clear {
             // SAFETY: the caller's promise.
             unsafe { clear.run(&call) };
             call.args[slot::X].beta = f64::from(call.args[slot::X].beta != 0.0);
         }
         for (stage, offset) in &self.stages {
+            call.packed = packed.plus(*offset);
             // SAFETY: the caller's promise.
-            unsafe { stage.run(&Call { packed: call.packed.plus(*offset), ..call }) };
+            unsafe { stage.run(&call) };
         }
         Ok(())
     }

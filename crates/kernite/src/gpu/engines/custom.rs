@@ -1,9 +1,9 @@
 //! A user's kernel, as one launch.
 
 use super::Bid;
-use crate::custom::{Kernel, Value};
 use crate::gpu::launch::Launch;
 use crate::gpu::recipe::Recipe;
+use crate::op::custom::{Kernel, Value};
 
 pub(super) fn bids(kernel: &Kernel) -> Vec<Bid> {
     vec![Bid::new("custom", Ok(Recipe::single(launch(kernel), 0.0)))]
@@ -21,7 +21,7 @@ pub(crate) fn check_cuda(kernel: &Kernel) -> crate::Result<String> {
 fn launch(kernel: &Kernel) -> Launch {
     let mut launch = Launch::new(kernel.name, kernel.source.clone(), kernel.real()).grid(kernel.blocks, kernel.threads);
     for (slot, operand) in kernel.operands.iter().enumerate() {
-        let add = if operand.is_output() { Launch::output } else { Launch::input };
+        let add = if operand.is_output { Launch::output } else { Launch::input };
         launch = add(launch, operand.name, operand.desc.dtype(), slot);
     }
     for &(name, ref value) in &kernel.values {

@@ -1,7 +1,9 @@
 //! What holds whichever engine runs: descriptors, views, streams, plans and errors.
 
 mod allocation;
+mod cache;
 mod descriptors;
+mod erased;
 mod faults;
 mod fuzz;
 mod plans;
