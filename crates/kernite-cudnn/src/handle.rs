@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernite::op::Operation;
-use kernite::{Device, DeviceKind, ErrorKind, Plan, PlanCache, Stream, log};
+use kernite::{Device, DeviceKind, Plan, PlanCache, Stream, log};
 
 use crate::ffi::{In, Out, Owned, store, variant};
 use crate::operands::{Lane, Operands};
@@ -105,9 +105,8 @@ fn open_device(name: &str) -> kernite::Result<Device> {
     match name.split_at(name.find('@').unwrap_or(name.len())) {
         ("" | "auto", "") => Device::open("cuda:current").or_else(|error| {
             log(format_args!("CUDA is not available: {error}"));
-            // With a card that is there but fails, or only lacks its compiler, device pointers must not go to the CPU.
-            let has_no_card = error.kind() == ErrorKind::DeviceUnavailable && !error.to_string().contains("NVRTC");
-            if has_no_card { Device::open("cpu") } else { Err(error) }
+            // With a card that is there but fails, the caller's pointers may be the card's, and must not go to the CPU.
+            if Device::count(DeviceKind::Cuda)? == 0 { Device::open("cpu") } else { Err(error) }
         }),
         ("cuda", cap) => Device::open(&format!("cuda:current{cap}")),
         _ => Device::open(&name),

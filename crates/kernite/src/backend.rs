@@ -124,8 +124,6 @@ pub(crate) struct DeviceInfo {
     pub model: String,
     pub memory: Option<usize>,
     pub capabilities: Vec<String>,
-    /// Whether it is worth preferring to the host's own kernels.
-    pub is_gpu: bool,
 }
 
 /// A sequence of launches that the driver replays by itself.
@@ -139,14 +137,34 @@ pub(crate) trait Graph: Send + Sync {
 pub(crate) trait Driver: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
+    /// Whether the device was reset, which ends all that was made on it.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// At least one byte, zeroed and aligned to [`SCRATCH_ALIGNMENT`].
     fn allocate(&self, bytes: usize) -> Result<Address>;
+
+    /// As `allocate`, but the contents may be stale, and work that is already on `queue` may still be using the
+    /// block. Memory that the host reads directly is never uninitialised.
+    fn allocate_on(&self, _queue: Queue, bytes: usize) -> Result<Address> {
+        self.allocate(bytes)
+    }
 
     /// Frees once the work already queued is done.
     ///
     /// # Safety
-    /// `allocate(bytes)` returned `address`, and nothing new will use it.
+    /// `address` was allocated with `bytes`, and nothing new will use it.
     unsafe fn free(&self, address: Address, bytes: usize);
+
+    /// As `free`, but the driver may keep the block for reuse rather than wait.
+    ///
+    /// # Safety
+    /// As for `free`, and only queues from `create_queue` have used the block.
+    unsafe fn recycle(&self, address: Address, bytes: usize) {
+        // SAFETY: this function's contract includes that of `free`.
+        unsafe { self.free(address, bytes) }
+    }
 
     fn create_queue(&self) -> Result<Queue>;
 
@@ -177,6 +195,16 @@ pub(crate) trait Driver: Send + Sync {
 /// A driver and its engines.
 pub(crate) trait Backend: Send + Sync {
     fn driver(&self) -> &dyn Driver;
+
+    /// The most threads in a block of a custom kernel.
+    fn max_block_threads(&self) -> usize {
+        1024
+    }
+
+    /// The bytes of one allocation, where that is less than the device's memory.
+    fn largest_allocation(&self) -> Option<usize> {
+        None
+    }
 
     /// Every engine's answer. Compiles and allocates nothing. No operand of `problem` is empty.
     fn offers(&self, problem: &Problem, conditions: Conditions) -> Vec<Offer>;

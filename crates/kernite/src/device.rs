@@ -34,14 +34,15 @@ static OPEN: Mutex<Vec<(String, Device)>> = Mutex::new(Vec::new());
 impl Device {
     /// Opens `"cpu"`, `"cuda:N"`, `"opencl:N"` or `"auto"`. The number may be left out, and is then 0.
     ///
-    /// `auto` takes CUDA, else an OpenCL GPU, else the CPU. `cuda:current` is the card of the calling thread's context.
+    /// `auto` takes CUDA, else an OpenCL GPU that is faster than the CPU, else the CPU. `cuda:current` is the card of
+    /// the calling thread's context. After `cudaDeviceReset` a card opens as a new device, and the old one only fails.
     ///
     /// A suffix caps the instructions that kernels use, which is how the slower paths are tested: `@avx2` or
     /// `@portable` for the CPU, `@sm80` or `@portable` for CUDA. `KERNITE_CAP` sets one for names that have none.
     pub fn open(name: &str) -> Result<Self> {
         let lowercase = name.trim().to_ascii_lowercase();
         if lowercase == "auto" {
-            let opencl_gpu = || Self::of_kind("opencl").into_iter().flatten().find(|device| device.info().is_gpu);
+            let opencl_gpu = || Self::open(&format!("opencl:{}", gpu::fastest_opencl_gpu(cpu::thread_count())?)).ok();
             return Self::open("cuda").ok().or_else(opencl_gpu).map_or_else(|| Self::open("cpu"), Ok);
         }
         let unknown = || error!(InvalidArgument, "unknown device {name:?}; expected auto, cpu, cuda[:N] or opencl[:N]");
@@ -65,6 +66,7 @@ impl Device {
 
         let key = format!("{kind}:{index}@{cap:?}");
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|(known, device)| *known != key || !device.backend().driver().is_lost());
         if let Some((_, device)) = open.iter().find(|(known, _)| *known == key) {
             return Ok(device.clone());
         }
@@ -78,14 +80,24 @@ impl Device {
         Ok(device)
     }
 
-    /// Every device of every back end. A back end with none gives one error, which says why and what to do.
+    /// Opens every device of every back end. A back end with none gives one error, which says why and what to do.
     pub fn list() -> Vec<Result<Self>> {
-        ["cpu", "cuda", "opencl"].into_iter().flat_map(Self::of_kind).collect()
+        let of_kind = |(kind, name)| {
+            (0..Self::count(kind).unwrap_or(0).max(1)).map(move |index| Self::open(&format!("{name}:{index}")))
+        };
+        let kinds = [(DeviceKind::Cpu, "cpu"), (DeviceKind::Cuda, "cuda"), (DeviceKind::OpenCl, "opencl")];
+        kinds.into_iter().flat_map(of_kind).collect()
     }
 
-    fn of_kind(kind: &str) -> Vec<Result<Self>> {
-        let open = |index| Self::open(&format!("{kind}:{index}"));
-        std::iter::once(open(0)).chain((1..).map(open).take_while(Result::is_ok)).collect()
+    /// The number of devices of one back end, none of which is opened.
+    ///
+    /// It is 0 without a driver. A driver that is there but cannot be used, such as one that is too old, is an error.
+    pub fn count(kind: DeviceKind) -> Result<usize> {
+        match kind {
+            DeviceKind::Cpu => Ok(1),
+            DeviceKind::Cuda => gpu::count_cuda(),
+            DeviceKind::OpenCl => Ok(gpu::count_opencl()),
+        }
     }
 
     /// The back end.
@@ -106,6 +118,16 @@ impl Device {
     /// Its memory in bytes, where that is known. The CPU's is what this process may use, within any limit set on it.
     pub fn memory(&self) -> Option<usize> {
         self.info().memory
+    }
+
+    /// The most bytes in one tensor. An OpenCL driver may allow as little as a quarter of [`memory`](Self::memory).
+    pub fn largest_allocation(&self) -> Option<usize> {
+        self.0.backend.largest_allocation().or(self.memory())
+    }
+
+    /// The most threads that a block of a [custom kernel](crate::custom) may have.
+    pub fn max_block_threads(&self) -> usize {
+        self.0.backend.max_block_threads()
     }
 
     /// What kernels can use on it, in words for people.

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::backend::{Address, Backend};
 use crate::error::{Result, ensure, error};
@@ -13,19 +14,71 @@ pub(crate) struct Allocation {
     backend: Arc<dyn Backend>,
     pub address: Address,
     pub bytes: usize,
+    /// The stream in whose order it was allocated, where an earlier owner's work may still be queued.
+    home: Option<Stream>,
+    has_left_home: AtomicBool,
+    is_recycled: AtomicBool,
 }
 
 impl Allocation {
     pub fn zeroed(backend: &Arc<dyn Backend>, bytes: usize) -> Result<Arc<Self>> {
-        let address = backend.driver().allocate(bytes.max(1))?;
-        Ok(Arc::new(Self { backend: backend.clone(), address, bytes }))
+        Ok(Self::own(backend, backend.driver().allocate(bytes.max(1))?, bytes, None))
+    }
+
+    /// Memory with any contents, which only `stream` will use.
+    pub fn scratch(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        Self::in_order(stream, bytes, None)
+    }
+
+    /// Memory with any contents, which `stream` can use without a wait.
+    pub fn unfilled(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        let may_be_in_use = stream.backend().driver().info().kind == DeviceKind::Cuda && !stream.is_foreign();
+        Self::in_order(stream, bytes, may_be_in_use.then(|| stream.clone()))
+    }
+
+    fn in_order(stream: &Stream, bytes: usize, home: Option<Stream>) -> Result<Arc<Self>> {
+        let address = stream.backend().driver().allocate_on(stream.queue(), bytes.max(1))?;
+        let allocation = Self::own(stream.backend(), address, bytes, home);
+        allocation.lend_to(stream).map(|()| allocation)
+    }
+
+    fn own(backend: &Arc<dyn Backend>, address: Address, bytes: usize, home: Option<Stream>) -> Arc<Self> {
+        let (has_left_home, is_recycled) = (false.into(), true.into());
+        Arc::new(Self { backend: backend.clone(), address, bytes, home, has_left_home, is_recycled })
+    }
+
+    /// Has the drop wait for the device and give the memory back to the driver.
+    pub fn never_recycle(&self) {
+        self.is_recycled.store(false, Ordering::Relaxed);
+    }
+
+    /// Must precede each use on `stream`.
+    pub fn lend_to(&self, stream: &Stream) -> Result<()> {
+        // Its owner may destroy or capture a foreign stream at any time, so nothing can be ordered after it on drop.
+        if stream.is_foreign() {
+            self.never_recycle();
+        }
+        let elsewhere = |home: &&Stream| home.queue() != stream.queue() && !self.has_left_home.load(Ordering::Acquire);
+        if let Some(home) = self.home.as_ref().filter(elsewhere) {
+            self.backend.driver().synchronize(home.queue())?;
+            self.has_left_home.store(true, Ordering::Release);
+        }
+        Ok(())
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: the address came from `allocate`, and views and recordings keep `self` alive while they use it.
-        unsafe { self.backend.driver().free(self.address, self.bytes.max(1)) }
+        let (driver, bytes) = (self.backend.driver(), self.bytes.max(1));
+        // SAFETY: the driver allocated these bytes, and views and recordings keep `self` alive while they use it.
+        // `lend_to` has seen every foreign stream that did.
+        unsafe {
+            if *self.is_recycled.get_mut() {
+                driver.recycle(self.address, bytes)
+            } else {
+                driver.free(self.address, bytes)
+            }
+        }
     }
 }
 
@@ -37,6 +90,16 @@ pub(crate) enum Owner<'a> {
     Foreign(&'a Device),
     /// A caller's slice.
     Host,
+}
+
+impl Owner<'_> {
+    /// Must precede each use of the memory on `stream`.
+    pub fn lend_to(self, stream: &Stream) -> Result<()> {
+        match self {
+            Self::Tensor(_, allocation) => allocation.lend_to(stream),
+            Self::Foreign(_) | Self::Host => Ok(()),
+        }
+    }
 }
 
 /// Memory that is valid for `desc.span()` elements from `address` for as long as `'a`.
@@ -148,7 +211,7 @@ impl<'a> Region<'a> {
             for_each_offset(desc, |index, offset| stored[offset] = values[index]);
             &stored
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the region is uniquely borrowed, as this function requires.
         unsafe { self.write_bytes(stream, bytemuck::cast_slice(in_memory_order)) }
     }
 
@@ -163,6 +226,7 @@ impl<'a> Region<'a> {
         let Some(device) = self.device() else { return Ok(None) };
         let stream = chosen.unwrap_or(device.stream());
         ensure!(stream.belongs_to(device), "the tensor is on {}, but the stream is not", device.name());
+        self.owner.lend_to(stream)?;
         Ok(Some(stream))
     }
 }

@@ -130,6 +130,18 @@ impl Stream {
         Ok(Recording { graph, tape, stream: self.clone() })
     }
 
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
+        &self.0.backend
+    }
+
+    pub(crate) fn queue(&self) -> Queue {
+        self.0.queue
+    }
+
+    pub(crate) fn is_foreign(&self) -> bool {
+        self.0.is_foreign
+    }
+
     pub(crate) fn belongs_to(&self, device: &Device) -> bool {
         Arc::ptr_eq(&self.0.backend, device.backend())
     }
@@ -148,9 +160,10 @@ impl Stream {
     pub(crate) unsafe fn submit<'a>(
         &self,
         scratch_bytes: usize,
-        owners: impl Iterator<Item = Owner<'a>>,
+        owners: impl Iterator<Item = Owner<'a>> + Clone,
         make: impl FnOnce(Address) -> Step,
     ) -> Result<()> {
+        owners.clone().try_for_each(|owner| owner.lend_to(self))?;
         let mut state = self.state();
         let scratch = (scratch_bytes > 0).then(|| self.scratch(&mut state, scratch_bytes)).transpose()?;
         let step = make(scratch.as_ref().map_or_else(Address::default, |scratch| scratch.address));
@@ -194,7 +207,7 @@ impl Stream {
             bytes = bytes.max(outgrown.bytes + outgrown.bytes / 2);
             state.retired.push(outgrown);
         }
-        Ok(state.scratch.insert(Allocation::zeroed(&self.0.backend, bytes)?).clone())
+        Ok(state.scratch.insert(Allocation::scratch(self, bytes)?).clone())
     }
 
     fn is_host(&self) -> bool {

@@ -3,8 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::error::ensure;
 use crate::memory::{Allocation, Owner, Region};
-use crate::{Device, Element, Result, TensorDesc, View, ViewMut};
+use crate::{Device, Element, Result, Stream, TensorDesc, View, ViewMut};
 
 /// A block of memory on one device, with a shape and a layout.
 ///
@@ -29,9 +30,20 @@ impl Tensor {
         Ok(Self { desc: *desc, allocation, device: device.clone() })
     }
 
+    /// A tensor to be overwritten on the device's default stream, or on `stream`. Its first contents are unspecified.
+    ///
+    /// On CUDA it is not zeroed, and may take a dropped tensor's memory in the stream's order, with no wait. The first
+    /// use on any other stream then waits for that one.
+    pub fn unfilled(device: &Device, desc: &TensorDesc, stream: Option<&Stream>) -> Result<Self> {
+        let stream = stream.unwrap_or(device.stream());
+        ensure!(stream.belongs_to(device), "the tensor is for {}, but the stream is not", device.name());
+        Ok(Self { desc: *desc, allocation: Allocation::unfilled(stream, desc.span_bytes())?, device: device.clone() })
+    }
+
     /// A tensor that holds `values`, which are in row-major order whatever the strides of `desc`.
     pub fn from_slice<T: Element>(device: &Device, desc: &TensorDesc, values: &[T]) -> Result<Self> {
-        let mut tensor = Self::zeros(device, desc)?;
+        let has_gaps = desc.span() > desc.len();
+        let mut tensor = if has_gaps { Self::zeros(device, desc) } else { Self::unfilled(device, desc, None) }?;
         tensor.view_mut().write(values)?;
         Ok(tensor)
     }

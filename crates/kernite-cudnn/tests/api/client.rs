@@ -107,9 +107,13 @@ pub fn on_each_device(test: impl Fn(Opaque)) {
     }
 }
 
+pub fn is_alone() -> bool {
+    std::env::var_os("KERNITE_TEST_ALONE").is_some()
+}
+
 /// In a process of its own, runs `test` and gives `None`. Otherwise starts that process and gives its standard error.
 pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) -> Option<String> {
-    if std::env::var_os("KERNITE_TEST_ALONE").is_some() {
+    if is_alone() {
         test();
         return None;
     }

@@ -7,6 +7,8 @@ mod client;
 mod batch_norm;
 mod conv;
 mod descriptors;
+#[cfg(target_os = "linux")]
+mod driver;
 mod fuzz;
 mod layers;
 mod library;

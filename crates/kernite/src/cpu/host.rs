@@ -15,7 +15,7 @@ impl Host {
     pub fn new(cap: Option<&str>, capabilities: Vec<String>) -> Self {
         let name = cap.map_or("cpu".into(), |cap| format!("cpu@{cap}"));
         let (model, memory) = (machine::model().unwrap_or_else(|| std::env::consts::ARCH.into()), machine::memory());
-        Self { info: DeviceInfo { kind: DeviceKind::Cpu, name, model, memory, capabilities, is_gpu: false } }
+        Self { info: DeviceInfo { kind: DeviceKind::Cpu, name, model, memory, capabilities } }
     }
 }
 

@@ -28,6 +28,7 @@ mod threads;
 use std::sync::Arc;
 
 use simd::Isa;
+pub(crate) use threads::count as thread_count;
 
 use crate::Result;
 use crate::backend::{Backend, Call, Conditions, Driver, Kernel, Offer, Proposal, Queue};

@@ -16,7 +16,7 @@ const SPIN_TIME: Duration = Duration::from_micros(500);
 const MAX_THREADS: usize = 1024;
 
 /// How many threads share work, the caller included: `RAYON_NUM_THREADS`, or else one for each processor.
-pub(super) fn count() -> usize {
+pub(crate) fn count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
         let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.trim().parse().ok());
         asked.or_else(|| thread::available_parallelism().ok()).map_or(1, |count| count.get().min(MAX_THREADS))

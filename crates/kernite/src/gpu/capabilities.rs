@@ -25,7 +25,11 @@ pub(super) struct Capabilities {
     pub static_shared: usize,
     /// The most that a block can have in all, and about what one unit holds.
     pub shared: usize,
+    /// The bytes of one allocation, where a driver allows less than all of its memory.
+    pub largest_allocation: Option<usize>,
     pub has_f64: bool,
+    /// Whether an operation that allows TF32 may have it.
+    pub allows_tf32: bool,
     pub l2_bytes: usize,
     /// Cycles each second.
     pub clock: f64,
@@ -48,6 +52,11 @@ impl Capabilities {
         self.lanes < 32
     }
 
+    /// The largest power of two, up to `wanted`, that a block may have as threads.
+    pub fn threads(&self, wanted: usize) -> usize {
+        1 << wanted.min(self.max_threads).ilog2()
+    }
+
     /// The time to read and write `bytes` in all.
     pub fn memory_seconds(&self, bytes: f64) -> f64 {
         bytes / self.bandwidth
@@ -68,7 +77,9 @@ impl Capabilities {
             max_threads: 1024,
             static_shared: 48 << 10,
             shared: if level == Level::OpenCl { 48 << 10 } else { 227 << 10 },
+            largest_allocation: None,
             has_f64: true,
+            allows_tf32: true,
             l2_bytes: 50 << 20,
             clock: 1.75e9,
             bandwidth: 3.0e12,

@@ -79,6 +79,8 @@ pub(super) struct Launch {
     pub is_wide: bool,
     pub blocks: usize,
     pub threads: usize,
+    /// The kernel is also right with half the threads in twice the blocks, down to this many threads.
+    pub least_threads: usize,
     pub resident_blocks: usize,
     pub dynamic_shared: usize,
     pub starts_early: bool,
@@ -96,6 +98,7 @@ impl Launch {
             is_wide: false,
             blocks: 1,
             threads: 1,
+            least_threads: 1,
             resident_blocks: 0,
             dynamic_shared: 0,
             starts_early: true,
@@ -180,12 +183,17 @@ impl Launch {
 
     /// `blocks` blocks of `THREADS` threads.
     pub fn grid(self, blocks: usize, threads: usize) -> Self {
-        Self { blocks, threads, ..self }
+        Self { blocks, threads, least_threads: threads, ..self }
     }
 
-    /// Enough blocks of `threads` for one thread to each item.
+    /// One thread to each item, in blocks of `threads`, a power of two, or of fewer where the device needs that.
     pub fn cover(self, items: usize, threads: usize) -> Self {
-        self.grid(items.div_ceil(threads), threads)
+        self.grid(items.div_ceil(threads), threads).shrinks_to(1)
+    }
+
+    /// Lets a device with small blocks halve the threads and double the blocks, down to `least_threads`.
+    pub fn shrinks_to(self, least_threads: usize) -> Self {
+        Self { least_threads, ..self }
     }
 
     /// Has CUDA's compiler leave registers for this many blocks on each unit.

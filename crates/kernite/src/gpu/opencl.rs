@@ -30,7 +30,7 @@ struct OpenCl {
     context: Context,
     info: DeviceInfo,
     capabilities: Capabilities,
-    largest_buffer: usize,
+    device: Device,
     /// Only for GPUs: drivers for processors keep caches of their own, and compile twice to export a binary.
     cache: Option<Cache>,
     service: CommandQueue,
@@ -47,12 +47,21 @@ fn failure(cause: impl Into<ClError>) -> Error {
     }
 }
 
-/// Opens the device of this number, with GPUs numbered first.
-pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
+/// Every device of every platform, GPUs first.
+fn devices() -> Vec<Device> {
     let platforms = opencl3::platform::get_platforms().unwrap_or_default();
     let ids = platforms.iter().flat_map(|platform| platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
     let mut devices: Vec<_> = ids.map(Device::new).collect();
     devices.sort_by_key(|device| !is_gpu(device));
+    devices
+}
+
+pub(crate) fn count() -> usize {
+    devices().len()
+}
+
+pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
+    let devices = devices();
     ensure!(
         DeviceUnavailable: !devices.is_empty(),
         "opencl: no loader or no driver was found; install a loader (ocl-icd-libopencl1) and your GPU's driver, or \
@@ -61,6 +70,36 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Backend>> {
     let missing =
         || error!(DeviceUnavailable, "there is no opencl:{index}; the loader lists {} devices", devices.len());
     describe(devices.get(index).ok_or_else(missing)?, index).map(Gpu::over).map_err(failure)
+}
+
+/// The number of the fastest GPU, unless a processor with `cpu_threads` is faster still. Nothing is opened.
+pub(crate) fn fastest_gpu(cpu_threads: usize) -> Option<usize> {
+    let rating = |device: &Device| {
+        Ok::<_, ClError>(peak_flops(device.vendor_id()?, device.max_compute_units()?, device.max_clock_frequency()?))
+    };
+    fastest(devices().iter().take_while(|device| is_gpu(device)).map(|gpu| rating(gpu).unwrap_or(0.0)), cpu_threads)
+}
+
+fn fastest(gpu_flops: impl Iterator<Item = f64>, cpu_threads: usize) -> Option<usize> {
+    /// Eight multiply-adds in each cycle at 3 GHz. Most cores do twice that, and have two threads.
+    const THREAD_FLOPS: f64 = 48e9;
+    let faster = gpu_flops.enumerate().filter(|&(_, flops)| flops > cpu_threads as f64 * THREAD_FLOPS);
+    faster.min_by(|a, b| b.1.total_cmp(&a.1)).map(|(index, _)| index)
+}
+
+/// A GPU's operations each second in f32. OpenCL does not tell how wide a compute unit is, but its maker does.
+fn peak_flops(vendor: u32, units: u32, megahertz: u32) -> f64 {
+    const AMD: u32 = 0x1002;
+    const APPLE: u32 = 0x102_7f00;
+    const INTEL: u32 = 0x8086;
+    const NVIDIA: u32 = 0x10de;
+    let lanes = match vendor {
+        INTEL => 8.0,
+        AMD => 64.0,
+        NVIDIA | APPLE => 128.0,
+        _ => 32.0,
+    };
+    2e6 * lanes * f64::from(units) * f64::from(megahertz)
 }
 
 fn is_gpu(device: &Device) -> bool {
@@ -76,10 +115,16 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
     let capabilities = Capabilities {
         level: Level::OpenCl,
         units,
-        max_threads: device.max_work_group_size()?.min(1024),
+        max_threads: device
+            .max_work_item_sizes()?
+            .into_iter()
+            .take(1)
+            .fold(device.max_work_group_size()?.min(1024), usize::min),
         static_shared: shared.min(48 << 10),
         shared: shared.min(48 << 10),
+        largest_allocation: Some(device.max_mem_alloc_size()? as usize),
         has_f64,
+        allows_tf32: false,
         l2_bytes: device.global_mem_cache_size()? as usize,
         clock,
         // OpenCL does not tell; a byte for every twenty operations is usual.
@@ -97,7 +142,6 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
         model: device.name()?,
         memory: Some(device.global_mem_size()? as usize),
         capabilities: facts,
-        is_gpu,
     };
     let context = Context::from_device(device)?;
     Ok(OpenCl {
@@ -105,7 +149,7 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
         context,
         info,
         capabilities,
-        largest_buffer: device.max_mem_alloc_size()? as usize,
+        device: *device,
         cache: is_gpu.then(|| Cache::open("opencl-v1")),
         buffers: Mutex::default(),
         queues: Mutex::default(),
@@ -154,21 +198,31 @@ impl Runtime for OpenCl {
                 program
             }
         };
-        Ok(Box::new(OpenClFunction(Mutex::new(Kernel::create(&program, name).map_err(failure)?))))
+        let kernel = Kernel::create(&program, name).map_err(failure)?;
+        let max_threads = kernel.get_work_group_size(self.device.id()).map_err(failure)?.max(1);
+        Ok(Box::new(OpenClFunction { kernel: Mutex::new(kernel), max_threads }))
     }
 }
 
-/// Arguments are set on the kernel object, so launches take turns.
-struct OpenClFunction(Mutex<Kernel>);
+struct OpenClFunction {
+    /// Arguments are set on the kernel object, so launches take turns.
+    kernel: Mutex<Kernel>,
+    max_threads: usize,
+}
 
 impl Function for OpenClFunction {
+    fn max_threads(&self) -> usize {
+        self.max_threads
+    }
+
     unsafe fn launch(&self, queue: Queue, launch: &Launch, values: &mut dyn Iterator<Item = Value<'_>>) -> Result<()> {
-        let kernel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let kernel = self.kernel.lock().unwrap_or_else(PoisonError::into_inner);
         let mut indices = 0..;
         let mut index = || indices.next().unwrap_or_default();
         let (global, local) = (launch.blocks * launch.threads, launch.threads);
-        // SAFETY: the caller's promise; a pointer is declared as a buffer and a byte offset.
-        unsafe {
+        // SAFETY: `values` match the kernel's parameters, of which a pointer is a buffer and a byte offset. The lock
+        // keeps them set until the launch has copied them.
+        let queued = unsafe {
             for value in values {
                 match value {
                     Value::Pointer(Address { buffer, offset }) => {
@@ -190,7 +244,13 @@ impl Function for OpenClFunction {
                 0,
                 null(),
             ))
-        }
+        };
+        queued.map_err(|cause| match self.max_threads {
+            limit if local > limit => {
+                error!(Unsupported, "{} has {local} threads in a block, but this device allows it {limit}", launch.name)
+            }
+            _ => cause,
+        })
     }
 }
 
@@ -200,7 +260,7 @@ impl Driver for OpenCl {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
-        let (name, limit) = (&self.info.name, self.largest_buffer);
+        let (name, limit) = (&self.info.name, self.capabilities.largest_allocation.unwrap_or(usize::MAX));
         ensure!(OutOfMemory: bytes <= limit, "{name} has no room for {bytes} bytes; its largest buffer is {limit}");
         // SAFETY: the buffer has no host pointer, and the fill covers exactly its bytes. Drivers allocate on first
         // use, so the fill is also what finds out whether there is room.
@@ -237,7 +297,7 @@ impl Driver for OpenCl {
 
     unsafe fn write(&self, queue: Queue, target: Address, source: &[u8]) -> Result<()> {
         let (queue, buffer, data) = (handle(queue.0), handle(target.buffer), source.as_ptr().cast());
-        // SAFETY: the caller's promise; the call blocks.
+        // SAFETY: the target is writable for the length of `source`, and the call blocks until that has been read.
         forget(unsafe {
             queues::enqueue_write_buffer(queue, buffer, CL_BLOCKING, target.offset, source.len(), data, 0, null())
         })
@@ -245,7 +305,7 @@ impl Driver for OpenCl {
 
     unsafe fn read(&self, queue: Queue, source: Address, target: &mut [u8]) -> Result<()> {
         let (queue, buffer, data) = (handle(queue.0), handle(source.buffer), target.as_mut_ptr().cast());
-        // SAFETY: the caller's promise; the call blocks.
+        // SAFETY: the source is readable for the length of `target`, and the call blocks until that is filled.
         forget(unsafe {
             queues::enqueue_read_buffer(queue, buffer, CL_BLOCKING, source.offset, target.len(), data, 0, null())
         })
@@ -258,6 +318,18 @@ impl Driver for OpenCl {
 
 #[cfg(test)]
 mod tests {
+    use super::{fastest, peak_flops};
+
+    #[test]
+    fn auto_takes_the_fastest_gpu_unless_the_processor_beats_it() {
+        let (uhd_630, radeon_6600) = (peak_flops(0x8086, 24, 1150), peak_flops(0x1002, 28, 2490));
+        let desktop_graphics = peak_flops(0x1002, 2, 2200);
+        assert_eq!(fastest([uhd_630].into_iter(), 12), None);
+        assert_eq!(fastest([uhd_630].into_iter(), 2), Some(0));
+        assert_eq!(fastest([desktop_graphics].into_iter(), 32), None);
+        assert_eq!(fastest([uhd_630, radeon_6600, radeon_6600].into_iter(), 4), Some(1));
+    }
+
     #[test]
     fn messages_count_the_lines_of_the_kernels_own_file() {
         let log = super::renumbered("log: <kernel>:5:14: error\n<kernel>:2:1: note", "a\nb\n#line 1\nc\nd");

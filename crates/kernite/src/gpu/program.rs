@@ -44,41 +44,66 @@ impl Compiler {
     }
 }
 
+/// Gives a recipe for the same problem that needs no more memory, and has at most so many threads in a block.
+pub(super) type Replan = Box<dyn Fn(usize) -> Option<Recipe> + Send + Sync>;
+
 pub(super) struct Program {
     compiler: Arc<Compiler>,
     recipe: Recipe,
+    replan: Replan,
+    compiled: OnceLock<Compiled>,
+}
+
+struct Compiled {
+    /// What runs instead, if a kernel turned out to allow fewer threads than the device does.
+    substitute: Option<Recipe>,
     /// One for each launch, those of `pack` first.
-    functions: OnceLock<Vec<Arc<dyn Function>>>,
+    functions: Vec<Arc<dyn Function>>,
 }
 
 impl Program {
-    pub fn new(compiler: &Arc<Compiler>, recipe: Recipe) -> Arc<Self> {
-        Arc::new(Self { compiler: compiler.clone(), recipe, functions: OnceLock::new() })
+    pub fn new(compiler: &Arc<Compiler>, recipe: Recipe, replan: Replan) -> Arc<Self> {
+        Arc::new(Self { compiler: compiler.clone(), recipe, replan, compiled: OnceLock::new() })
     }
 
-    fn functions(&self) -> Result<&[Arc<dyn Function>]> {
-        if let Some(functions) = self.functions.get() {
-            return Ok(functions);
+    fn compiled(&self) -> Result<(&Recipe, &[Arc<dyn Function>])> {
+        let compiled = match self.compiled.get() {
+            Some(compiled) => compiled,
+            None => self.compile(None).map(|compiled| self.compiled.get_or_init(|| compiled))?,
+        };
+        Ok((compiled.substitute.as_ref().unwrap_or(&self.recipe), &compiled.functions))
+    }
+
+    fn compile(&self, substitute: Option<Recipe>) -> Result<Compiled> {
+        let recipe = substitute.as_ref().unwrap_or(&self.recipe);
+        let functions: Vec<_> =
+            recipe.launches().map(|launch| self.compiler.function(launch)).collect::<Result<_>>()?;
+        let limits =
+            recipe.launches().zip(&functions).map(|(launch, function)| (launch.threads, function.max_threads()));
+        let exceeded = limits.filter(|(threads, limit)| threads > limit).map(|(_, limit)| limit).min();
+        // With nothing else to run the launch is tried, since some drivers state a lower limit than they enforce.
+        match exceeded.and_then(&self.replan) {
+            Some(smaller) => self.compile(Some(smaller)),
+            None => Ok(Compiled { substitute, functions }),
         }
-        let functions = self.recipe.launches().map(|launch| self.compiler.function(launch)).collect::<Result<_>>()?;
-        Ok(self.functions.get_or_init(|| functions))
     }
 }
 
 impl Kernel for Program {
     fn prepare(&self) -> Result<()> {
-        self.functions().map(|_| ())
+        self.compiled().map(|_| ())
     }
 
     unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { issue(&self.recipe.pack.launches, self.functions()?, queue, call) }
+        let (recipe, functions) = self.compiled()?;
+        // SAFETY: these launches read the filter alone, and write no more packed bytes than were proposed.
+        unsafe { issue(&recipe.pack.launches, functions, queue, call) }
     }
 
     unsafe fn run(&self, queue: Queue, call: &Call) -> Result<()> {
-        let functions = &self.functions()?[self.recipe.pack.launches.len()..];
-        // SAFETY: the caller's promise.
-        unsafe { issue(&self.recipe.run.launches, functions, queue, call) }
+        let (recipe, functions) = self.compiled()?;
+        // SAFETY: the recipe is for the problem that `call` is valid for, and needs no more memory than was proposed.
+        unsafe { issue(&recipe.run.launches, &functions[recipe.pack.launches.len()..], queue, call) }
     }
 }
 

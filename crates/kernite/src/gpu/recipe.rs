@@ -110,7 +110,15 @@ impl Recipe {
     /// Settles the width of indices for operands of up to `extent` elements, or says what the device lacks.
     pub fn fitted(mut self, device: &Capabilities, extent: usize) -> Result<Self, String> {
         let is_large = extent.max(self.run.bytes.max(self.pack.bytes) / 2) > NARROW_EXTENT;
+        // A plan without a packed filter keeps both phases' memory in one allocation.
+        let scratch = self.run.bytes.saturating_add(self.pack.bytes).saturating_add(2 * SCRATCH_ALIGNMENT);
+        if let Some(limit) = device.largest_allocation.filter(|&limit| scratch > limit) {
+            return Err(format!("needs {scratch} bytes of workspace; the device allocates at most {limit}"));
+        }
         for launch in self.launches_mut() {
+            while launch.threads > device.max_threads.max(launch.least_threads) {
+                (launch.blocks, launch.threads) = (2 * launch.blocks, launch.threads / 2);
+            }
             let is_large_value = |(_, argument): &(_, Argument)| match *argument {
                 Argument::Index(value) => value.unsigned_abs() > NARROW_EXTENT as u64,
                 Argument::Divisor(value) => value > NARROW_EXTENT,

@@ -24,6 +24,11 @@ pub(super) trait Runtime: Driver {
 }
 
 pub(super) trait Function: Send + Sync {
+    /// The most threads in a block of this kernel, where its compiler can leave it with fewer than it asked for.
+    fn max_threads(&self) -> usize {
+        usize::MAX
+    }
+
     /// # Safety
     /// `values` match the kernel's parameters, and the memory that they name is valid for what the kernel does.
     unsafe fn launch(&self, queue: Queue, launch: &Launch, values: &mut dyn Iterator<Item = Value<'_>>) -> Result<()>;

@@ -270,7 +270,7 @@ impl Core {
         let mut packed = None;
         if let Some(Proposal { kernel, packed: bytes @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) {
             kernel.prepare()?;
-            let allocation = Allocation::zeroed(self.device.backend(), *bytes)?;
+            let allocation = Allocation::unfilled(self.device.stream(), *bytes)?;
             call.packed = allocation.address;
             let (stream, step) =
                 (self.device.stream(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Pack });

@@ -89,6 +89,8 @@ impl<'a> Bench<'a> {
         let mut bench = Self { device, stream: Stream::new(device)?, call: Call::default(), operands: Vec::new() };
         for (slot, operand) in spec.present() {
             let allocation = Allocation::zeroed(device.backend(), operand.desc.span_bytes())?;
+            // A caller that asks for a timing expects its memory back.
+            allocation.never_recycle();
             if device.kind() == crate::DeviceKind::Cpu {
                 // Untouched pages all map to one page of zeros, which would never leave the cache.
                 // SAFETY: the allocation is host memory of this size, and nothing else uses it yet.

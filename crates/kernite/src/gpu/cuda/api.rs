@@ -1,6 +1,7 @@
 //! The few functions of the CUDA driver that Kernite calls, looked up at run time.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::OnceLock;
 
 use crate::error::{Error, Result, error};
@@ -30,8 +31,13 @@ macro_rules! function_table {
 
 pub(super) use function_table;
 
-function_table!(Api {
+// What every driver has, however old.
+function_table!(Probe {
     cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+});
+
+function_table!(Api {
     cuDriverGetVersion(*mut c_int);
     cuGetErrorString(c_int, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
@@ -43,15 +49,23 @@ function_table!(Api {
     cuCtxGetCurrent(*mut Handle);
     cuCtxSetCurrent(Handle);
     cuCtxGetDevice(*mut c_int);
+    cuCtxGetId(Handle, *mut u64);
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuMemAlloc_v2(*mut usize, usize);
     cuMemFree_v2(usize);
+    cuMemHostAlloc(*mut Handle, usize, c_uint);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
     cuStreamSynchronize(Handle);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventSynchronize(Handle);
+    cuEventDestroy_v2(Handle);
+    cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamBeginCapture_v2(Handle, c_int);
     cuStreamEndCapture(Handle, *mut Handle);
     cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
@@ -91,21 +105,53 @@ pub(super) const OUT_OF_MEMORY: c_int = 2;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const CAPTURE_RELAXED: c_int = 2;
 
+/// Why there is no driver to call.
+#[derive(Clone)]
+pub(super) enum Lack {
+    /// No driver is installed, or it sees no card. Then nothing in the process can hold device memory.
+    NoCard(Error),
+    Unusable(Error),
+}
+
+impl From<Lack> for Error {
+    fn from((Lack::NoCard(error) | Lack::Unusable(error)): Lack) -> Self {
+        error
+    }
+}
+
 /// The driver, loaded and initialised once.
-pub(super) fn api() -> Result<&'static Api> {
-    static API: OnceLock<Result<Api>> = OnceLock::new();
-    let load = || {
-        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-        let api = Api::load(name.as_ref()).map_err(|_| {
-            error!(DeviceUnavailable, "cuda: {name} is missing or too old; install NVIDIA's driver, 525 or later")
-        })?;
-        // SAFETY: the call takes no pointer.
-        api.check("cuInit", unsafe { (api.cuInit)(0) }).map_err(|cause| {
-            error!(DeviceUnavailable, "cuda: {cause}; check that `nvidia-smi` lists a card, and CUDA_VISIBLE_DEVICES")
-        })?;
-        Ok(api)
-    };
-    API.get_or_init(load).as_ref().map_err(Error::clone)
+pub(super) fn api() -> Result<&'static Api, Lack> {
+    static API: OnceLock<Result<Api, Lack>> = OnceLock::new();
+    API.get_or_init(load).as_ref().map_err(Lack::clone)
+}
+
+fn load() -> Result<Api, Lack> {
+    const STUB_LIBRARY: c_int = 34;
+    const NO_DEVICE: c_int = 100;
+    const OLDEST_VERSION: c_int = 12_000;
+    const REMEDY: &str = "install NVIDIA's driver, 525 or later";
+    let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+    let no_card = |cause: String| Lack::NoCard(error!(DeviceUnavailable, "cuda: {cause}"));
+    let unusable = |cause: String| Lack::Unusable(error!(DeviceUnavailable, "cuda: {cause}"));
+
+    let probe = Probe::load(name.as_ref()).map_err(|_| no_card(format!("{name} is missing; {REMEDY}")))?;
+    // A driver that has started threads must not be unloaded.
+    let (probe, mut version) = (ManuallyDrop::new(probe), 0);
+    // SAFETY: the only pointer is to a local.
+    let (_, status) = unsafe { ((probe.cuDriverGetVersion)(&mut version), (probe.cuInit)(0)) };
+    let advice = "check that `nvidia-smi` lists a card, and CUDA_VISIBLE_DEVICES";
+    match status {
+        STUB_LIBRARY => return Err(no_card(format!("{name} is the toolkit's stub; {REMEDY}"))),
+        NO_DEVICE => return Err(no_card(format!("the driver finds no card; {advice}"))),
+        _ => {}
+    }
+    let driver = format!("the driver for CUDA {}.{}", version / 1000, version % 1000 / 10);
+    if version < OLDEST_VERSION {
+        return Err(unusable(format!("{driver} is too old, since Kernite needs CUDA 12.0; {REMEDY}")));
+    }
+    let api = Api::load(name.as_ref()).map_err(|cause| unusable(format!("{driver} is incomplete: {cause}")))?;
+    api.check("cuInit", status).map_err(|cause| unusable(format!("{cause}, with {driver}; {advice}")))?;
+    Ok(api)
 }
 
 impl Api {

@@ -70,7 +70,8 @@ impl Function for CudaFunction {
                 attributes: &early,
                 attribute_count: (self.starts_early && launch.starts_early).into(),
             };
-            // SAFETY: the caller's promise; the driver copies the parameters before it returns.
+            // SAFETY: `pointers` has an entry for each of `values`, which match the kernel's parameters. The driver
+            // copies them before it returns.
             unsafe { call!(api, cuLaunchKernelEx(&config, handle(self.handle), pointers.as_mut_ptr(), null_mut())) }
         })
     }

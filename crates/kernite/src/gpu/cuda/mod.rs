@@ -4,17 +4,22 @@
 
 mod api;
 mod context;
+mod event;
 mod function;
+mod heap;
 pub(super) mod nvrtc;
+mod upload;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use self::api::{Api, CAPTURE_RELAXED, STREAM_NON_BLOCKING, api, call};
+use self::api::{Api, CAPTURE_RELAXED, Lack, STREAM_NON_BLOCKING, api, call};
 use self::context::{Context, handle};
 use self::function::CudaFunction;
+use self::heap::Heap;
 use self::nvrtc::Nvrtc;
+use self::upload::Uploader;
 use super::Gpu;
 use super::capabilities::{Capabilities, Level};
 use super::runtime::{Function, Runtime};
@@ -33,57 +38,77 @@ struct Cuda {
     cache: Cache,
     /// Zeroes new memory, apart from every stream that may be busy or capturing.
     service: Queue,
+    heap: Heap,
+    uploader: Uploader,
 }
 
 /// The card of the calling thread's context, or the first if it has none.
 pub(crate) fn current_index() -> Result<usize> {
-    let (api, mut context, mut device) = (api()?, std::ptr::null_mut(), 0);
-    // SAFETY: the pointers are valid. A query without a context would be an error in a sanitizer's report.
-    unsafe {
-        call!(api, cuCtxGetCurrent(&mut context))?;
-        Ok(if context.is_null() { 0 } else { call!(api, cuCtxGetDevice(&mut device)).map_or(0, |()| device as usize) })
+    context::current_card(api()?).map(|card| card as usize)
+}
+
+/// The number of cards. A driver that is installed but cannot be used is an error.
+pub(crate) fn count() -> Result<usize> {
+    let mut count = 0;
+    match api() {
+        // SAFETY: the pointer is to a local.
+        Ok(api) => unsafe { call!(api, cuDeviceGetCount(&mut count)) }.map(|()| count as usize),
+        Err(Lack::NoCard(_)) => Ok(0),
+        Err(Lack::Unusable(error)) => Err(error),
     }
 }
 
 pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> {
-    let api = api()?;
-    let (mut count, mut device, mut version, mut memory, mut model) = (0, 0, 0, 0, [0u8; 256]);
-    // SAFETY: every pointer is valid, and the name's buffer has the stated length.
+    let (api, count) = (api()?, count()?);
+    ensure!(DeviceUnavailable: index < count, "there is no cuda:{index}; the driver lists {count} cards");
+    let (mut device, mut version, mut memory, mut model) = (0, 0, 0, [0u8; 256]);
+    // SAFETY: every pointer is to a local, and the name's buffer has the stated length.
     unsafe {
-        call!(api, cuDeviceGetCount(&mut count))?;
-        ensure!(DeviceUnavailable: index < count as usize, "there is no cuda:{index}; the driver lists {count} cards");
         call!(api, cuDeviceGet(&mut device, index as c_int))?;
         call!(api, cuDriverGetVersion(&mut version))?;
         call!(api, cuDeviceTotalMem_v2(&mut memory, device))?;
         call!(api, cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as c_int, device))?;
     }
-    let nvrtc = Nvrtc::find(version as usize / 1000)?;
     let (compute, capabilities) = describe(api, device, cap)?;
-    let architecture = format!("sm_{compute}{}", if capabilities.level == Level::Sm90 { "a" } else { "" });
-    let (major, minor) = nvrtc.version();
+    let nvrtc = Nvrtc::find(version as usize / 1000, compute)?;
+    let architecture = format!("sm_{}{}", nvrtc.target, if capabilities.level == Level::Sm90 { "a" } else { "" });
+    let (major, minor) = nvrtc.version;
     let cores = match capabilities.level {
         Level::Sm90 => "tensor cores (wgmma, TMA, mma.sync)",
         Level::Sm80 => "tensor cores (mma.sync)",
         _ => "portable kernels",
     };
+    let mut facts = vec![
+        architecture.clone(),
+        format!("{} multiprocessors", capabilities.units),
+        cores.into(),
+        format!("NVRTC {major}.{minor}"),
+    ];
+    facts.extend((!capabilities.allows_tf32).then(|| "no TF32 (NVIDIA_TF32_OVERRIDE=0)".into()));
     let info = DeviceInfo {
         kind: DeviceKind::Cuda,
         name: cap.map_or(format!("cuda:{index}"), |cap| format!("cuda:{index}@{cap}")),
         model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into(),
         memory: Some(memory),
-        capabilities: vec![
-            architecture.clone(),
-            format!("{} multiprocessors", capabilities.units),
-            cores.into(),
-            format!("NVRTC {major}.{minor}"),
-        ],
-        is_gpu: true,
+        capabilities: facts,
     };
     // Graphs can hold such launches from CUDA 12.3 on.
     let starts_early = capabilities.level == Level::Sm90 && version >= 12_030;
     let context = Context::retain(api, device)?;
     let (service, cache) = (new_stream(context)?, Cache::open("cuda-v1"));
-    Ok(Gpu::over(Cuda { context, info, capabilities, nvrtc, architecture, starts_early, cache, service }))
+    let (heap, uploader) = (Heap::new(context, memory), Uploader::new(context));
+    Ok(Gpu::over(Cuda {
+        context,
+        info,
+        capabilities,
+        nvrtc,
+        architecture,
+        starts_early,
+        cache,
+        service,
+        heap,
+        uploader,
+    }))
 }
 
 /// The compute capability, such as 90, and what engines may use.
@@ -104,7 +129,7 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
 
     let attribute = |id| {
         let mut value = 0;
-        // SAFETY: the pointer is valid.
+        // SAFETY: the pointer is to a local.
         unsafe { call!(api, cuDeviceGetAttribute(&mut value, id, device)) }.map(|()| value as usize)
     };
     let compute = 10 * attribute(MAJOR)? + attribute(MINOR)?;
@@ -120,7 +145,9 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
         max_threads: attribute(MAX_THREADS)?,
         static_shared: attribute(STATIC_SHARED)?,
         shared: attribute(OPT_IN_SHARED)?,
+        largest_allocation: None,
         has_f64: true,
+        allows_tf32: std::env::var("NVIDIA_TF32_OVERRIDE").ok().is_none_or(|value| value.trim() != "0"),
         l2_bytes: attribute(L2_BYTES)?,
         clock: SUSTAINED * 1e3 * attribute(CLOCK_KHZ)? as f64,
         bandwidth: (SUSTAINED * transfers * attribute(BUS_BITS)? as f64 / 8.0).max(1e10),
@@ -137,9 +164,27 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
 
 fn new_stream(context: Context) -> Result<Queue> {
     let mut stream = null_mut();
-    // SAFETY: the pointer is valid.
+    // SAFETY: the pointer is to a local.
     context.enter_relaxed(|api| unsafe { call!(api, cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)) })?;
     Ok(Queue(stream.expose_provenance()))
+}
+
+/// # Safety
+/// `new_stream` returned `queue`, and nothing will use it again.
+unsafe fn destroy_stream(context: Context, queue: Queue) {
+    // SAFETY: the stream is live, and the driver lets its work finish.
+    let _ = context.enter_relaxed(|api| unsafe { call!(api, cuStreamDestroy_v2(handle(queue.0))) });
+}
+
+impl Cuda {
+    fn take(&self, bytes: usize, queue: Option<Queue>) -> Result<Address> {
+        match self.heap.take(bytes, queue) {
+            Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
+                Err(error!(OutOfMemory, "{} has no room for {bytes} bytes", self.info.name))
+            }
+            taken => taken.map(|pointer| Address { buffer: 0, offset: pointer }),
+        }
+    }
 }
 
 impl Runtime for Cuda {
@@ -148,7 +193,7 @@ impl Runtime for Cuda {
     }
 
     fn load(&self, name: &str, source: &str) -> Result<Box<dyn Function>> {
-        let key = format!("{:?} {}\n{source}", self.nvrtc.version(), self.architecture);
+        let key = format!("{:?} {}\n{source}", self.nvrtc.version, self.architecture);
         let cubin = match self.cache.load(&key) {
             Some(cubin) => cubin,
             None => {
@@ -166,46 +211,54 @@ impl Driver for Cuda {
         &self.info
     }
 
+    fn is_lost(&self) -> bool {
+        self.context.was_reset()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Address> {
-        let (mut pointer, service) = (0, handle(self.service.0));
-        // SAFETY: only the new block is written, and it is freed if that fails.
-        let allocated = self.context.enter_relaxed(|api| unsafe {
-            call!(api, cuMemAlloc_v2(&mut pointer, bytes))?;
-            call!(api, cuMemsetD8Async(pointer, 0, bytes, service))
-                .and_then(|()| call!(api, cuStreamSynchronize(service)))
-                .inspect_err(|_| _ = (api.cuMemFree_v2)(pointer))
-        });
-        match allocated {
-            Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {
-                Err(error!(OutOfMemory, "{} has no room for {bytes} bytes", self.info.name))
-            }
-            other => other.map(|()| Address { buffer: 0, offset: pointer }),
+        let (address, service) = (self.take(bytes, None)?, handle(self.service.0));
+        // SAFETY: only the new block is written, and it is released if that fails.
+        unsafe {
+            let zeroed = self.context.enter_relaxed(|api| {
+                call!(api, cuMemsetD8Async(address.offset, 0, bytes, service))?;
+                call!(api, cuStreamSynchronize(service))
+            });
+            zeroed.map(|()| address).inspect_err(|_| self.heap.release(address.offset))
         }
     }
 
+    fn allocate_on(&self, queue: Queue, bytes: usize) -> Result<Address> {
+        self.take(bytes, Some(queue))
+    }
+
     unsafe fn free(&self, address: Address, _bytes: usize) {
-        // SAFETY: the caller's promise; the driver waits for the work that is under way.
-        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuMemFree_v2(address.offset)) });
+        // SAFETY: both ways to allocate take from the heap, and `Driver::free` rules out new uses.
+        unsafe { self.heap.release(address.offset) }
+    }
+
+    unsafe fn recycle(&self, address: Address, bytes: usize) {
+        // SAFETY: as in `free`, and the heap watches every queue from `create_queue` until it is idle.
+        unsafe { self.heap.keep(address.offset, bytes) }
     }
 
     fn create_queue(&self) -> Result<Queue> {
-        new_stream(self.context)
+        new_stream(self.context).inspect(|&queue| self.heap.watch(queue))
     }
 
     unsafe fn destroy_queue(&self, queue: Queue) {
-        // SAFETY: the caller's promise.
-        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuStreamDestroy_v2(handle(queue.0))) });
+        let _ = self.synchronize(queue);
+        self.heap.unwatch(queue);
+        // SAFETY: `create_queue` had it from `new_stream`, and the heap no longer records events on it.
+        unsafe { destroy_stream(self.context, queue) }
     }
 
     unsafe fn write(&self, queue: Queue, target: Address, source: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise; the driver has taken pageable memory by the time it returns.
-        self.context.enter_relaxed(|api| unsafe {
-            call!(api, cuMemcpyHtoDAsync_v2(target.offset, source.as_ptr(), source.len(), handle(queue.0)))
-        })
+        // SAFETY: the target is writable now, and freeing it waits for the queue.
+        unsafe { self.uploader.write(queue, target.offset, source) }
     }
 
     unsafe fn read(&self, queue: Queue, source: Address, target: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller's promise; the copy ends before the borrow does.
+        // SAFETY: `source` is readable for the length of `target`, and the wait below ends the copy within the borrow.
         self.context.enter_relaxed(|api| unsafe {
             call!(api, cuMemcpyDtoHAsync_v2(target.as_mut_ptr(), source.offset, target.len(), handle(queue.0)))
         })?;
@@ -218,7 +271,7 @@ impl Driver for Cuda {
     }
 
     fn capture(&self, launches: &dyn Fn(Queue) -> Result<()>) -> Result<Option<Box<dyn Graph>>> {
-        let queue = self.create_queue()?;
+        let queue = new_stream(self.context)?;
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: the stream is this call's own, its capture always ends, and the graph is destroyed once.
         let captured = self.context.enter_relaxed(|api| unsafe {
@@ -231,7 +284,7 @@ impl Driver for Cuda {
             made
         });
         // SAFETY: nothing else has seen the stream.
-        unsafe { self.destroy_queue(queue) };
+        unsafe { destroy_stream(self.context, queue) };
         captured?;
         Ok(Some(Box::new(CudaGraph { context: self.context, executable: executable.expose_provenance() })))
     }
@@ -244,7 +297,7 @@ struct CudaGraph {
 
 impl Graph for CudaGraph {
     unsafe fn launch(&self, queue: Queue) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the graph lives as long as `self`, and `Graph::launch` requires its memory to be valid.
         self.context.enter(|api| unsafe { call!(api, cuGraphLaunch(handle(self.executable), handle(queue.0))) })
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Compiler {
 
 impl Compiler {
     pub fn new() -> Self {
-        let nvrtc = Nvrtc::find(13).inspect_err(|missing| {
+        let nvrtc = Nvrtc::find(13, 90).inspect_err(|missing| {
             assert!(!is_strict(), "{missing}");
             eprintln!("not compiling CUDA kernels: {missing}");
         });

@@ -15,7 +15,7 @@ pub(crate) fn check_cuda(kernel: &Kernel) -> crate::Result<String> {
     use crate::gpu::{capabilities::Level, cuda::nvrtc::Nvrtc, source};
     let launch = launch(kernel);
     let text = source::assemble(&launch, Level::Sm90);
-    Ok(Nvrtc::find(13)?.compile(&source::kernel_name(&launch), &text, "sm_90a")?.log)
+    Ok(Nvrtc::find(13, 90)?.compile(&source::kernel_name(&launch), &text, "sm_90a")?.log)
 }
 
 fn launch(kernel: &Kernel) -> Launch {

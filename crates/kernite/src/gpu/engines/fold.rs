@@ -71,7 +71,7 @@ impl Shape {
     fn arranged(self, run: usize) -> Self {
         let (kept, wanted) = (self.kept.len(), self.reduced_count.div_ceil(self.batch));
         let alongs = if self.kept_is_inner {
-            let acrosses = kept.div_ceil((kept / run).max(1));
+            let acrosses = kept.div_ceil((kept / run).max(1)).min(self.threads);
             wanted.min(self.threads / acrosses)
         } else {
             wanted.max(self.reduced_count.min(run / 4)).next_power_of_two().min(self.threads)
@@ -127,6 +127,7 @@ impl Fold {
         let is_cached = |&threads: &usize| in_progress(context, threads) * row_bytes < context.device.l2_bytes * 3 / 5;
         let is_large = may_be_large && !kept_is_inner && reduced.len() >= 2048 && context.device.level >= Level::Cuda;
         let threads = if is_large { [THREADS, 512].into_iter().find(is_cached).unwrap_or(1024) } else { THREADS };
+        let threads = context.device.threads(threads);
         let is_wide = lanes * dtype.size() > 8;
         let batch = if is_wide { 4 } else { 8 } / if is_large { self.gathered.clamp(1, 2) } else { 1 };
         let (reduced_count, acrosses, alongs, splits) = (reduced.len(), 1, 1, 1);

@@ -71,7 +71,7 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
         .define("BATCH", batch)
         .index("count", walk.len())
         .walk("at", &walk, fit)
-        .grid(walk.len().div_ceil(THREADS * batch), THREADS);
+        .cover(walk.len().div_ceil(batch), THREADS);
     // A strided read fetches more than it uses, unless the loop is so short that its neighbours use the rest.
     let waste = |step: usize| step.min(walk.nest.innermost().size.div_ceil(6)).clamp(1, 4);
     let moved = tensors.iter().zip(&steps).map(|((_, desc), &step)| bytes(desc) * waste(step));
@@ -116,7 +116,7 @@ fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, Strin
         .divisor("tiles_i", tiles_i)
         .divisor("tiles_o", tiles_o)
         .walk("outer", &outer, Fit::Tight)
-        .grid(outer.len() * tiles_i * tiles_o, THREADS);
+        .grid(outer.len() * tiles_i * tiles_o, context.device.threads(THREADS).max(64));
     let moved = (bytes(&a) + bytes(&problem.out)).max(outer.len() * padded(&tile) * 2);
     Ok(Recipe::single(launch, Fit::Tight.seconds(context.device, moved + (1 << 16))))
 }

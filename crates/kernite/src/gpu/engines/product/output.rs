@@ -260,7 +260,8 @@ impl Output {
             .index("split_size", self.len())
             .divisor("inner_size", inner)
             .divisor("outer_size", outer)
-            .grid(items.div_ceil(THREADS / parts), THREADS);
+            .grid(items.div_ceil(THREADS / parts), THREADS)
+            .shrinks_to(parts);
         recipe.run.push(self.bind(launch, access), 0.0);
     }
 }

@@ -37,7 +37,8 @@ struct Tiling {
 pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<Bid> {
     // On a processor a new tile costs more to compile than it ever saves.
     let shapes = if context.device.is_processor() { &SHAPES[SHAPES.len() - 1..] } else { &SHAPES };
-    let candidates = shapes.iter().map(|&shape| {
+    let fits = |([m, n], [own_m, own_n]): &&Shape| m * n / (own_m * own_n) <= context.device.max_threads;
+    let candidates = shapes.iter().filter(fits).map(|&shape| {
         let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect();
         (tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings)
     });
