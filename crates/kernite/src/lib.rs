@@ -21,6 +21,7 @@
 #[cfg(test)]
 extern crate self as kernite;
 
+mod access;
 mod backend;
 mod cache;
 mod cpu;

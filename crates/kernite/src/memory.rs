@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::access::Access;
 use crate::backend::{Address, Backend};
 use crate::error::{Result, ensure, error};
 use crate::{Device, DeviceKind, Element, Stream, TensorDesc};
@@ -14,6 +15,7 @@ pub(crate) struct Allocation {
     backend: Arc<dyn Backend>,
     pub address: Address,
     pub bytes: usize,
+    pub access: Access,
     /// The stream in whose order it was allocated, where an earlier owner's work may still be queued.
     home: Option<Stream>,
     has_left_home: AtomicBool,
@@ -44,7 +46,15 @@ impl Allocation {
 
     fn own(backend: &Arc<dyn Backend>, address: Address, bytes: usize, home: Option<Stream>) -> Arc<Self> {
         let (has_left_home, is_recycled) = (false.into(), true.into());
-        Arc::new(Self { backend: backend.clone(), address, bytes, home, has_left_home, is_recycled })
+        Arc::new(Self {
+            backend: backend.clone(),
+            address,
+            bytes,
+            access: Access::default(),
+            home,
+            has_left_home,
+            is_recycled,
+        })
     }
 
     /// Has the drop wait for the device and give the memory back to the driver.
@@ -155,8 +165,10 @@ impl<'a> Region<'a> {
         self.check_bytes(target.len())?;
         match self.stream(stream)? {
             _ if target.is_empty() => Ok(()),
-            // SAFETY: the region is valid for its span, which is the length of `target`.
-            Some(stream) => stream.transfer(|driver, queue| unsafe { driver.read(queue, self.address, target) }),
+            Some(stream) => {
+                // SAFETY: the region is valid for its span, which is the length of `target`.
+                stream.transfer(self.owner.read(), |driver, queue| unsafe { driver.read(queue, self.address, target) })
+            }
             None => {
                 // SAFETY: as above, and `target` is a unique borrow, so the two do not overlap.
                 unsafe { target.as_mut_ptr().copy_from_nonoverlapping(self.address.pointer(), target.len()) };
@@ -172,7 +184,8 @@ impl<'a> Region<'a> {
         match self.stream(stream)? {
             _ if source.is_empty() => Ok(()),
             // SAFETY: the region is valid for its span, which is the length of `source`.
-            Some(stream) => stream.transfer(|driver, queue| unsafe { driver.write(queue, self.address, source) }),
+            Some(stream) => stream
+                .transfer(self.owner.written(), |driver, queue| unsafe { driver.write(queue, self.address, source) }),
             None => {
                 // SAFETY: as above, and the region is a unique borrow, so the two do not overlap.
                 unsafe { source.as_ptr().copy_to_nonoverlapping(self.address.pointer(), source.len()) };

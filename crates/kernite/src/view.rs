@@ -38,7 +38,8 @@ impl<'a> View<'a> {
     ///
     /// # Safety
     /// The span of `desc` from `pointer` lies in one allocation. Its elements stay valid and unchanged until every run
-    /// that reads them has finished on the device. [`ViewMut::from_raw`] says when an output may share them.
+    /// that reads them has finished on the device. [`ViewMut::from_raw`] says when an output may share them. A custom
+    /// kernel's CPU body needs the same of the gaps between them.
     pub unsafe fn from_raw(device: &'a Device, desc: &TensorDesc, pointer: *const u8) -> Result<Self> {
         Region::of_pointer(device, desc, pointer).map(Self::of)
     }
@@ -100,7 +101,8 @@ impl<'a> ViewMut<'a> {
     /// # Safety
     /// The span of `desc` from `pointer` lies in one allocation. Its elements stay valid, and nothing else uses them,
     /// until every run that writes them has finished on the device. [`write`](Self::write),
-    /// [`write_bytes`](Self::write_bytes) and [`part`](Self::part) need the same of the gaps between them.
+    /// [`write_bytes`](Self::write_bytes), [`part`](Self::part) and a custom kernel's CPU body need the same of the
+    /// gaps between them.
     ///
     /// One exception: the main output of an element-wise operation, dropout, softmax or batch norm may be exactly one
     /// of its inputs, with the same pointer and descriptor.

@@ -1,17 +1,22 @@
 //! Running the Rust body of a custom operation.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::simd::{Isa, dispatch, vectorized};
 use super::threads::parallel_for;
 use crate::Element;
+use crate::access::in_body;
 use crate::backend::{Call, Kernel, Proposal, Queue};
 use crate::error::{Result, ensure, error};
 use crate::op::custom::{CustomProblem, Parameter};
 use crate::slots::Slots;
 
 /// What the CPU body of a custom operation is given: its tensors as slices, and the device's threads and vectors.
+///
+/// A body may run plans, replay recordings and copy tensors. Where that would have to wait for a replay, the one that
+/// runs the body included, it is an error.
 pub struct Host<'a> {
     operands: &'a [Parameter],
     call: &'a Call,
@@ -23,7 +28,8 @@ impl Host<'_> {
     /// The span of the input `name`, as it lies in memory.
     pub fn input<T: Element>(&self, name: &str) -> Result<&[T]> {
         let (slot, len) = self.find::<T>(name, false)?;
-        // SAFETY: the run checked the view, which is borrowed for as long as `self` lives.
+        // SAFETY: the run checked the view, whose span is borrowed or claimed for as long as `self` lives, and `output`
+        // hands out nothing that overlaps it.
         Ok(unsafe { std::slice::from_raw_parts(self.call.args[slot].address.pointer(), len) })
     }
 
@@ -32,7 +38,14 @@ impl Host<'_> {
     pub fn output<T: Element>(&self, name: &str) -> Result<&mut [T]> {
         let (slot, len) = self.find::<T>(name, true)?;
         ensure!(!std::mem::replace(&mut self.is_taken.borrow_mut()[slot], true), "the output {name} is taken twice");
-        // SAFETY: as above; the view is a unique borrow, and this is the only slice of it.
+        // Raw views can be one another, or lie in one another's gaps.
+        let own = self.bytes(slot);
+        let overlaps = |other: Range<usize>| own.start.max(other.start) < own.end.min(other.end);
+        if let Some(other) = (0..self.operands.len()).find(|&other| other != slot && overlaps(self.bytes(other))) {
+            ensure!(false, "the output {name} spans memory that {} spans too", self.operands[other].name);
+        }
+        // SAFETY: the run checked the view, whose span is uniquely borrowed or claimed for as long as `self` lives.
+        // It is handed out once, and no other operand's slice overlaps it.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.call.args[slot].address.pointer(), len) })
     }
 
@@ -42,9 +55,16 @@ impl Host<'_> {
     pub fn parallel<I: ExactSizeIterator + Send>(&self, parts: I, body: impl Fn(I::Item) + Sync) {
         let (isa, body, count, parts) = (self.isa, &body, parts.len(), Mutex::new(parts));
         parallel_for(count, |_, _| {
-            let Some(part) = parts.lock().unwrap_or_else(PoisonError::into_inner).next() else { return };
-            dispatch!(isa, f32, V => vectorized!(V, body(part)))
+            in_body(|| {
+                let Some(part) = parts.lock().unwrap_or_else(PoisonError::into_inner).next() else { return };
+                dispatch!(isa, f32, V => vectorized!(V, body(part)))
+            });
         });
+    }
+
+    fn bytes(&self, slot: usize) -> Range<usize> {
+        let start = self.call.args[slot].address.offset;
+        start..start + self.operands[slot].desc.span_bytes()
     }
 
     fn find<T: Element>(&self, name: &str, is_output: bool) -> Result<(usize, usize)> {
@@ -68,7 +88,7 @@ impl Kernel for Runner {
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
         let Self(isa, problem) = self;
         let Body(body) = problem.on_cpu.downcast_ref().expect("`Kernel::build` stores a `Body`");
-        body(&Host { operands: &problem.kernel.operands, call, isa: *isa, is_taken: RefCell::default() })
+        in_body(|| body(&Host { operands: &problem.kernel.operands, call, isa: *isa, is_taken: RefCell::default() }))
     }
 }
 

@@ -7,11 +7,11 @@ use crate::DeviceKind;
 use crate::backend::{Address, DeviceInfo, Driver, Queue, SCRATCH_ALIGNMENT};
 use crate::error::{Result, error};
 
-pub(super) struct Host {
+pub(super) struct HostMemory {
     info: DeviceInfo,
 }
 
-impl Host {
+impl HostMemory {
     pub fn new(cap: Option<&str>, capabilities: Vec<String>) -> Self {
         let name = cap.map_or("cpu".into(), |cap| format!("cpu@{cap}"));
         let (model, memory) = (machine::model().unwrap_or_else(|| std::env::consts::ARCH.into()), machine::memory());
@@ -25,7 +25,7 @@ fn padded(bytes: usize) -> Option<Layout> {
     Layout::from_size_align(bytes.checked_add(SCRATCH_ALIGNMENT)?, size_of::<usize>()).ok()
 }
 
-impl Driver for Host {
+impl Driver for HostMemory {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -56,13 +56,13 @@ impl Driver for Host {
     unsafe fn destroy_queue(&self, _queue: Queue) {}
 
     unsafe fn write(&self, _queue: Queue, target: Address, source: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `target` is host memory that is valid for writing this many bytes, as `Driver::write` requires.
         unsafe { source.as_ptr().copy_to(target.pointer(), source.len()) };
         Ok(())
     }
 
     unsafe fn read(&self, _queue: Queue, source: Address, target: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `source` is host memory that is valid for reading this many bytes, as `Driver::read` requires.
         unsafe { target.as_mut_ptr().copy_from(source.pointer(), target.len()) };
         Ok(())
     }

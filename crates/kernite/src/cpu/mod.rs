@@ -8,6 +8,7 @@ mod batch_norm;
 mod conv;
 pub(crate) mod custom;
 mod dropout;
+mod float_mode;
 mod gather;
 mod gemm;
 mod host;
@@ -35,7 +36,7 @@ use crate::backend::{Backend, Call, Conditions, Driver, Kernel, Offer, Proposal,
 use crate::op::Problem;
 
 struct Cpu {
-    host: host::Host,
+    host: host::HostMemory,
     isa: Isa,
 }
 
@@ -45,7 +46,7 @@ pub(crate) fn open(cap: Option<&str>) -> Result<Arc<dyn Backend>> {
         1 => "1 thread".into(),
         count => format!("{count} threads"),
     };
-    Ok(Arc::new(Cpu { host: host::Host::new(cap, vec![isa.name().into(), threads]), isa }))
+    Ok(Arc::new(Cpu { host: host::HostMemory::new(cap, vec![isa.name().into(), threads]), isa }))
 }
 
 impl Backend for Cpu {

@@ -26,7 +26,7 @@ use crate::log::{self, log};
 use crate::memory::{Allocation, Owner};
 use crate::op::spec::Spec;
 use crate::op::{Operation, map};
-use crate::stream::{Phases, Step};
+use crate::stream::{Phases, Scratch, Step};
 use crate::{Device, Stream, Tensor, View, ViewMut};
 
 /// An operation with its engine chosen. It is immutable, and any thread may run it.
@@ -213,7 +213,8 @@ impl Core {
 
     fn launch(&self, Launch { stream, workspace }: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
         ensure!(stream.belongs_to(&self.device), "the plan is for {}, but the stream is not", self.device.name());
-        let mut call = operands.checked(self.spec.present().map(|(slot, _)| slot), &self.device)?;
+        let mut call = Call::default();
+        operands.check(self.spec.present().map(|(slot, _)| slot), &self.device, &mut call)?;
         let (aligned, unaligned) = match &self.work {
             Work::Engine { aligned, unaligned } => (aligned, unaligned),
             Work::Constants(fills) => {
@@ -240,17 +241,17 @@ impl Core {
         let packed_bytes = if packing.is_some() { 0 } else { packed.next_multiple_of(SCRATCH_ALIGNMENT) };
         // The engine for unaligned operands may want more than the plan reported, and then uses the stream's scratch.
         let workspace = workspace.filter(|given| given.desc().span_bytes() >= choice.proposal.reported_workspace());
-        let scratch_bytes = if workspace.is_some() { 0 } else { packed_bytes + choice.proposal.workspace };
-        let owners = operands.owners().chain(workspace.as_ref().map(|given| given.region.owner));
-        let owners = owners.chain(packing.map(|packing| Owner::Tensor(&self.device, &packing.allocation)));
-        let step = |scratch: Address| {
-            let start = workspace.as_ref().map_or(scratch, |given| given.region.address.aligned_up(SCRATCH_ALIGNMENT));
-            call.packed = packing.map_or(start, |packing| packing.allocation.address);
-            call.workspace = start.plus(packed_bytes);
-            Step { kernel: kernel.clone(), call, phases: if packed_bytes > 0 { Phases::Both } else { Phases::Run } }
-        };
-        // SAFETY: every operand matches the problem and is borrowed as its role needs, and the scratch is large enough.
-        unsafe { stream.submit(scratch_bytes, owners, step) }
+        let mut scratch = Scratch { packed: packed_bytes, workspace: choice.proposal.workspace };
+        call.packed = packing.map_or_else(Address::default, |packing| packing.allocation.address);
+        if let Some(given) = &workspace {
+            std::mem::take(&mut scratch).place(&mut call, given.region.address.aligned_up(SCRATCH_ALIGNMENT));
+        }
+        let uses = operands.uses().chain(workspace.as_ref().map(|given| given.region.owner.written()));
+        let uses = uses.chain(packing.map(|packing| Owner::Tensor(&self.device, &packing.allocation).read()));
+        let step = Step { kernel, phases: if packed_bytes > 0 { Phases::Both } else { Phases::Run }, scratch };
+        // SAFETY: every operand matches the problem and is borrowed as its role needs, the constants were packed by
+        // this kernel unless the step packs them, and the scratch or the workspace is as large as the engine asked.
+        unsafe { stream.submit(step, &mut call, uses) }
     }
 
     fn check_workspace(&self, workspace: &ViewMut<'_>, choice: &Choice) -> Result<()> {
@@ -266,17 +267,18 @@ impl Core {
     fn pack(&self, slots: impl Iterator<Item = usize> + Clone, tensors: Vec<Tensor>) -> Result<Vec<PackedFilter>> {
         let (views, mut operands) = (Vec::from_iter(tensors.iter().map(Tensor::view)), Operands::of(&self.spec));
         operands.spread("constants", &views, slots.clone())?;
-        let mut call = operands.checked(self.spec.constants(), &self.device)?;
+        let mut call = Call::default();
+        operands.check(self.spec.constants(), &self.device, &mut call)?;
         let mut packed = None;
         if let Some(Proposal { kernel, packed: bytes @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) {
             kernel.prepare()?;
             let allocation = Allocation::unfilled(self.device.stream(), *bytes)?;
             call.packed = allocation.address;
             let (stream, step) =
-                (self.device.stream(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Pack });
-            let owners = operands.owners().chain([Owner::Tensor(&self.device, &allocation)]);
+                (self.device.stream(), Step { kernel, phases: Phases::Pack, scratch: Scratch::default() });
+            let uses = operands.uses().chain([Owner::Tensor(&self.device, &allocation).written()]);
             // SAFETY: the constants match the problem, and the allocation has the size that the engine asked for.
-            unsafe { stream.submit(0, owners, step)? };
+            unsafe { stream.submit(step, &mut call, uses)? };
             stream.synchronize()?;
             packed = Some((kernel.clone(), allocation));
         }
@@ -290,8 +292,9 @@ fn fill(stream: &Stream, operands: &Operands<'_>, outer: &Call, slot: usize, ker
     kernel.prepare()?;
     let mut call = Call::default();
     call.args[map::slot::OUT] = outer.args[slot];
+    let step = Step { kernel, phases: Phases::Run, scratch: Scratch::default() };
     // SAFETY: the fill was planned for this operand, unaligned, and a fill needs no workspace.
-    unsafe { stream.submit(0, operands.owners(), |_| Step { kernel: kernel.clone(), call, phases: Phases::Run }) }
+    unsafe { stream.submit(step, &mut call, operands.uses()) }
 }
 
 impl Proposal {

@@ -3,9 +3,10 @@
 use super::Packing;
 use crate::backend::{Arg, Call};
 use crate::error::{Result, ensure, error};
-use crate::memory::{Owner, Region};
+use crate::memory::Region;
 use crate::op::spec::{Operand, Role, Spec};
 use crate::slots::Slots;
+use crate::stream::Use;
 use crate::{Device, DeviceKind, View, ViewMut};
 
 pub(crate) struct Operands<'a> {
@@ -111,20 +112,23 @@ impl<'a> Operands<'a> {
         Ok(())
     }
 
-    /// The call with the operands in `slots`, each of which must be given and must suit the operation.
-    pub fn checked(&self, slots: impl Iterator<Item = usize>, device: &Device) -> Result<Call> {
-        let mut call = Call::default();
+    /// Puts the operands of `slots` in `call`. Each must be given, and must suit the operation.
+    pub fn check(&self, slots: impl Iterator<Item = usize>, device: &Device, call: &mut Call) -> Result<()> {
         for (slot, operand) in slots.filter_map(|slot| Some((slot, self.spec.at(slot)?))) {
             match self.given[slot] {
                 Some(given) => call.args[slot] = given.checked(operand, device)?,
                 None => ensure!(false, "{} is missing, but the plan takes it", operand.name),
             }
         }
-        Ok(call)
+        Ok(())
     }
 
-    pub fn owners(&self) -> impl Iterator<Item = Owner<'a>> + Clone {
-        self.given.iter().flatten().filter_map(|given| Some(given.region()?.owner))
+    pub fn uses(&self) -> impl Iterator<Item = Use<'a>> + Clone {
+        self.given.iter().filter_map(|given| match (*given)? {
+            Given::Input(view) => Some(view.region.owner.read()),
+            Given::Output(view) => Some(view.region.owner.written()),
+            Given::Scalar(_) => None,
+        })
     }
 
     /// The packed form of the constants, if they were all packed together, each for the slot that it is in.

@@ -11,7 +11,7 @@ use crate::cache::Cache;
 use crate::log::log;
 use crate::memory::{Allocation, Owner};
 use crate::op::spec::Spec;
-use crate::stream::{Phases, Step};
+use crate::stream::{Phases, Scratch, Step};
 use crate::{Device, ErrorKind, Result, Stream};
 
 const FORMAT_VERSION: u32 = 1;
@@ -109,11 +109,12 @@ impl<'a> Bench<'a> {
         proposal.kernel.prepare()?;
         let packed = Allocation::zeroed(self.device.backend(), proposal.packed)?;
         let issue = |phases| {
-            let owners = self.operands.iter().chain([&packed]).map(|memory| Owner::Tensor(self.device, memory));
-            let call = |workspace| Call { packed: packed.address, workspace, ..self.call.clone() };
-            let step = |workspace| Step { kernel: proposal.kernel.clone(), call: call(workspace), phases };
-            // SAFETY: the operands were allocated for this problem, and the rest as the proposal asks.
-            unsafe { self.stream.submit(proposal.workspace, owners, step) }
+            let uses = self.operands.iter().chain([&packed]).map(|memory| Owner::Tensor(self.device, memory).written());
+            let scratch = Scratch { packed: 0, workspace: proposal.workspace };
+            let mut call = Call { packed: packed.address, ..self.call.clone() };
+            // SAFETY: the operands were allocated for this problem, and the rest as the proposal asks. The first
+            // step packs.
+            unsafe { self.stream.submit(Step { kernel: &proposal.kernel, phases, scratch }, &mut call, uses) }
         };
         let timed = |work: &dyn Fn() -> Result<()>| {
             let start = Instant::now();

@@ -7,6 +7,7 @@ mod files;
 mod matrix;
 #[path = "../../examples/moving_average/operation.rs"]
 mod moving_average;
+mod nesting;
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(outcome: kernite::Result<T>, words: &str) {

@@ -21,18 +21,18 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as both allocators require.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as both allocators require.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator gave this pointer for this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -58,6 +58,13 @@ fn later_runs_allocate_nothing() -> kernite::Result<()> {
         let plan = device.plan_with(&layer.operation, &PlanOptions::new().engine(candidate.engine()))?;
         allocates_only_at_first(plan.engine(), || plan.run_with(on(), layer.x.view(), layer.w.view(), y.view_mut()));
     }
+    let plan = device.plan(&layer.operation)?;
+    let recording = stream.record(|| plan.run_with(on(), layer.x.view(), layer.w.view(), y.view_mut()))?;
+    allocates_only_at_first("a replay", || recording.replay());
+    let plan = kernite::AnyPlan::from(plan);
+    allocates_only_at_first("any plan", || {
+        plan.run_with(on(), &[layer.x.view(), layer.w.view()], &mut [y.view_mut()], &[])
+    });
     macro_rules! each {
         ($($settings:expr),*) => {$(
             let plan = device.plan(&$settings.forward(x.desc())?)?;

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
-use kernite::op::{Binary, BinaryFn, Fill};
+use kernite::op::{Binary, BinaryFn, Convert, Fill};
 use kernite::{Algorithm, Launch, PlanOptions, Result, Stream, ViewMut};
 use testkit::devices;
 
@@ -75,6 +75,46 @@ fn a_recording_takes_only_its_own_threads_runs() -> Result<()> {
         device.stream().record(elsewhere)?.replay()?;
         assert_eq!(values(&y), [1.0]);
     }
+    Ok(())
+}
+
+#[test]
+fn replays_and_runs_that_share_a_tensor_take_turns() -> Result<()> {
+    let (cpu, len) = (cpu(), 20_000);
+    let (mut count, mut copy) = (filled(&cpu, &[len], 0.0), filled(&cpu, &[len], 0.0));
+    let (one, keep) = (cpu.plan(&Fill::new(count.desc(), 1.0)?)?, cpu.plan(&Convert::new(count.desc(), copy.desc())?)?);
+    let [first, second] = [Stream::new(&cpu)?, Stream::new(&cpu)?];
+    let mut add_two = |stream: &Stream| {
+        stream.record(|| (0..2).try_for_each(|_| one.run_with(Launch::on(stream), count.view_mut().blend(1.0, 1.0))))
+    };
+    let counters = [add_two(&first)?, add_two(&second)?];
+    let snapshot = cpu.stream().record(|| keep.run(count.view(), copy.view_mut()))?;
+    let is_whole = |values: Vec<f32>| values[0] % 2.0 == 0.0 && values.iter().all(|&value| value == values[0]);
+    thread::scope(|scope| -> Result<()> {
+        for counter in counters.iter().chain(&counters) {
+            scope.spawn(|| (0..50).for_each(|_| counter.replay().unwrap()));
+        }
+        for _ in 0..50 {
+            snapshot.replay()?;
+            assert!(is_whole(values(&copy)) && is_whole(values(&count)));
+            one.run(count.view_mut().blend(2.0, 1.0))?;
+        }
+        Ok(())
+    })?;
+    assert_eq!(values(&count), vec![500.0; len]);
+    Ok(())
+}
+
+#[test]
+fn replays_on_one_stream_do_not_share_scratch() -> Result<()> {
+    let (cpu, options) = (cpu(), PlanOptions::new().algorithm(Algorithm::Winograd));
+    let work = |seed| -> Result<()> {
+        let layer = Layer::new(&cpu, seed);
+        let (plan, mut y) = (cpu.plan_with(&layer.operation, &options)?, layer.blank());
+        let recording = cpu.stream().record(|| plan.run(layer.x.view(), layer.w.view(), y.view_mut()))?;
+        (0..20).try_for_each(|_| recording.replay().map(|()| layer.expect(&y)))
+    };
+    thread::scope(|scope| (0..4).for_each(|seed| _ = scope.spawn(move || work(seed).unwrap())));
     Ok(())
 }
 

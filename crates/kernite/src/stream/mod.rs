@@ -2,17 +2,21 @@
 
 #![allow(unsafe_code)]
 
+mod step;
+mod tape;
+
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-use crate::backend::{Address, Backend, Call, Driver, Graph, Kernel, Queue};
+pub(crate) use step::{Phases, Scratch, Step, Use};
+
+use self::tape::Tape;
+use crate::access::{Access, Mode, holding};
+use crate::backend::{Address, Backend, Call, Driver, Graph, Queue};
 use crate::error::{Result, ensure};
 use crate::memory::{Allocation, Owner};
 use crate::{Device, DeviceKind};
-
-/// A replay touches tensors without borrowing them, so on the CPU it excludes every other access.
-static HOST_ACCESS: RwLock<()> = RwLock::new(());
 
 /// An in-order queue of work on one device, with scratch memory of its own.
 ///
@@ -25,53 +29,21 @@ struct Shared {
     backend: Arc<dyn Backend>,
     queue: Queue,
     is_foreign: bool,
+    /// Stands for all the host memory that raw pointers bring to this stream.
+    raw_memory: Access,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// On a GPU.
     scratch: Option<Arc<Allocation>>,
+    /// On the CPU: the blocks of scratch that no caller has, smallest first.
+    idle: Vec<Arc<Allocation>>,
     /// Outgrown scratch that a graph captured by the owner of a foreign stream may still use.
     retired: Vec<Arc<Allocation>>,
     /// Only the thread that records is recorded, so others may share the stream meanwhile.
     tapes: Vec<(ThreadId, Tape)>,
-}
-
-#[derive(Default)]
-struct Tape {
-    steps: Vec<Step>,
-    kept: Vec<Arc<Allocation>>,
-}
-
-/// Which of a kernel's two halves to run.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phases {
-    Pack,
-    Run,
-    Both,
-}
-
-pub(crate) struct Step {
-    pub kernel: Arc<dyn Kernel>,
-    pub call: Call,
-    pub phases: Phases,
-}
-
-impl Step {
-    /// # Safety
-    /// As for [`Kernel::run`].
-    unsafe fn issue(&self, queue: Queue) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.phases != Phases::Run {
-                self.kernel.pack(queue, &self.call)?;
-            }
-            if self.phases != Phases::Pack {
-                self.kernel.run(queue, &self.call)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Stream {
@@ -94,12 +66,19 @@ impl Stream {
     }
 
     fn wrap(backend: &Arc<dyn Backend>, queue: Queue, is_foreign: bool) -> Self {
-        Self(Arc::new(Shared { backend: backend.clone(), queue, is_foreign, state: Mutex::default() }))
+        Self(Arc::new(Shared {
+            backend: backend.clone(),
+            queue,
+            is_foreign,
+            raw_memory: Access::default(),
+            state: Mutex::default(),
+        }))
     }
 
     /// Waits until all queued work is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.transfer(|driver, queue| driver.synchronize(queue))
+        self.refuse_while_recording()?;
+        self.driver().synchronize(self.0.queue)
     }
 
     /// Collects, without running them, the runs that `work` puts on this stream from this thread.
@@ -124,9 +103,12 @@ impl Stream {
         let recorder = Recorder::begin(self)?;
         work()?;
         let tape = recorder.take_tape();
-        // SAFETY: capturing runs nothing.
-        let launches = |queue| tape.steps.iter().try_for_each(|step| unsafe { step.issue(queue) });
-        let graph = self.driver().capture(&launches)?;
+        if self.is_host() {
+            // Sizing the scratch now keeps replays from allocating.
+            self.with_host_scratch(tape.scratch_bytes, |_| Ok(()))?;
+        }
+        // SAFETY: only a GPU's driver captures, where each step's scratch is placed, and capturing runs nothing.
+        let graph = self.driver().capture(&|queue| unsafe { tape.issue(queue, None) })?;
         Ok(Recording { graph, tape, stream: self.clone() })
     }
 
@@ -146,57 +128,91 @@ impl Stream {
         Arc::ptr_eq(&self.0.backend, device.backend())
     }
 
-    /// Runs a host transfer or a wait, which a recording cannot hold.
-    pub(crate) fn transfer(&self, action: impl FnOnce(&dyn Driver, Queue) -> Result<()>) -> Result<()> {
-        ensure!(self.state().tape().is_none(), "cannot wait for a stream or copy to or from the host while recording");
-        let _shared = self.is_host().then(|| HOST_ACCESS.read().unwrap_or_else(PoisonError::into_inner));
-        action(self.driver(), self.0.queue)
+    /// Runs a copy to or from the host, which a recording cannot hold.
+    pub(crate) fn transfer(&self, memory: Use<'_>, copy: impl FnOnce(&dyn Driver, Queue) -> Result<()>) -> Result<()> {
+        self.refuse_while_recording()?;
+        let claims = self.claims([memory].into_iter().filter(|_| self.is_host()));
+        holding(claims, || copy(self.driver(), self.0.queue))
     }
 
-    /// Runs or records the step that `make` builds around `scratch_bytes` of this stream's scratch.
+    /// Runs or records `step`, placing its scratch in `call`.
     ///
     /// # Safety
-    /// The step is valid as for [`Kernel::run`], and `owners` own all its memory but the scratch.
+    /// But for its scratch, `call` is valid as for [`Step::issue`], and `uses` lists all its memory, with each owner
+    /// borrowed as its use needs.
     pub(crate) unsafe fn submit<'a>(
         &self,
-        scratch_bytes: usize,
-        owners: impl Iterator<Item = Owner<'a>> + Clone,
-        make: impl FnOnce(Address) -> Step,
+        step: Step<'_>,
+        call: &mut Call,
+        uses: impl Iterator<Item = Use<'a>> + Clone,
     ) -> Result<()> {
-        owners.clone().try_for_each(|owner| owner.lend_to(self))?;
-        let mut state = self.state();
-        let scratch = (scratch_bytes > 0).then(|| self.scratch(&mut state, scratch_bytes)).transpose()?;
-        let step = make(scratch.as_ref().map_or_else(Address::default, |scratch| scratch.address));
-        if let Some(tape) = state.tape() {
-            for owner in owners {
-                match owner {
-                    Owner::Tensor(_, allocation) => tape.kept.push(allocation.clone()),
-                    Owner::Foreign(_) => {}
-                    Owner::Host => ensure!(false, "a borrowed slice cannot be recorded; use a Tensor"),
-                }
-            }
-            tape.kept.extend(scratch);
-            tape.steps.push(step);
-            return Ok(());
-        }
+        let bytes = step.scratch.bytes();
         if !self.is_host() {
-            // SAFETY: the caller's promise; the lock keeps other threads' launches out of the scratch meanwhile.
-            return unsafe { step.issue(self.0.queue) };
-        }
-        // The CPU works during the call, so the scratch is taken out and other threads need not wait.
-        let borrowed = scratch.and_then(|_| state.scratch.take());
-        drop(state);
-        let shared = HOST_ACCESS.read().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the caller's promise; nobody else can reach the borrowed scratch.
-        let result = unsafe { step.issue(self.0.queue) };
-        drop(shared);
-        if let Some(borrowed) = borrowed {
+            uses.clone().try_for_each(|one| one.owner.lend_to(self))?;
             let mut state = self.state();
-            state.scratch = state.scratch.take().filter(|other| other.bytes > borrowed.bytes).or(Some(borrowed));
+            let scratch = (bytes > 0).then(|| self.scratch(&mut state, bytes)).transpose()?;
+            scratch.iter().for_each(|scratch| step.scratch.place(call, scratch.address));
+            return match state.tape() {
+                Some(tape) => {
+                    scratch.iter().for_each(|scratch| tape.keep(scratch, true));
+                    tape.push(step, call, uses)
+                }
+                // SAFETY: the scratch is placed, and the lock keeps other threads' launches out of it meanwhile.
+                None => unsafe { step.issue(self.0.queue, call) },
+            };
         }
+        if let Some(tape) = self.state().tape() {
+            return tape.push(step, call, uses);
+        }
+        holding(self.claims(uses), || {
+            self.with_host_scratch(bytes, |scratch| {
+                scratch.into_iter().for_each(|start| step.scratch.place(call, start));
+                // SAFETY: the scratch is placed and is this call's alone, and the claims keep replays out.
+                unsafe { step.issue(self.0.queue, call) }
+            })
+        })
+    }
+
+    /// What a run or a transfer on the CPU must hold. A borrowed slice is in no recording, and needs nothing.
+    fn claims<'s, 'a: 's>(
+        &'s self,
+        uses: impl Iterator<Item = Use<'a>> + Clone,
+    ) -> impl Iterator<Item = (&'s Access, Mode)> + Clone {
+        let raw = uses.clone().filter(|one| matches!(one.owner, Owner::Foreign(_))).map(|one| one.is_written).max();
+        let owned = uses.filter_map(|Use { owner, is_written }| match owner {
+            Owner::Tensor(_, allocation) => Some((&allocation.access, is_written)),
+            Owner::Foreign(_) | Owner::Host => None,
+        });
+        let all = owned.chain(raw.map(|is_written| (&self.0.raw_memory, is_written)));
+        all.map(|(access, is_written)| (access, if is_written { Mode::Write } else { Mode::Read }))
+    }
+
+    /// Lends `work` scratch, if it wants any. The CPU works during a call, so each caller has a block to itself and
+    /// the stream is not locked meanwhile.
+    fn with_host_scratch(&self, bytes: usize, work: impl FnOnce(Option<Address>) -> Result<()>) -> Result<()> {
+        if bytes == 0 {
+            return work(None);
+        }
+        let mut state = self.state();
+        let fitting = state.idle.partition_point(|block| block.bytes < bytes);
+        let found = if fitting < state.idle.len() { Some(state.idle.remove(fitting)) } else { state.idle.pop() };
+        drop(state);
+        let block = match found.filter(|block| block.bytes >= bytes) {
+            Some(block) => block,
+            None => Allocation::zeroed(&self.0.backend, bytes)?,
+        };
+        let result = work(Some(block.address));
+        let idle = &mut self.state().idle;
+        idle.insert(idle.partition_point(|other| other.bytes < block.bytes), block);
         result
     }
 
+    fn refuse_while_recording(&self) -> Result<()> {
+        ensure!(self.state().tape().is_none(), "cannot wait for a stream or copy to or from the host while recording");
+        Ok(())
+    }
+
+    /// A GPU stream's one block of scratch, grown to `bytes`.
     fn scratch(&self, state: &mut State, bytes: usize) -> Result<Arc<Allocation>> {
         if let Some(scratch) = state.scratch.as_ref().filter(|scratch| scratch.bytes >= bytes) {
             return Ok(scratch.clone());
@@ -256,7 +272,10 @@ impl<'a> Recorder<'a> {
 
 impl Drop for Recorder<'_> {
     fn drop(&mut self) {
-        self.0.state().tapes.retain(|(owner, _)| *owner != thread::current().id());
+        let mut state = self.0.state();
+        let own = state.tapes.extract_if(.., |(owner, _)| *owner == thread::current().id()).next();
+        // The tape may hold the last of a custom body, whose destructor may use the stream.
+        drop((state, own));
     }
 }
 
@@ -269,16 +288,26 @@ pub struct Recording {
 
 impl Recording {
     /// Queues the runs again on the stream that recorded them. The results have the same bits as direct runs.
+    ///
+    /// On the CPU it takes turns with other threads' work on its tensors, where either of the two writes them.
     pub fn replay(&self) -> Result<()> {
-        let (stream, queue) = (&self.stream, self.stream.0.queue);
+        let (stream, tape, queue) = (&self.stream, &self.tape, self.stream.0.queue);
         let mut state = stream.state();
         ensure!(state.tape().is_none(), "cannot replay on a stream that is recording");
-        let _exclusive = stream.is_host().then(|| HOST_ACCESS.write().unwrap_or_else(PoisonError::into_inner));
-        // SAFETY: the steps were valid when recorded, and the tape keeps their memory alive.
+        if stream.is_host() {
+            drop(state);
+            return holding(tape.claims(&stream.0.raw_memory), || {
+                // SAFETY: the claims keep others from the tensors, `from_raw` asks that pointers outlive every
+                // replay, and the scratch is this call's alone.
+                stream.with_host_scratch(tape.scratch_bytes, |scratch| unsafe { tape.issue(queue, scratch) })
+            });
+        }
+        // SAFETY: the tape keeps the tensors and the placed scratch alive, `from_raw` asks the same of pointers, and
+        // the lock keeps other threads' launches out of the scratch meanwhile.
         unsafe {
             match &self.graph {
                 Some(graph) => graph.launch(queue),
-                None => self.tape.steps.iter().try_for_each(|step| step.issue(queue)),
+                None => tape.issue(queue, None),
             }
         }
     }
@@ -292,6 +321,6 @@ impl fmt::Debug for Stream {
 
 impl fmt::Debug for Recording {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Recording({} runs)", self.tape.steps.len())
+        write!(f, "Recording({} runs)", self.tape.len())
     }
 }
