@@ -9,7 +9,7 @@ pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// A setting or an edge is out of range.
+    /// A setting or an edge is out of range, or makes the potentials diverge.
     Settings,
     /// The network or its record does not fit in memory.
     TooLarge,
@@ -50,7 +50,7 @@ impl std::error::Error for Error {}
 
 macro_rules! failure {
     ($kind:ident, $($message:tt)+) => {
-        $crate::Error { kind: $crate::ErrorKind::$kind, message: format!($($message)+) }
+        $crate::error::Error { kind: $crate::error::ErrorKind::$kind, message: format!($($message)+) }
     };
 }
 

@@ -16,18 +16,27 @@
 //! ```
 
 mod config;
+mod diagonals;
 mod error;
 pub mod field;
+mod folder;
 mod kernels;
 pub mod lif;
+mod model;
 mod network;
+mod parameters;
 mod random;
 mod report;
+mod room;
 mod run;
 mod simulation;
+mod summary;
 
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
+pub use folder::Folder;
+pub use model::Model;
 pub use network::Network;
-pub use run::{Model, Run, Summary};
+pub use run::Run;
 pub use simulation::Simulation;
+pub use summary::Summary;

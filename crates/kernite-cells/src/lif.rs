@@ -2,13 +2,14 @@
 //!
 //! `dv/dt = (ge + gi - (v - rest)) / membrane`, where `ge` and `gi` decay exponentially. Each step solves this exactly.
 //! A spike adds each of its cell's positive weights to the target's `ge`, and each negative one to its `gi`.
+//! A [`Drive`] adds a current to the sum, and spikes from outside the network.
 
 use kernite::Device;
 
-use crate::config::{ANY, POSITIVE, constants, settings};
 use crate::error::{Result, require, within};
-use crate::network::{Network, check_probes, check_size};
-use crate::random::Random;
+use crate::network::{Network, check_probes, check_room_to_build};
+use crate::parameters::{ANY, POSITIVE, constants, settings};
+use crate::random::{Random, draw};
 
 constants! {
     /// What every cell does.
@@ -29,6 +30,34 @@ constants! {
         threshold_mv = -50.0, ANY;
         /// The potential after a spike.
         reset_mv = -60.0, ANY;
+    }
+}
+
+constants! {
+    /// What every cell gets from outside the network. The default is nothing.
+    Drive {
+        /// A constant current, as the potential by which it moves a cell's rest.
+        current_mv = 0.0, ANY;
+        /// The rate of the Poisson spikes that reach a cell, from all its outside sources together.
+        poisson_hz = 0.0, 0.0..=1e9;
+        /// The weight of those spikes.
+        poisson_mv = 1.62, ANY;
+    }
+}
+
+impl Drive {
+    /// It bounds the table that a step's spikes are drawn from.
+    const MOST_SPIKES_PER_STEP: f64 = 1e4;
+
+    pub(crate) fn spikes_per_step(&self, dynamics: &Dynamics) -> f64 {
+        self.poisson_hz * dynamics.step_ms / 1e3
+    }
+
+    pub(crate) fn check_with(&self, dynamics: &Dynamics) -> Result {
+        let (spikes, most) = (self.spikes_per_step(dynamics), Self::MOST_SPIKES_PER_STEP);
+        self.check()?;
+        require!(spikes <= most, "poisson_hz is {}, or {spikes} spikes a step; the limit is {most}", self.poisson_hz);
+        Ok(())
     }
 }
 
@@ -71,7 +100,8 @@ impl Cuba {
     }
 
     pub(crate) fn check_size(&self, device: &Device) -> Result {
-        self.check().and_then(|()| check_size(device, self.cells, (self.cells as f64).powi(2) * self.chance()))
+        self.check()?;
+        check_room_to_build(device, self.cells, (self.cells as f64).powi(2) * self.chance())
     }
 }
 
@@ -82,6 +112,9 @@ pub struct Lif {
     pub(crate) dynamics: Dynamics,
     pub(crate) potentials: Vec<f32>,
     pub(crate) probes: Vec<Vec<u32>>,
+    pub(crate) drive: Drive,
+    /// The seed of the drive's spikes.
+    pub(crate) seed: u64,
 }
 
 impl Lif {
@@ -90,7 +123,14 @@ impl Lif {
         let (cells, given) = (network.cells(), potentials.len());
         require!(cells == given, "the network has {cells} cells, but there are {given} potentials");
         potentials.iter().try_for_each(|&potential| within("a potential", potential.into(), ANY))?;
-        dynamics.check().map(|()| Self { network, dynamics, potentials, probes: Vec::new() })
+        dynamics.check()?;
+        Ok(Self { network, dynamics, potentials, probes: Vec::new(), drive: Drive::default(), seed: 0 })
+    }
+
+    /// Drives every cell from outside. `seed` fixes the Poisson spikes, which are the same on every device.
+    pub fn with_drive(self, drive: Drive, seed: u64) -> Result<Self> {
+        // A network that the same seed names has drawn from position 0.
+        drive.check_with(&self.dynamics).map(|()| Self { drive, seed: draw(seed, 1), ..self })
     }
 
     /// Records the mean potential of each of these sets of cells.

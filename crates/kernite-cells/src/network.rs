@@ -3,6 +3,7 @@
 use kernite::{Device, DeviceKind};
 
 use crate::error::{Result, failure, require};
+use crate::room::has_room;
 
 /// Kernels number cells and synapses with i32, and the LIF model has two conductances for each cell.
 const MOST_CELLS: usize = 1 << 30;
@@ -92,6 +93,15 @@ pub(crate) fn check_size(device: &Device, cells: usize, synapses: f64) -> Result
         return Err(failure!(TooLarge, "{size} pass the limit of {MOST_CELLS} cells or {MOST_SYNAPSES} synapses"));
     }
     Ok(())
+}
+
+/// As [`check_size`] before anything is built, when a limit must also leave room beside what the process holds.
+pub(crate) fn check_room_to_build(device: &Device, cells: usize, synapses: f64) -> Result {
+    check_size(device, cells, synapses)?;
+    let needed = cells as f64 * HOST_BYTES[0] + synapses * HOST_BYTES[1];
+    has_room(needed as usize, 0)
+        .then_some(())
+        .ok_or_else(|| failure!(TooLarge, "the host has no room for {cells} cells with about {synapses:.0} synapses"))
 }
 
 /// Checks that every probe names cells below `cells`.

@@ -2,7 +2,7 @@
 
 const GOLDEN_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// The number at `position` in the SplitMix64 sequence of `seed`. `kernels/field.cl` has the same function.
+/// The number at `position` in the SplitMix64 sequence of `seed`. `kernels/spikes.h` has the same function.
 pub(crate) fn draw(seed: u64, position: u64) -> u64 {
     let bits = seed.wrapping_add(position.wrapping_add(1).wrapping_mul(GOLDEN_STEP));
     let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

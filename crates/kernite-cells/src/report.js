@@ -1,6 +1,6 @@
 "use strict";
 const element = (id) => document.getElementById(id);
-const { summary, stepMs, raster, stretch, traces, replay } = JSON.parse(element("data").textContent);
+const { summary, stepMs, rate, raster, stretch, traces, replay } = JSON.parse(element("data").textContent);
 const decode = (text, Type) => new Type(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer);
 const count = (number) => number.toLocaleString("en");
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#777777"];
@@ -72,6 +72,16 @@ function plotRaster() {
   return plot("raster", replay ? "cell, in order of first spike" : "cell", 0, rows, (context, x, y) => {
     context.fillStyle = "#1c2430b0";
     for (let i = 0; i < spikes.length; i += 2) context.fillRect(x(spikes[i]), y(rowOf(spikes[i + 1])) - 1, 1, 1);
+  });
+}
+
+function plotRate() {
+  return plot("rate", "rate (Hz)", 0, 1.05 * Math.max(...rate.hz, 0) || 1, (context, x, y) => {
+    context.beginPath();
+    const edge = (bin) => x(Math.min(bin * rate.bin, summary.steps));
+    rate.hz.forEach((hz, bin) => (context.lineTo(edge(bin), y(hz)), context.lineTo(edge(bin + 1), y(hz))));
+    context.strokeStyle = "#1c2430";
+    context.stroke();
   });
 }
 
@@ -176,6 +186,12 @@ if (replay) {
   element("replay-note").textContent = `Drag to rotate. The fill is the potential, the outline the phase.${sample}`;
   Object.entries({ ...PHASES, receptor: RECEPTOR }).forEach(([name, colour]) => addKey("phase-key", name, colour));
 }
-let markers = [plotRaster(), plotTraces()];
-addEventListener("resize", () => (markers = [plotRaster(), plotTraces()]));
+if (rate) {
+  element("population").hidden = false;
+  const width = +(rate.bin * stepMs).toPrecision(6);
+  element("rate-note").textContent = `The spikes of all cells, for each cell and second, in bins of ${width} ms.`;
+}
+const plotAll = () => [plotRaster, plotTraces, ...(rate ? [plotRate] : [])].map((draw) => draw());
+let markers = plotAll();
+addEventListener("resize", () => (markers = plotAll()));
 if (replay) startReplay();

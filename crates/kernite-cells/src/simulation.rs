@@ -7,15 +7,19 @@ use kernite::{DType, Device, Element, Recording, Tensor, TensorDesc};
 use crate::error::{Result, failure, require};
 use crate::field::{Field, Phase};
 use crate::kernels::probes::{Camera, Probes};
-use crate::kernels::{WORD, field, for_each_spike, lif};
+use crate::kernels::{MOST_STEPS, WORD, field, for_each_spike, lif};
 use crate::lif::Lif;
 use crate::network::{Network, check_size};
-
-/// Kernels count steps, and the steps that a cell is held beyond them, in an i32.
-pub(crate) const MOST_STEPS: usize = 1_000_000_000;
+use crate::room::has_room;
 
 /// The steps in one recording, after which the host collects their spikes. Even, since buffers swap each step.
 const BATCH: usize = 64;
+
+/// The steps between two looks at every potential. One that has overflowed never comes back, so none is missed.
+const CHECKED_STEPS: usize = 1024;
+
+/// What collecting a batch or reading the potentials takes on the host.
+const PASSING_BYTES_PER_CELL: usize = 16;
 
 /// A network that lives on one device, with the spikes and probes of its steps so far.
 ///
@@ -140,6 +144,8 @@ impl Simulation {
     }
 
     /// Runs so many more steps. The state stays on the device; only spikes and probes come back.
+    ///
+    /// Dynamics that make a potential overflow are an error, within 1,024 steps.
     pub fn advance(&mut self, steps: usize) -> Result {
         let end = self.steps.saturating_add(steps);
         require!(end <= MOST_STEPS, "that makes {end} steps; the limit is {MOST_STEPS}");
@@ -160,15 +166,41 @@ impl Simulation {
             self.device.stream().synchronize()?;
             self.device_time += start.elapsed();
             self.collect(count)?;
+            if self.steps % CHECKED_STEPS < count {
+                self.check_finite()?;
+            }
         }
         Ok(())
+    }
+
+    pub(crate) fn check_finite(&self) -> Result {
+        let potentials = self.batch.cells.potentials().to_vec::<f32>()?;
+        let (lost, steps) = (potentials.iter().filter(|potential| !potential.is_finite()).count(), self.steps);
+        require!(lost == 0, "the dynamics diverge: after {steps} steps, {lost} potentials are not finite");
+        Ok(())
+    }
+
+    /// The bytes of the spikes, probes and frames so far.
+    pub(crate) fn record_bytes(&self) -> usize {
+        size_of_val(&self.spikes[..]) + size_of_val(&self.probes[..]) + self.film.frames.len()
+    }
+
+    /// Whether the record can take a batch more, and still leave what the next steps need.
+    fn reserve(&mut self, spikes: usize, probes: usize) -> bool {
+        let capacities = |it: &Self| [it.spikes.capacity(), it.probes.capacity(), it.film.frames.capacity()];
+        let (before, frames) = (capacities(self), BATCH * self.film.cells);
+        let grown = self.spikes.try_reserve(spikes).and(self.probes.try_reserve(probes));
+        let is_granted = grown.and(self.film.frames.try_reserve(frames)).is_ok();
+        let after @ [spikes, probes, frames] = capacities(self);
+        let held = spikes * size_of::<[u32; 2]>() + probes * size_of::<f32>() + frames;
+        is_granted && (after == before || has_room(self.order.len() * PASSING_BYTES_PER_CELL, held))
     }
 
     fn collect(&mut self, count: usize) -> Result {
         let (words, means) =
             (first_rows::<i32>(&self.batch.spikes, count)?, first_rows::<f32>(&self.batch.probes.1, count)?);
         let fired = words.iter().filter(|&&word| word != 0).map(|word| word.count_ones() as usize).sum();
-        if self.spikes.try_reserve(fired).and(self.probes.try_reserve(means.len())).is_err() {
+        if !self.reserve(fired, means.len()) {
             return Err(failure!(TooLarge, "the host has no room for the record after {} steps", self.steps));
         }
         for (row, step) in words.chunks(words.len() / count).zip(self.steps as u32..) {
@@ -210,7 +242,7 @@ impl Simulation {
     /// Each Field cell's phase now.
     pub fn phases(&self) -> Result<Vec<Phase>> {
         let codes = self.by_cell::<u8>(&self.field_state("phases")?.phases)?;
-        Ok(codes.into_iter().map(|code| field::PHASES[usize::from(code)]).collect())
+        Ok(codes.into_iter().map(|code| Phase::ALL[usize::from(code)]).collect())
     }
 
     /// A field's synapses, with the weights that they have learned, in the order of their sources and then targets.

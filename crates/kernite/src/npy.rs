@@ -1,9 +1,13 @@
 //! NumPy's `.npy` format.
 
+use std::io::Write;
+
 use crate::error::{Result, ensure, error};
 use crate::{DType, Device, Element, Tensor, TensorDesc, View, f16};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+/// The elements that are written at a time.
+const PIECE: usize = 1 << 18;
 const QUOTES: [char; 2] = ['\'', '"'];
 const NATIVE_ORDER: char = if cfg!(target_endian = "little") { '<' } else { '>' };
 const CODES: [(&str, DType); 6] = [
@@ -60,6 +64,41 @@ impl Tensor {
 impl View<'_> {
     /// The bytes of a `.npy` file: in Fortran order if the view is laid out so, and otherwise in C order.
     pub fn to_npy(&self) -> Result<Vec<u8>> {
+        let (mut file, payload) = (Vec::new(), self.desc().len().saturating_mul(self.desc().dtype().size()));
+        let bytes = payload.saturating_add(self.npy_header()?.0.len());
+        file.try_reserve_exact(bytes).map_err(|_| error!(OutOfMemory, "the host has no room for {bytes} bytes"))?;
+        self.write_npy(&mut file).map(|()| file)
+    }
+
+    /// Writes what [`to_npy`](Self::to_npy) gives. A view in C or Fortran order goes a piece at a time, with no copy of
+    /// the whole.
+    pub fn write_npy(&self, file: &mut impl Write) -> Result<()> {
+        fn copy<T: Element>(view: View<'_>, file: &mut dyn Write) -> Result<()> {
+            put(bytemuck::cast_slice(&view.to_vec::<T>()?), file)
+        }
+        fn put(bytes: &[u8], file: &mut dyn Write) -> Result<()> {
+            file.write_all(bytes).map_err(|cause| error!(Io, "{cause}"))
+        }
+        let (header, is_fortran) = self.npy_header()?;
+        put(&header, file)?;
+        let copy = match self.desc().dtype() {
+            DType::F16 | DType::BF16 => copy::<f16>,
+            DType::F32 => copy::<f32>,
+            DType::F64 => copy::<f64>,
+            DType::U8 => copy::<u8>,
+            DType::I32 => copy::<i32>,
+            DType::I64 => copy::<i64>,
+        };
+        let (view, len) = (if is_fortran { self.part(&reversed(self.desc())?, 0)? } else { *self }, self.desc().len());
+        if len <= PIECE || !view.desc().is_contiguous() {
+            return copy(view, file);
+        }
+        let flat = view.reshape(&[len])?;
+        (0..len).step_by(PIECE).try_for_each(|start| copy(flat.narrow(0, start, PIECE.min(len - start))?, file))
+    }
+
+    /// What comes before the payload, and whether that is in Fortran order.
+    fn npy_header(&self) -> Result<(Vec<u8>, bool)> {
         let (desc, dtype) = (self.desc(), self.desc().dtype());
         let code = CODES.iter().find(|&&(_, known)| known == dtype);
         let (code, _) = code.ok_or_else(|| error!(Unsupported, ".npy has no {dtype}; convert it first"))?;
@@ -70,21 +109,7 @@ impl View<'_> {
         // The payload starts on a multiple of 64 bytes, after the magic, the version, this length and a line feed.
         let length = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
         let header = format!("{header:<0$}\n", length - 1);
-        let mut file = [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat();
-
-        fn append<T: Element>(file: &mut Vec<u8>, view: &View<'_>) -> Result<()> {
-            view.to_vec::<T>().map(|values| file.extend_from_slice(bytemuck::cast_slice(&values)))
-        }
-        let append = match dtype {
-            DType::F16 => append::<f16>,
-            DType::F32 => append::<f32>,
-            DType::F64 => append::<f64>,
-            DType::U8 => append::<u8>,
-            DType::I32 => append::<i32>,
-            _ => append::<i64>,
-        };
-        append(&mut file, &if is_fortran { self.part(&reversed(desc)?, 0)? } else { *self })?;
-        Ok(file)
+        Ok(([MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat(), is_fortran))
     }
 }
 

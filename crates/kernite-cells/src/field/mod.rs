@@ -10,8 +10,8 @@ mod wiring;
 
 pub use settings::{Cluster, Dynamics, Probe, Settings, Signal};
 
+use crate::diagonals::arrange;
 use crate::error::{Result, require};
-use crate::kernels::diagonals::arrange;
 use crate::network::{Network, check_probes};
 
 /// Where a cell is in its cycle. The names in the formulas are those of [`Dynamics`].
@@ -25,6 +25,11 @@ pub enum Phase {
     Overshoot,
     /// `v = cooling_gain * (v + cooling_lift)`, until `v > recovered`.
     Cooling,
+}
+
+impl Phase {
+    /// By the code that the kernels keep.
+    pub(crate) const ALL: [Self; 4] = [Self::Stable, Self::Ignition, Self::Overshoot, Self::Cooling];
 }
 
 /// A network of Field cells, ready to [simulate](crate::Simulation::field). Receptors are numbered after the cells.

@@ -2,9 +2,9 @@
 
 use kernite::Device;
 
-use crate::config::{ANY, constants, settings};
 use crate::error::{Result, require, within};
-use crate::network::check_size;
+use crate::network::check_room_to_build;
+use crate::parameters::{ANY, constants, settings};
 
 const USUAL_CELLS: usize = 2500;
 const USUAL_REACH: f64 = 0.15;
@@ -168,6 +168,7 @@ impl Settings {
         let share = (self.mean_reach().powi(3) * (1.0 + self.reach_spread.powi(2))).min(1.0);
         let listeners = cells as f64 * share * (0.5 + self.reach_spread.min(0.5));
         let probed = self.probes.iter().map(|probe| probe.radius.powi(3).min(1.0) * cells as f64).sum::<f64>();
-        check_size(device, total, listeners * cells as f64 + (total - cells) as f64 * cells as f64 * share + probed)
+        let synapses = listeners * cells as f64 + (total - cells) as f64 * cells as f64 * share + probed;
+        check_room_to_build(device, total, synapses)
     }
 }

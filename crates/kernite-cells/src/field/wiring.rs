@@ -4,8 +4,8 @@ use kernite::Device;
 
 use super::grid::{Grid, Point};
 use super::{Field, Probe, Settings};
+use crate::diagonals::arrange;
 use crate::error::{Result, failure};
-use crate::kernels::diagonals::arrange;
 use crate::network::{Network, check_size};
 use crate::random::Random;
 

@@ -5,13 +5,6 @@ enum { STABLE, IGNITION, OVERSHOOT, COOLING };
 
 #define ACTIVITY(emission) ((emission) & (SIGNAL - 1))
 
-DEVICE u64 draw(u64 seed, u64 position) {
-  u64 bits = seed + (position + 1) * 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
 // Runs `body` for each input `i` of the cell, fetched GROUP at a time so that the waits for memory overlap.
 #define GROUP 5
 #define IN_GROUP \

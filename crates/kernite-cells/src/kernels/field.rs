@@ -1,51 +1,26 @@
-//! Field cells on a device, stored in the field's own order with their inputs as [diagonals](super::diagonals).
+//! Field cells on a device, stored in the field's own order with their inputs as [diagonals](crate::diagonals).
 
 use kernite::custom::Custom;
 use kernite::{DType, Device, Plan, Result, Tensor, View, ViewMut};
 
-use super::diagonals::{Diagonals, Synapses};
+use super::emission::{FULL, SIGNAL, emission, receptor, whole};
 use super::{field_cpu, stepping, turn, upload, zeros};
-use crate::field::{Field, Phase, Signal};
+use crate::diagonals::{Diagonals, Synapses};
+use crate::field::Field;
 use crate::network::Network;
-use crate::random::draw;
-
-/// An activity of 1. Activities are whole numbers, so that equal ones never differ by rounding and start learning.
-pub(super) const FULL: i32 = 1_000_000_000;
-/// Set beside the activity while the signal is 1. A receptor's weaker signal equals its activity.
-pub(super) const SIGNAL: i32 = 1 << 30;
-
-pub(crate) const PHASES: [Phase; 4] = [Phase::Stable, Phase::Ignition, Phase::Overshoot, Phase::Cooling];
 
 pub(crate) struct State {
     pub(super) plan: Plan<Custom>,
     firsts: Tensor,
     starts: Tensor,
     sources: Tensor,
-    /// A [`Receptor`] for each.
+    /// What [`receptor`] gives for each.
     receptors: Tensor,
     weights: Tensor,
     pub potentials: Tensor,
     energies: Tensor,
     pub phases: Tensor,
     emissions: [Tensor; 2],
-}
-
-/// The emission, the period, the steps on, and the probability out of 2^30.
-type Receptor = [i32; 4];
-
-fn receptor(signal: &Signal) -> Receptor {
-    let emission = if whole(signal.level) == FULL { FULL | SIGNAL } else { whole(signal.level) };
-    [emission, signal.period as i32, signal.on as i32, (signal.probability * f64::from(1 << 30)).round() as i32]
-}
-
-pub(super) fn whole(activity: f64) -> i32 {
-    (activity * f64::from(FULL)).round() as i32
-}
-
-/// What step `step` hears from the receptor with this number.
-pub(super) fn emission(&[emission, period, on, chance]: &Receptor, seed: u64, index: usize, step: i32) -> i32 {
-    let is_on = step % period < on && ((draw(draw(seed, step as u64), index as u64) >> 34) as i32) < chance;
-    if is_on { emission } else { 0 }
 }
 
 impl State {

@@ -6,8 +6,8 @@ use kernite::Result;
 use kernite::custom::Host;
 
 use super::WORD;
-use super::diagonals::{Diagonals, TILE};
-use super::field::{FULL, PHASES, SIGNAL, emission, whole};
+use super::emission::{FULL, SIGNAL, emission, whole};
+use crate::diagonals::{Diagonals, TILE};
 use crate::field::{Dynamics, Phase};
 
 const TILES_PER_TASK: usize = 8;
@@ -87,7 +87,7 @@ impl Rule<'_> {
 
     /// What a cell with inputs emits, and whether it spikes.
     fn step(&self, mut cell: Cell<'_>, inputs: Inputs<'_, impl Iterator<Item = usize> + Clone>) -> (i32, bool) {
-        let (d, phase) = (self.dynamics, PHASES[usize::from(*cell.phase % 4)]);
+        let (d, phase) = (self.dynamics, Phase::ALL[usize::from(*cell.phase % 4)]);
         let moves_on = match phase {
             Phase::Stable => self.listen(&mut cell, inputs),
             Phase::Ignition => {

@@ -3,13 +3,30 @@
 
 DEVICE real flushed(real value) { return fabs(value) < tiny_conductance ? 0 : value; }
 
+// How many of the ascending `bounds` the drawn number reaches, as in poisson.rs.
+DEVICE index_t poisson_count(GLOBAL const i64* bounds, index_t end, u64 bits) {
+  const i64 drawn = (i64)(bits >> (64 - DRAWN_BITS));
+  index_t count = 0;
+  while (count < end) {
+    const index_t middle = (count + end) / 2;
+    if (bounds[middle] <= drawn) count = middle + 1;
+    else end = middle;
+  }
+  return count;
+}
+
 KERNEL {
   BEGIN_SPIKES;
   const index_t cell = GLOBAL_ID;
   bool has_spiked = false;
   if (cell < cells) {
-    const real ge = conductances[cell] + quantum * arrived[cell];
-    const real gi = conductances[cells + cell] + quantum * arrived[cells + cell];
+    real ge = conductances[cell] + quantum * arrived[cell];
+    real gi = conductances[cells + cell] + quantum * arrived[cells + cell];
+    if (bound_count > 0) {
+      const real outside = outside_weight * poisson_count(bounds, bound_count, draw(draw(seed, now[0]), cell));
+      if (outside_weight < 0) gi += outside;
+      else ge += outside;
+    }
     arrived[cell] = arrived[cells + cell] = 0;
     conductances[cell] = flushed(ge * excitation_kept);
     conductances[cells + cell] = flushed(gi * inhibition_kept);

@@ -3,9 +3,9 @@
 use kernite::custom::{Custom, Host};
 use kernite::{DType, Device, Plan, Result, Tensor, View, ViewMut};
 
-use super::{WORD, for_each_spike, stepping, turn, upload, upload_indices, zeros};
+use super::{MOST_STEPS, WORD, for_each_spike, poisson, stepping, turn, upload, upload_indices, zeros};
 use crate::lif::{Dynamics, Lif};
-use crate::simulation::MOST_STEPS;
+use crate::random::draw;
 
 /// A conductance below this is 0, before it would slow a processor as a subnormal number.
 const TINY: f32 = 1e-20;
@@ -20,6 +20,8 @@ pub(crate) struct State {
     targets: Tensor,
     /// In multiples of a quantum.
     weights: Tensor,
+    /// The [bounds](poisson::bounds) of the spikes from outside in one step.
+    bounds: Tensor,
     pub potentials: Tensor,
     /// Every ge, and then every gi.
     conductances: Tensor,
@@ -41,10 +43,13 @@ struct Constants {
     reset: f32,
     quantum: f32,
     hold: i32,
+    outside_weight: f32,
+    bound_count: usize,
+    seed: u64,
 }
 
 impl Constants {
-    fn new(dynamics: &Dynamics, quantum: f64) -> Self {
+    fn new(Lif { dynamics, drive, seed, .. }: &Lif, quantum: f64, bound_count: usize) -> Self {
         let Dynamics { step_ms, membrane_ms, excitation_ms, inhibition_ms, .. } = *dynamics;
         let kept = |time: f64| (-step_ms / time).exp();
         // What a unit of conductance adds to the potential in a step, in a form that holds for equal times too.
@@ -58,17 +63,21 @@ impl Constants {
             inhibition_kept: kept(inhibition_ms) as f32,
             excitation_gain: gain(excitation_ms) as f32,
             inhibition_gain: gain(inhibition_ms) as f32,
-            rest: dynamics.rest_mv as f32,
+            rest: (dynamics.rest_mv + drive.current_mv) as f32,
             threshold: dynamics.threshold_mv as f32,
             reset: dynamics.reset_mv as f32,
             quantum: quantum as f32,
             hold: (dynamics.refractory_ms / step_ms).round().min(MOST_STEPS as f64) as i32,
+            outside_weight: drive.poisson_mv as f32,
+            bound_count,
+            seed: *seed,
         }
     }
 }
 
 impl State {
-    pub fn new(device: &Device, Lif { network, dynamics, potentials, .. }: &Lif) -> Result<Self> {
+    pub fn new(device: &Device, lif: &Lif) -> Result<Self> {
+        let Lif { network, dynamics, potentials, drive, .. } = lif;
         let (cells, mut sums) = (network.cells(), vec![0.0; 2 * network.cells()]);
         let synapses = || network.targets.iter().zip(&network.weights);
         let targets =
@@ -83,30 +92,36 @@ impl State {
         let (weights, potentials) = (upload(device, &weights)?, upload(device, potentials)?);
         let (conductances, free_from) = (zeros(device, DType::F32, 2 * cells)?, zeros(device, DType::I32, cells)?);
         let inboxes = [zeros(device, DType::I32, 2 * cells)?, zeros(device, DType::I32, 2 * cells)?];
-        let constants = Constants::new(dynamics, quantum);
+        let bounds = poisson::bounds(drive.spikes_per_step(dynamics));
+        let (constants, bounds) = (Constants::new(lif, quantum, bounds.len()), upload(device, &bounds)?);
         let kernel = stepping("lif", include_str!("lif.cl"), cells, cells)?
             .input("offsets", offsets.desc())
             .input("targets", targets.desc())
             .input("weights", weights.desc())
+            .input("bounds", bounds.desc())
             .output("potentials", potentials.desc())
             .output("conductances", conductances.desc())
             .output("free_from", free_from.desc())
             .output("arrived", inboxes[0].desc())
             .output("sent", inboxes[1].desc())
             .define("tiny_conductance", format!("{TINY:e}f"))
+            .define("DRAWN_BITS", poisson::BITS)
+            .index("bound_count", constants.bound_count)
+            .bits("seed", constants.seed)
             .index("hold", constants.hold as usize);
         let kernel = with_scalars!(kernel, constants: potential_kept excitation_kept inhibition_kept excitation_gain
-            inhibition_gain rest threshold reset quantum);
-        // SAFETY: offsets and targets come from a valid network. A thread writes its own cell, and `sent` atomically.
+            inhibition_gain rest threshold reset quantum outside_weight);
+        // SAFETY: offsets and targets come from a valid network, and `bounds` has `bound_count` elements. A thread
+        // writes its own cell, and `sent` atomically.
         let plan = device.plan(&unsafe { kernel.build(move |host| constants.on_cpu(host))? })?;
-        Ok(Self { plan, offsets, targets, weights, potentials, conductances, free_from, inboxes })
+        Ok(Self { plan, offsets, targets, weights, bounds, potentials, conductances, free_from, inboxes })
     }
 
     pub fn step(&mut self, step: usize, now: View<'_>, spikes: ViewMut<'_>) -> Result<()> {
         let (arrived, sent) = turn(&mut self.inboxes, step);
         let [potentials, conductances, free_from, arrived, sent] =
             [&mut self.potentials, &mut self.conductances, &mut self.free_from, arrived, sent].map(Tensor::view_mut);
-        let inputs = [now, self.offsets.view(), self.targets.view(), self.weights.view()];
+        let inputs = [now, self.offsets.view(), self.targets.view(), self.weights.view(), self.bounds.view()];
         self.plan.run(&inputs, &mut [spikes, potentials, conductances, free_from, arrived, sent])
     }
 }
@@ -117,14 +132,24 @@ impl Constants {
         let (now, spikes) = (host.input::<i32>("now")?[0], host.output::<i32>("spikes")?);
         let (potentials, free_from) = (host.output::<f32>("potentials")?, host.output::<i32>("free_from")?);
         let conductances = host.output::<f32>("conductances")?;
+        let bounds = &host.input::<i64>("bounds")?[..self.bound_count];
 
         let (ge, gi) = conductances.split_at_mut(potentials.len());
         let state = potentials.chunks_mut(CELLS_PER_TASK).zip(free_from.chunks(CELLS_PER_TASK));
         let inputs = ge.chunks_mut(CELLS_PER_TASK).zip(gi.chunks_mut(CELLS_PER_TASK));
         host.parallel(
-            state.zip(inputs).zip(spikes.chunks_mut(CELLS_PER_TASK / WORD)),
+            state.zip(inputs).zip(spikes.chunks_mut(CELLS_PER_TASK / WORD)).enumerate(),
             #[inline(always)]
-            |(((v, free_from), (ge, gi)), spikes)| self.integrate(now, v, free_from, ge, gi, spikes),
+            |(task, (((v, free_from), (ge, gi)), spikes))| {
+                if !bounds.is_empty() {
+                    let (driven, seed) =
+                        (if self.outside_weight < 0.0 { &mut *gi } else { &mut *ge }, draw(self.seed, now as u64));
+                    for (conductance, cell) in driven.iter_mut().zip((task * CELLS_PER_TASK) as u64..) {
+                        *conductance += self.outside_weight * poisson::count(bounds, seed, cell) as f32;
+                    }
+                }
+                self.integrate(now, v, free_from, ge, gi, spikes);
+            },
         );
 
         let (offsets, targets) = (host.input::<i32>("offsets")?, host.input::<i32>("targets")?);

@@ -11,17 +11,23 @@ macro_rules! with_scalars {
     };
 }
 
-pub(crate) mod diagonals;
+mod emission;
 pub(crate) mod field;
 mod field_cpu;
 pub(crate) mod lif;
+mod poisson;
 pub(crate) mod probes;
 
 use kernite::custom::Kernel;
 use kernite::{DType, Device, Element, Result, Tensor, TensorDesc};
 
+use crate::diagonals::TILE;
+
 /// The threads of a block.
-const THREADS: usize = 256;
+const THREADS: usize = TILE;
+
+/// Kernels count steps, and the steps that a cell is held beyond them, in an i32.
+pub(crate) const MOST_STEPS: usize = 1_000_000_000;
 
 /// A step's spikes are one bit for each cell, in words of this many.
 pub(crate) const WORD: usize = 32;

@@ -1,3 +1,11 @@
+// As in random.rs.
+DEVICE u64 draw(u64 seed, u64 position) {
+  u64 bits = seed + (position + 1) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
+}
+
 // A block gathers its cells' spikes as bits in `words`, and then stores them. Every thread must reach both macros.
 
 #define WORDS (THREADS / 32)

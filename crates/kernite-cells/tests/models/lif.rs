@@ -1,4 +1,5 @@
-use kernite_cells::lif::{Cuba, Dynamics, Lif};
+use kernite::Device;
+use kernite_cells::lif::{Cuba, Drive, Dynamics, Lif};
 use kernite_cells::{Model, Network, Result, Simulation};
 use testkit::{Random, devices};
 
@@ -68,6 +69,55 @@ fn a_seed_fixes_the_run_however_its_steps_are_divided() -> Result {
             Ok((simulation.spikes().to_vec(), simulation.potentials()?))
         };
         assert!(run(&[700])? == run(&[3, 500, 197])?, "{device:?}");
+    }
+    Ok(())
+}
+
+/// Cells with no synapses, at a rest of -65 mV.
+fn lone_cells(cells: usize, threshold_mv: f64, drive: &Drive, seed: u64) -> Result<Lif> {
+    let mut dynamics = Dynamics::default();
+    (dynamics.rest_mv, dynamics.threshold_mv) = (-65.0, threshold_mv);
+    Lif::new(Network::from_edges(cells, [])?, dynamics, vec![-65.0; cells])?.with_drive(drive.clone(), seed)
+}
+
+#[test]
+fn a_current_makes_a_cell_fire_when_the_equation_says() -> Result {
+    let mut drive = Drive::default();
+    drive.current_mv = 20.0;
+    // The potential tends to -45 mV, so it reaches -50 after 20 ms times the logarithm of its distance over 5.
+    let [first, later] = [20f64, 15.0].map(|distance| (200.0 * (distance / 5.0).ln()) as u32);
+    for device in devices() {
+        let mut simulation = Simulation::lif(device, &lone_cells(1, -50.0, &drive, 0)?)?;
+        simulation.advance(600)?;
+        assert_eq!(simulation.spikes(), [[first, 0], [first + 51 + later, 0]], "{device:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn poisson_drive_follows_campbells_theorem_and_its_seed() -> Result {
+    const CELLS: usize = 600;
+    for (weight, synapse_ms) in [(0.5, 5.0), (-0.25, 10.0)] {
+        let mut drive = Drive::default();
+        (drive.poisson_hz, drive.poisson_mv) = (12_000.0, weight);
+        let potentials = |device: &Device, seed, pieces: &[usize]| {
+            let mut simulation = Simulation::lif(device, &lone_cells(CELLS, 1e3, &drive, seed)?)?;
+            pieces.iter().try_for_each(|&steps| simulation.advance(steps))?;
+            simulation.potentials()
+        };
+        let cpu = Device::open("cpu")?;
+        let found = Vec::from_iter(potentials(&cpu, 1, &[1800])?.into_iter().map(f64::from));
+        // The rate times the integral of one spike's effect on the potential, and of its square.
+        let (mean, variance) =
+            (-65.0 + 12.0 * weight * synapse_ms, 12.0 * (weight * synapse_ms).powi(2) / (2.0 * (20.0 + synapse_ms)));
+        let moment = |power| found.iter().map(|v| (v - mean).powi(power)).sum::<f64>() / CELLS as f64;
+        assert!(moment(1).abs() < 4.0 * (variance / CELLS as f64).sqrt(), "{}", moment(1));
+        assert!((moment(2) / variance - 1.0).abs() < 4.0 * (2.0 / CELLS as f64).sqrt(), "{}", moment(2));
+        assert_ne!(potentials(&cpu, 1, &[9])?, potentials(&cpu, 2, &[9])?);
+        for device in devices() {
+            // One spike more or less would move a potential by up to 0.08 mV.
+            assert_near(device.name(), &potentials(device, 1, &[7, 1793])?, found.clone(), 2e-3);
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 use kernite::Device;
 use kernite_cells::field::{self, Field, Signal};
-use kernite_cells::{Config, ErrorKind, Model, Network, Result, Run};
+use kernite_cells::{Config, ErrorKind, Model, Network, Result, Run, Simulation};
 
 #[track_caller]
 fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
@@ -33,6 +33,44 @@ fn settings_stored_in_version_1_open_whole() -> Result {
     Ok(())
 }
 
+#[test]
+fn settings_stored_in_version_2_open_whole() -> Result {
+    let stored = Config::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/config-v2/config.toml"))?;
+    assert_eq!((stored.model(None)?, stored.seed(), stored.steps()), (Model::Cuba, Some(u64::MAX), Some(250)));
+    let drive = stored.drive();
+    assert_eq!((drive.current_mv, drive.poisson_hz, drive.poisson_mv), (4.0, 1500.0, 1.5));
+    assert_eq!((stored.cuba.cells, stored.cuba.dynamics.rest_mv, stored.field.cells), (300, -65.0, 2500));
+    Ok(())
+}
+
+#[test]
+fn the_model_is_the_one_asked_for_or_the_files() -> Result {
+    let model = |text: &str, asked| text.parse::<Config>()?.model(asked);
+    assert_eq!(model("model = 'CUBA'", None)?, Model::Cuba);
+    assert_eq!(model("[field]", None)?, Model::Field);
+    assert_eq!(model("model = 'cuba'\n[field]\n[cuba]", Some(Model::Field))?, Model::Field);
+    assert_refused(model("[field]\n[cuba]", None), ErrorKind::Settings, "pass --model");
+    for (text, asked) in
+        [("[cuba]", Some(Model::Field)), ("[drive]", Some(Model::Field)), ("model = 'cuba'\n[field]", None)]
+    {
+        assert_refused(model(text, asked), ErrorKind::Settings, "would ignore them");
+    }
+    Ok(())
+}
+
+#[test]
+fn potentials_that_overflow_are_an_error() -> Result {
+    let config: Config = "field = { cells = 300, dynamics = { overshoot_gain = 1e6 } }".parse()?;
+    for device in testkit::devices() {
+        let mut run = Run::new(device, Model::Field, &config, 50, 0)?;
+        assert_refused(run.advance(50), ErrorKind::Settings, "diverge: after 50 steps");
+        assert_refused(run.save(tempfile::tempdir().unwrap()), ErrorKind::Settings, "not finite");
+        let mut simulation = Simulation::field(device, &Field::grow(&config.field, 0)?)?;
+        assert_refused(simulation.advance(1_000_000), ErrorKind::Settings, "after 1024 steps");
+    }
+    Ok(())
+}
+
 fn defaults_in_the_manual() -> &'static str {
     let manual = include_str!("../../../../docs/simulator.md");
     manual.split("```toml").nth(1).unwrap().split("```").next().unwrap()
@@ -58,7 +96,12 @@ fn fuzz_settings() {
             return true;
         }
         let run = Run::new(&cpu, random.pick(&[Model::Field, Model::Cuba]), &config, 5, 0);
-        run.map(|mut run| assert_eq!(run.advance(9).unwrap(), 5)).is_ok()
+        match run.map(|mut run| run.advance(9)) {
+            Ok(Ok(steps)) => assert_eq!(steps, 5),
+            Ok(diverged) => assert_refused(diverged, ErrorKind::Settings, "diverge"),
+            Err(_) => return false,
+        }
+        true
     });
 }
 
@@ -73,7 +116,12 @@ fn each_mistake_in_a_file_is_named() {
         ("[cuba.dynamics]\nstep_ms = 0", "step_ms is 0"),
         ("[field.dynamics]\npeak = nan", "peak is NaN"),
         ("[[field.receptors]]\nsignal.period = 0", "period is 0"),
-        ("version = 2", "version is 2"),
+        ("version = 3\nnovelty = 1", "version is 3"),
+        ("model = 'cube'", "line 1: unknown model"),
+        ("steps = 0", "steps is 0"),
+        ("seed = -1", "line 1"),
+        ("[drive]\npoisson_hz = -1", "poisson_hz is -1"),
+        ("[drive]\npoisson_hz = 1e9", "100000 spikes a step"),
     ];
     mistakes.into_iter().for_each(|(text, words)| assert_refused(text.parse::<Config>(), ErrorKind::Settings, words));
     assert_refused(start(Model::Cuba, "cuba.probes = [4000]"), ErrorKind::Settings, "names cell 4000");

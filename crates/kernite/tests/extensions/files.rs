@@ -63,7 +63,7 @@ fn npy_files_are_written_in_either_order() -> Result<()> {
         let payload = values.map(|value| f64::from(value).to_le_bytes()).concat();
         assert_eq!(matrix.to_npy(order)?, npy(&format!("{header:117}\n"), &payload));
     }
-    for sizes in [&[][..], &[0], &[2, 1, 3]] {
+    for sizes in [&[][..], &[0], &[2, 1, 3], &[3, 100_000]] {
         let desc = TensorDesc::new(DType::I64, sizes)?;
         let values = Vec::from_iter(7..7 + desc.len() as i64);
         let read = Tensor::from_npy(&cpu, &Tensor::from_slice(&cpu, &desc, &values)?.view().to_npy()?)?;

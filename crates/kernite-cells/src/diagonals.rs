@@ -9,14 +9,14 @@ use std::ops::Range;
 use crate::network::Network;
 
 /// The cells of a tile, which one block steps.
-pub(super) const TILE: usize = super::THREADS;
+pub(crate) const TILE: usize = 256;
 
 /// Tiles whose longest rows differ by less than this keep their order, and so stay near their neighbours.
 const SIMILAR_INPUTS: u32 = 16;
 
 /// Where each tile's synapses lie.
 #[derive(Clone, Copy)]
-pub(super) struct Diagonals<'a> {
+pub(crate) struct Diagonals<'a> {
     /// Each tile's first diagonal and first synapse, and then their totals.
     pub firsts: &'a [[i32; 2]],
     /// Each diagonal's first synapse, and then their total.
@@ -54,7 +54,7 @@ pub(crate) fn arrange(network: &Network, cells: &mut [u32]) {
     cells.as_chunks_mut::<TILE>().0.sort_by_key(|tile| Reverse(counts[tile[0] as usize] / SIMILAR_INPUTS));
 }
 
-pub(super) struct Synapses {
+pub(crate) struct Synapses {
     pub firsts: Vec<[i32; 2]>,
     pub starts: Vec<i32>,
     pub sources: Vec<i32>,
