@@ -13,6 +13,9 @@ const ALL_DEVICES: [&str; 7] = ["cpu", "cpu@avx2", "cpu@portable", "opencl", "cu
 /// A property stops after this many, since more would only repeat them.
 const MOST_FAILURES: usize = 16;
 
+/// What a run is counted under when every engine declined it, as all do where an operand is empty.
+pub(crate) const NO_ENGINE: &str = "no engine";
+
 /// The devices that `KERNITE_TEST_DEVICES` names, or else all that open.
 pub fn devices() -> &'static [Device] {
     static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| match setting::<String>("DEVICES") {
@@ -45,14 +48,20 @@ pub(crate) struct Report {
     pub runs: BTreeMap<(String, String), usize>,
 }
 
-/// Runs `property` on `cases` seeds, and panics afterwards if any engine failed.
+impl Report {
+    fn has_run(&self, device: &Device) -> bool {
+        self.runs.keys().any(|(name, engine)| name == device.name() && engine != NO_ENGINE)
+    }
+}
+
+/// Runs `property` on `cases` seeds, and panics afterwards if any engine failed, or if none took a problem.
 pub fn check(name: &str, cases: usize, property: impl Fn(&mut Trial<'_>) -> kernite::Result<()>) {
     let (asked, first) = (setting::<usize>("CASES"), setting::<u64>("SEED").unwrap_or(0));
     let salt = name.bytes().fold(0, |salt: u64, byte| salt.wrapping_mul(131).wrapping_add(byte.into()));
     let mut report = Report::default();
     for case in 0..asked.unwrap_or(cases) {
-        let devices: Vec<_> =
-            devices().iter().filter(|device| asked.is_some() || case < share(device, cases)).collect();
+        let is_due = |device: &&Device| asked.is_some() || case < share(device, cases) || !report.has_run(device);
+        let devices: Vec<_> = devices().iter().filter(is_due).collect();
         if devices.is_empty() || report.failures.len() >= MOST_FAILURES {
             break;
         }
@@ -71,4 +80,35 @@ pub fn check(name: &str, cases: usize, property: impl Fn(&mut Trial<'_>) -> kern
         report.failures.len(),
         report.failures.join("\n\n")
     );
+    // Someone who names an engine runs every property, and most are about other operations.
+    let is_filtered = setting::<String>("ENGINE").is_some();
+    for device in devices().iter().filter(|_| !is_filtered) {
+        assert!(
+            report.has_run(device),
+            "{name} checked nothing: no engine of {} took any of its problems",
+            device.name()
+        );
+    }
+    assert!(!devices().is_empty(), "{name} checked nothing: no device opens");
+}
+
+#[cfg(test)]
+mod tests {
+    use kernite::DType;
+    use kernite::op::Softmax;
+
+    use super::check;
+    use crate::Accuracy;
+
+    #[test]
+    #[should_panic(expected = "checked nothing")]
+    fn a_property_that_reaches_no_engine_fails() {
+        check("empty tensors", 3, |trial| {
+            let (x, y) = (trial.input("x", DType::F32, &[0, 2])?, trial.output("y", DType::F32, &[0, 2])?);
+            trial.expect(&y, &x.values, Accuracy::EXACT);
+            let operation = Softmax::over([1]).forward(&x.desc)?.with_output(&y.desc)?;
+            trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&x), on.write(&y)));
+            Ok(())
+        });
+    }
 }

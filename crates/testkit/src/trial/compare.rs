@@ -66,14 +66,17 @@ impl Expectation {
             DType::F64 => 1e-12,
             _ => 2e-5,
         };
+        // Two units of rounding: one is the store's, and the other leaves room for the arithmetic.
         let storage = match self.dtype {
             DType::F16 => 1e-3,
             DType::BF16 => 8e-3,
             DType::F32 => 2e-7,
             _ => 0.0,
         };
-        let transforms = if algorithm.is_none_or(|family| family == Algorithm::ImplicitGemm) { 1.0 } else { 10.0 };
-        arithmetic.max(storage) * transforms
+        // Winograd and FFT transform in the accumulator's type and round to the stored one once, at the end. So they
+        // magnify the arithmetic's error alone. For bf16 that makes 2^-8 + 10 x 2e-5, which is within the storage's bound.
+        let magnified = if algorithm.is_none_or(|family| family == Algorithm::ImplicitGemm) { 1.0 } else { 10.0 };
+        (arithmetic * magnified).max(storage)
     }
 
     /// Says which elements are wrong, if any are.

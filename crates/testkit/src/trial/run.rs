@@ -9,7 +9,7 @@ use kernite::{Device, Launch, Plan, PlanOptions, Result, Tensor, View, ViewMut};
 
 use super::{Operand, Slot, Trial};
 use crate::fenced::{Fenced, download};
-use crate::property::setting;
+use crate::property::{NO_ENGINE, setting};
 
 /// The operands of one run, on its device.
 pub struct Views<'a> {
@@ -58,7 +58,7 @@ impl Trial<'_> {
             let mut choices: Vec<_> = willing.map(|it| (it.engine(), options.clone().engine(it.engine()))).collect();
             if choices.is_empty() {
                 // Either an operand is empty, or planning fails and says why.
-                choices.push(("no engine", options.clone()));
+                choices.push((NO_ENGINE, options.clone()));
             }
             for (engine, options) in choices.into_iter().filter(|(engine, _)| engine.contains(&only)) {
                 let alignment = if self.aligned { "" } else { " (unaligned)" };
