@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use crate::Random;
-use crate::property::setting;
+use crate::settings::setting;
 
 /// Numbers at which checks tend to fail.
 const EDGES: [i64; 12] = [0, 1, 2, 3, -1, 255, 65_536, 1 << 30, (1 << 31) - 1, 1 << 32, 1 << 40, i64::MAX];

@@ -9,6 +9,8 @@ mod fuzz;
 mod property;
 mod random;
 pub mod reference;
+mod report;
+mod settings;
 mod trial;
 
 pub use array::{Array, indices, rounded};

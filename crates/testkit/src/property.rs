@@ -1,20 +1,17 @@
 //! Running a property over seeds and devices, and reporting what failed.
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::sync::LazyLock;
 
 use kernite::{Device, DeviceKind};
 
+use crate::report::Report;
+use crate::settings::setting;
 use crate::{Random, Trial};
 
 const ALL_DEVICES: [&str; 7] = ["cpu", "cpu@avx2", "cpu@portable", "opencl", "cuda", "cuda@sm80", "cuda@portable"];
 
 /// A property stops after this many, since more would only repeat them.
 const MOST_FAILURES: usize = 16;
-
-/// What a run is counted under when every engine declined it, as all do where an operand is empty.
-pub(crate) const NO_ENGINE: &str = "no engine";
 
 /// The devices that `KERNITE_TEST_DEVICES` names, or else all that open.
 pub fn devices() -> &'static [Device] {
@@ -27,30 +24,12 @@ pub fn devices() -> &'static [Device] {
     DEVICES.as_ref().unwrap_or_else(|error| panic!("KERNITE_TEST_DEVICES names {error}"))
 }
 
-pub(crate) fn setting<T: FromStr>(name: &str) -> Option<T> {
-    let text = std::env::var(format!("KERNITE_TEST_{name}")).ok().filter(|text| !text.is_empty())?;
-    Some(text.parse().unwrap_or_else(|_| panic!("KERNITE_TEST_{name} is {text:?}; expected a whole number")))
-}
-
 /// Of `cases`, those that a device gets by default. On a GPU nearly every case compiles kernels.
 fn share(device: &Device, cases: usize) -> usize {
     match device.kind() {
         DeviceKind::Cpu => cases,
         DeviceKind::Cuda => cases.div_ceil(4),
         _ => cases.div_ceil(40),
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Report {
-    pub failures: Vec<String>,
-    /// By device and engine.
-    pub runs: BTreeMap<(String, String), usize>,
-}
-
-impl Report {
-    fn has_run(&self, device: &Device) -> bool {
-        self.runs.keys().any(|(name, engine)| name == device.name() && engine != NO_ENGINE)
     }
 }
 

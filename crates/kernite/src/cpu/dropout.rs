@@ -25,6 +25,9 @@ pub(super) fn propose(isa: Isa, problem: &DropoutProblem) -> Proposal {
     })
 }
 
+/// # Safety
+/// The call is valid for the problem that `nest` was made from, and `elements` are points of it that no other thread
+/// has.
 unsafe fn drop_elements<V: Vector>(
     problem: &DropoutProblem,
     nest: &Nest<4>,

@@ -83,6 +83,9 @@ impl Rows {
         ((3 * self.depth + 1) * self.pitch * size_of::<V::Real>()).next_multiple_of(128)
     }
 
+    /// # Safety
+    /// The call is valid for the problem, and `V` is the type that the rows were made with. No other thread has
+    /// `items`, or the [`scratch_bytes`](Self::scratch_bytes) at `scratch`.
     unsafe fn run<V: Vector>(&self, call: &Call, items: Range<usize>, scratch: *mut V::Real) {
         let inner = self.pixels.innermost();
         let (lanes, rows) = if self.rows_are_pixels { (self.channels, inner) } else { (inner, self.channels) };
@@ -97,7 +100,7 @@ impl Rows {
             (false, false) => Self::strip::<V, false, false>,
             (false, true) => Self::strip::<V, false, true>,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: each strip is part of `items`, and the scratch has just been cleared for its rings.
         let strip = |start, width, count| unsafe {
             scratch.cast::<u8>().write_bytes(0, self.scratch_bytes::<V>());
             stages(self, &ports, start, width, Axis { size: count, ..rows }, scratch.add(self.pitch));
@@ -117,6 +120,10 @@ impl Rows {
     }
 
     /// Takes `rows` of `width` lanes through the stages. The rings start as zeros.
+    ///
+    /// # Safety
+    /// The ports have those rows from `start`, and `width` is at most `self.width`. `rings` is one row into this
+    /// thread's scratch.
     unsafe fn strip<V: Vector, const USUAL: bool, const BACKWARD: bool>(
         &self,
         &[x, dy, out]: &[Port<V>; 3],
@@ -198,9 +205,11 @@ impl Rows {
     }
 }
 
+/// # Safety
+/// `taps` whole vectors, `pitch` apart, may be read from `first`. There is at least one.
 #[inline(always)]
 unsafe fn window_sum<V: Vector>(first: *const V::Real, taps: usize, pitch: usize) -> V {
-    // SAFETY: the caller's promise.
+    // SAFETY: the loops read taps 0 to `taps - 1`, once each.
     unsafe {
         let (mut sum, mut next, mut left) = (V::load(first), first.wrapping_add(pitch), taps - 1);
         while left >= 4 {

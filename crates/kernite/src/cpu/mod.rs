@@ -20,6 +20,7 @@ mod optimizer;
 mod pool;
 mod port;
 mod reduce;
+mod short_rows;
 mod simd;
 mod softmax;
 mod split;
@@ -61,7 +62,10 @@ impl Backend for Cpu {
             Problem::MatMul(problem) => conv::matmul_offers(isa, problem, limit),
 
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
-            Problem::CrossEntropy(problem) => only("cross-entropy", softmax::propose_loss(isa, problem)),
+            Problem::CrossEntropy(problem) => vec![
+                offer("cross-entropy", Ok(softmax::propose_loss(isa, problem))),
+                offer("cross-entropy-short", short_rows::softmax::propose_loss(isa, problem)),
+            ],
             Problem::Custom(problem) => only("custom", custom::propose(isa, problem)),
             Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
             Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
@@ -71,10 +75,18 @@ impl Backend for Cpu {
             Problem::Pool(problem) => vec![
                 offer("pool", Ok(pool::propose(isa, problem))),
                 offer("pool-halving", pool::halving::propose(isa, problem)),
+                offer("pool-indexed", pool::indexed::propose(isa, problem)),
+                offer("pool-separable", pool::separable::propose(isa, problem)),
                 offer("pool-whole", pool::whole::propose(isa, problem)),
             ],
-            Problem::Reduce(problem) => only("reduce", reduce::propose(isa, problem)),
-            Problem::Softmax(problem) => only("softmax", softmax::propose(isa, problem)),
+            Problem::Reduce(problem) => vec![
+                offer("reduce", Ok(reduce::propose(isa, problem))),
+                offer("reduce-short", short_rows::reduce::propose(isa, problem)),
+            ],
+            Problem::Softmax(problem) => vec![
+                offer("softmax", Ok(softmax::propose(isa, problem))),
+                offer("softmax-short", short_rows::softmax::propose(isa, problem)),
+            ],
         }
     }
 }

@@ -17,6 +17,8 @@ pub(super) fn propose(isa: Isa, &problem: &OptimizerProblem) -> Proposal {
     })
 }
 
+/// # Safety
+/// The call is valid for the problem, and `elements` are below its `len` and no other thread's.
 unsafe fn step<V: Vector>(problem: &OptimizerProblem, call: &Call, elements: Range<usize>) {
     let Optimizer { rule, first_decay, second_decay, epsilon, weight_decay } = problem.optimizer;
     let [schedule, weights, state] =
@@ -73,10 +75,13 @@ unsafe fn step<V: Vector>(problem: &OptimizerProblem, call: &Call, elements: Ran
 /// Replaces a running value with `kept * old + taken * new`, and returns that.
 ///
 /// The value of a dead unit would decay into subnormal numbers and stay, and many processors are slow at those.
+///
+/// # Safety
+/// `count` elements at `running`, at most a vector's, may be read and written.
 #[inline(always)]
 unsafe fn decay<V: Vector>(running: *mut V::Real, count: usize, [kept, taken]: [V; 2], new: V) -> V {
     let least = V::of(if size_of::<V::Real>() == 4 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE });
-    // SAFETY: the caller's promise.
+    // SAFETY: both accesses take the first `count` elements.
     unsafe {
         let value = kept.mul_add(Stored::load_first(running, count), taken * new);
         let value = V::select(value.abs().lt(least), V::zero(), value);

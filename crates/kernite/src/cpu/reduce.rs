@@ -15,6 +15,9 @@ use crate::op::Reduction::{
 use crate::op::nest::Nest;
 use crate::op::reduce::{ReduceProblem, slot};
 
+/// A term of the cost model: what finding one position takes on one core, as the time of an argmax over rows of 8.
+const SEARCH_SECONDS: f64 = 4e-8;
+
 pub(super) fn propose(isa: Isa, problem: &ReduceProblem) -> Proposal {
     dispatch!(isa, problem.x.dtype(), V => match problem.reduction.finds_position() {
         true => plan_positions::<V>(*problem),
@@ -22,9 +25,14 @@ pub(super) fn propose(isa: Isa, problem: &ReduceProblem) -> Proposal {
     })
 }
 
-fn plan_values<V: Vector>(ReduceProblem { reduction, axes, x, y }: ReduceProblem) -> Proposal {
+/// The cost of whole vectors in order.
+pub(super) fn usual_seconds(ReduceProblem { reduction, x, .. }: &ReduceProblem) -> f64 {
+    split::seconds(if reduction.finds_position() { x.len() } else { x.len() / 2 })
+}
+
+fn plan_values<V: Vector>(problem @ ReduceProblem { reduction, axes, x, y }: ReduceProblem) -> Proposal {
     let sweep = Sweep::new::<V>([&x, &y], axes);
-    proposal(split::seconds(x.len() / 2), sweep.workspace::<V, 1>(), move |call| {
+    proposal(usual_seconds(&problem) + sweep.overhead::<V>(&[0]), sweep.workspace::<V, 1>(), move |call| {
         let x = Port::<V>::input(call.args[slot::X], x.dtype(), sweep.steps()[0]);
         let y = Port::output(call.args[slot::Y], y.dtype(), sweep.steps()[1]);
         // SAFETY: the call matches the problem, which the sweep was made from.
@@ -40,7 +48,7 @@ struct Values<'a, V: Vector> {
 }
 
 #[inline(always)]
-fn term<V: Vector>(reduction: Reduction, x: V) -> V {
+pub(super) fn term<V: Vector>(reduction: Reduction, x: V) -> V {
     match reduction {
         Norm1 | MaximumMagnitude | ArgMaximumMagnitude => x.abs(),
         Norm2 => x * x,
@@ -51,12 +59,22 @@ fn term<V: Vector>(reduction: Reduction, x: V) -> V {
 }
 
 #[inline(always)]
-fn combine<V: Vector>(reduction: Reduction, a: V, b: V) -> V {
+pub(super) fn combine<V: Vector>(reduction: Reduction, a: V, b: V) -> V {
     match reduction {
         Product | ProductOfNonZeros => a * b,
         Minimum => minimum(a, b),
         Maximum | MaximumMagnitude => maximum(a, b),
         _ => a + b,
+    }
+}
+
+/// The result, from `count` terms combined.
+#[inline(always)]
+pub(super) fn finish<V: Vector>(reduction: Reduction, total: V, count: usize) -> V {
+    match reduction {
+        Mean => total / V::of(count as f64),
+        Norm2 => total.sqrt(),
+        _ => total,
     }
 }
 
@@ -75,7 +93,7 @@ impl<V: Vector> Passes<V, 2, 1> for Values<'_, V> {
             Maximum | MaximumMagnitude => f64::NEG_INFINITY,
             _ => 0.0,
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: only the tile's lines are read, which lie within `x`.
         vectorized!(V, unsafe {
             folded[..tile.columns].fill(Sum::of(V::of(neutral)));
             for line in sweep.lines::<V>(tile, points) {
@@ -116,21 +134,20 @@ impl<V: Vector> Passes<V, 2, 1> for Values<'_, V> {
             V,
             for (column, &[total]) in totals.iter().enumerate() {
                 let (at, count) = self.sweep.column::<V>(tile, column);
-                let result = match self.reduction {
-                    Mean => total / V::of(self.sweep.len() as f64),
-                    Norm2 => total.sqrt(),
-                    _ => total,
-                };
-                // SAFETY: the caller's promise.
+                let result = finish(self.reduction, total, self.sweep.len());
+                // SAFETY: the column's kept points lie within `y`, and only the task with the tile's first point writes them.
                 unsafe { self.y.store(at[1], count, result) };
             }
         );
     }
 }
 
-fn plan_positions<V: Vector>(ReduceProblem { reduction, axes, x, y }: ReduceProblem) -> Proposal {
+fn plan_positions<V: Vector>(problem @ ReduceProblem { reduction, axes, x, y }: ReduceProblem) -> Proposal {
     let (kept, reduced) = (Nest::new([&x, &y], axes.others()), Nest::row_major([&x], axes));
-    proposal(split::seconds(x.len()), 0, move |call| {
+    let run = reduced.innermost();
+    let overhead = split::shared(kept.len() as f64 * SEARCH_SECONDS)
+        + split::row_overhead(x.len() / run.size, run.size, V::LANES, &run.strides);
+    proposal(usual_seconds(&problem) + overhead, 0, move |call| {
         let port = Port::<V>::input(call.args[slot::X], x.dtype(), reduced.innermost().strides[0]);
         split::for_items(kept.len(), reduced.len(), &|points, _| {
             for [from, to] in points.map(|point| kept.offsets(point)) {
@@ -145,12 +162,15 @@ fn plan_positions<V: Vector>(ReduceProblem { reduction, axes, x, y }: ReduceProb
 }
 
 /// Where the first NaN is, or else the first of the greatest terms.
+///
+/// # Safety
+/// `x` may be read at every offset of `reduced` from `start`, and has the step of its innermost loop.
 unsafe fn position<V: Vector>(reduction: Reduction, x: &Port<V>, start: usize, reduced: &Nest<1>) -> usize {
     let ([step], mut best, mut done) = (reduced.innermost().strides, (V::Real::from_f64(f64::NEG_INFINITY), 0), 0);
     vectorized!(V, {
         for ([run], len) in split::runs(reduced, 0..reduced.len()) {
             for (lane, count) in vectors::<V>(len) {
-                // SAFETY: the caller's promise.
+                // SAFETY: these lanes are part of one run of `reduced`.
                 let terms = term(reduction, unsafe { x.load(start + run + lane * step, count) });
                 if (!terms.le(V::splat(best.0)) & V::first(count)).bits() == 0 {
                     continue;

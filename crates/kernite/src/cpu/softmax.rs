@@ -13,13 +13,17 @@ const AT: usize = 0;
 const DY: usize = 1;
 const OUT: usize = 2;
 
+/// A term of the cost model: what an example takes on one core, as the time of a loss over 8 classes.
+const EXAMPLE_SECONDS: f64 = 6e-8;
+
 pub(super) fn propose(isa: Isa, problem: &SoftmaxProblem) -> Proposal {
     dispatch!(isa, problem.at.dtype(), V => plan::<V>(*problem))
 }
 
 fn plan<V: Vector>(SoftmaxProblem { log, axes, at, dy, out }: SoftmaxProblem) -> Proposal {
     let sweep = Sweep::new::<V>([&at, &dy.unwrap_or(at), &out], axes);
-    proposal(split::seconds(2 * at.len()), 0, move |call| {
+    let overhead = sweep.overhead::<V>(if dy.is_some() { &[AT, DY, AT, DY, OUT] } else { &[AT, AT, AT, OUT] });
+    proposal(split::seconds(2 * at.len()) + overhead, 0, move |call| {
         let (steps, dtype) = (sweep.steps(), at.dtype());
         let input = |slot: usize, tensor: usize| Port::<V>::input(call.args[slot], dtype, steps[tensor]);
         let ports = [input(slot::AT, AT), input(slot::DY, DY), Port::output(call.args[slot::OUT], dtype, steps[OUT])];
@@ -37,6 +41,8 @@ fn plan<V: Vector>(SoftmaxProblem { log, axes, at, dy, out }: SoftmaxProblem) ->
 /// Each column's greatest element and its sum.
 type Columns<V> = [(V, Sum<V>); COLUMNS];
 
+/// # Safety
+/// The ports are those of the sweep's tensors, with its steps, and `tile` is one of its own that no other thread has.
 unsafe fn forward<V: Vector>(
     sweep: &Sweep<3>,
     tile: &Tile<3>,
@@ -44,7 +50,7 @@ unsafe fn forward<V: Vector>(
     log: bool,
     columns: &mut Columns<V>,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: only the tile's lines and rows are touched, and each element is last read just before it is written.
     vectorized!(V, unsafe {
         let (zero, lowest) = (V::zero(), V::of(f64::NEG_INFINITY));
         columns[..tile.columns].fill((lowest, Sum::of(zero)));
@@ -77,6 +83,8 @@ unsafe fn forward<V: Vector>(
     });
 }
 
+/// # Safety
+/// As for [`forward`].
 unsafe fn backward<V: Vector>(
     sweep: &Sweep<3>,
     tile: &Tile<3>,
@@ -84,7 +92,7 @@ unsafe fn backward<V: Vector>(
     log: bool,
     columns: &mut Columns<V>,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: only the tile's lines and rows are touched, and each element is last read just before it is written.
     vectorized!(V, unsafe {
         let zero = V::zero();
         columns[..tile.columns].fill((zero, Sum::of(zero)));
@@ -114,7 +122,10 @@ pub(super) fn propose_loss(isa: Isa, problem: &CrossEntropyProblem) -> Proposal 
 
 fn plan_loss<V: Vector>(CrossEntropyProblem { logits, labels, gradient }: CrossEntropyProblem) -> Proposal {
     let (dtype, batch, classes) = (logits.dtype(), logits.sizes()[0], logits.sizes()[1]);
-    proposal(split::seconds(2 * logits.len()), 0, move |call| {
+    let (read, written) = (logits.strides()[1], gradient.strides()[1]);
+    let overhead = split::shared(batch as f64 * EXAMPLE_SECONDS)
+        + split::row_overhead(batch, classes, V::LANES, &[read, read, read, written]);
+    proposal(split::seconds(2 * logits.len()) + overhead, 0, move |call| {
         let (from, to) = (logits.strides(), gradient.strides());
         let x = Port::<V>::input(call.args[loss_slot::LOGITS], dtype, from[1]);
         let dx = Port::<V>::output(call.args[loss_slot::GRADIENT], dtype, to[1]);

@@ -12,9 +12,32 @@ const GRAIN: usize = 8192;
 /// Enough that a thread which is held up leaves little undone.
 const TASKS_PER_THREAD: usize = 8;
 
+// Terms of the cost model, in seconds on one core.
+/// A call, as the time of an operation on one element.
+const CALL_SECONDS: f64 = 1e-6;
+/// One element, as that of a large copy.
+const ELEMENT_SECONDS: f64 = 4e-10;
+/// One element that is not beside the last, as that of a copy with a stride of 2.
+pub(super) const GATHER_SECONDS: f64 = 1.5e-9;
+/// A vector's worth of lanes that have nothing to work on, as that of a softmax across two neighbouring rows.
+pub(super) const IDLE_VECTOR_SECONDS: f64 = 5e-9;
+
 /// The cost model of every engine that only moves `elements`.
 pub(super) fn seconds(elements: usize) -> f64 {
-    1e-6 + elements as f64 * 4e-10 / threads::count() as f64
+    CALL_SECONDS + shared(elements as f64 * ELEMENT_SECONDS)
+}
+
+/// The time of work that one core does in `seconds`, when all share it.
+pub(super) fn shared(seconds: f64) -> f64 {
+    seconds / threads::count() as f64
+}
+
+/// What lanes along `rows` of `len` elements cost beyond whole vectors in order, when each element is touched once at
+/// each of `steps`.
+pub(super) fn row_overhead(rows: usize, len: usize, lanes: usize, steps: &[usize]) -> f64 {
+    let idle = (len.next_multiple_of(lanes) - len) as f64 / lanes as f64;
+    let gathered = (len * steps.iter().filter(|&&step| step > 1).count()) as f64;
+    shared(rows as f64 * (idle * IDLE_VECTOR_SECONDS + gathered * GATHER_SECONDS))
 }
 
 /// How many tasks to make of so many elements: 1, or a multiple of the threads where there is work for all.

@@ -24,7 +24,12 @@ const fn widest<V>() -> usize {
 /// The most vectors in a line, which kernels fold in registers.
 const LINE: usize = 16;
 
+/// A term of the cost model: starting and finishing a tile on one core, as the time of a softmax over rows of 8.
+const TILE_SECONDS: f64 = 9e-8;
+
 /// Loops over `N` tensors, of which the first sets the sizes and the order.
+///
+/// Its tiles, and their lines and rows, lie within those tensors. No two tiles have a point in common.
 pub(super) struct Sweep<const N: usize> {
     kept: Nest<N>,
     reduced: Nest<N>,
@@ -136,6 +141,15 @@ impl<const N: usize> Sweep<N> {
     /// The reduced points of each kept one.
     pub fn len(&self) -> usize {
         self.reduced.len()
+    }
+
+    /// The cost beyond that of whole vectors in order, when each point is touched once in each of `tensors`.
+    pub fn overhead<V: Vector>(&self, tensors: &[usize]) -> f64 {
+        let (points, run) =
+            (self.kept.len() * self.len(), if self.across { &self.kept } else { &self.reduced }.innermost());
+        let steps = Vec::from_iter(tensors.iter().map(|&tensor| run.strides[tensor]));
+        split::shared(self.tiles() as f64 * TILE_SECONDS)
+            + split::row_overhead(points / run.size, run.size, V::LANES, &steps)
     }
 
     /// A few reduced points that make whole vectors.
@@ -279,10 +293,11 @@ impl<const N: usize> Sweep<N> {
     /// Finds each tile's totals, and then has `passes` use them while the tile is still in the cache.
     ///
     /// # Safety
-    /// `workspace` has the size that [`workspace`](Self::workspace) gives, and `passes` is valid for this sweep.
+    /// `workspace` has the size that [`workspace`](Self::workspace) gives, and the operands of `passes` are the
+    /// tensors that this sweep was made from.
     pub unsafe fn run<V: Vector, const K: usize>(&self, workspace: Address, passes: &impl Passes<V, N, K>) {
         if self.parts == 1 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the tile is this sweep's and this task's alone, and the totals are cut to its columns.
             let both = |tile: &Tile<N>, (totals, scratch): &mut ([[V; K]; COLUMNS], _)| unsafe {
                 passes.fold(tile, 0..self.len(), &mut totals[..tile.columns], scratch);
                 passes.apply(tile, 0..self.len(), &totals[..tile.columns], scratch);
@@ -322,7 +337,11 @@ impl<const N: usize> Sweep<N> {
     }
 }
 
-/// An operation that needs `K` totals for each kept point. The tiles and points that it gets are within its operands.
+/// An operation that needs `K` totals for each kept point.
+///
+/// # Safety
+/// The unsafe methods take a tile of a sweep that was made from the operands, `points` within its reduced ones, and totals
+/// for each of its columns. No other thread writes those points of that tile meanwhile.
 pub(super) trait Passes<V: Vector, const N: usize, const K: usize>: Sync {
     type Scratch;
 

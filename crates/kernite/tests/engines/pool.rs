@@ -1,6 +1,6 @@
 //! Pooling in every direction.
 
-use kernite::{DType, Result};
+use kernite::{DType, Device, Result, TensorDesc, op};
 use testkit::reference::Pool;
 use testkit::{Accuracy, Array, Operand, Trial, check};
 
@@ -62,6 +62,24 @@ fn halving(trial: &mut Trial) -> (Pool, Vec<usize>, Vec<usize>) {
     (pool, x, y)
 }
 
+/// Long windows that overlap, on lines that are sometimes cut into stretches and batches that take several rounds.
+fn wide(trial: &mut Trial, is_max: bool) -> (Pool, Vec<usize>, Vec<usize>) {
+    let (mut pool, ..) = layer(trial, is_max);
+    let random = &mut trial.random;
+    let (x, most) = random.pick(&[
+        (&[2, 3, 1300][..], 90),
+        (&[1, 19, 3, 600], 9),
+        (&[1, 1, 530, 19], 9),
+        (&[2, 2, 37, 41], 19),
+        (&[71, 1, 45, 45], 2),
+    ]);
+    pool.window = x[2..].iter().map(|&side| random.size(most.min(side) / 2..=most.min(side))).collect();
+    pool.stride = x[2..].iter().map(|_| random.pick(&[1, 1, 1, 2, 3])).collect();
+    pool.padding = pool.window.iter().map(|&side| random.pick(&[0, side / 2, side - 1])).collect();
+    let y = pool.output_sizes(x);
+    (pool, x.into(), y)
+}
+
 fn run_forward(trial: &mut Trial, dtype: DType, (pool, x, y): (Pool, Vec<usize>, Vec<usize>)) -> Result<()> {
     let (x, y) = (awkward_input(trial, dtype, &x)?, trial.output("y", dtype, &y)?);
     let accuracy = if pool.is_max { Accuracy::EXACT } else { Accuracy::of_each(dtype, 0.2) };
@@ -109,6 +127,33 @@ fn maxima_at_stride_2() {
             run(trial, dtype, layer)
         });
     }
+}
+
+#[test]
+fn long_windows() {
+    for (name, run) in [("long forward", run_forward as fn(&mut Trial, _, _) -> _), ("long backward", run_backward)] {
+        check(name, 20, |trial| {
+            let (is_max, dtype) = (trial.random.chance(0.6), trial.random.float_type());
+            let layer = wide(trial, is_max);
+            run(trial, dtype, layer)
+        });
+    }
+}
+
+#[test]
+fn the_cpus_work_does_not_grow_with_the_window() -> Result<()> {
+    let (cpu, x) = (Device::open("cpu")?, TensorDesc::new(DType::F32, &[1, 2, 700, 700])?);
+    for side in [15, 31, 301] {
+        for pool in [op::Pool::max([side; 2]), op::Pool::average([side; 2])].map(|pool| pool.stride([1, 1])) {
+            let forward = pool.forward(&x)?;
+            assert_eq!(cpu.plan(&forward)?.engine(), "pool-separable");
+            assert_eq!(cpu.plan(&pool.backward(&x, forward.output())?)?.engine(), "pool-separable");
+        }
+        let pool = op::Pool::max([side; 2]).stride([1, 1]);
+        let indexed = pool.with_indices(&x)?;
+        assert_eq!(cpu.plan(&pool.unpool(indexed.output(), indexed.indices(), &x)?)?.engine(), "pool-indexed");
+    }
+    Ok(())
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Softmax and cross-entropy.
 
-use kernite::DType;
-use kernite::op::{CrossEntropy, Softmax};
+use kernite::op::{CrossEntropy, Reduce, Reduction, Softmax};
+use kernite::{DType, Device, Result, TensorDesc};
 use testkit::{Accuracy, Array, Random, Trial, check, reference};
 
 use crate::shapes;
@@ -59,7 +59,7 @@ fn backward() {
 fn cross_entropy() {
     check("cross-entropy", 40, |trial| {
         let (dtype, label_type) = (trial.random.float_type(), trial.random.pick(&[DType::I32, DType::I64]));
-        let classes = trial.random.pick(&[1, 2, 10, 10, 16, 37, 100, 1000, 5003]);
+        let classes = trial.random.pick(&[1, 2, 3, 10, 16, 37, 64, 100, 1000, 5003]);
         let (sizes, logit) = ([trial.random.size(1..=(60_000 / classes).min(300)), classes], logits(&mut trial.random));
         let logits = trial.input_from("logits", dtype, &sizes, logit)?;
         let label = |random: &mut Random| match random.chance(0.1) {
@@ -78,4 +78,17 @@ fn cross_entropy() {
         });
         Ok(())
     });
+}
+
+#[test]
+fn short_rows_get_a_lane_each_on_the_cpu() -> Result<()> {
+    let cpu = Device::open("cpu")?;
+    for len in [2, 3, 5, 21] {
+        let (x, each) = (TensorDesc::new(DType::F32, &[100_000, len])?, TensorDesc::new(DType::I32, &[100_000, 1])?);
+        assert_eq!(cpu.plan(&Softmax::over([1]).forward(&x)?)?.engine(), "softmax-short");
+        assert_eq!(cpu.plan(&Softmax::over([1]).backward(&x, &x)?)?.engine(), "softmax-short");
+        assert_eq!(cpu.plan(&CrossEntropy::new(&x, &each.reshape(&[100_000])?)?)?.engine(), "cross-entropy-short");
+        assert_eq!(cpu.plan(&Reduce::new(Reduction::ArgMaximum, &x, &each)?)?.engine(), "reduce-short");
+    }
+    Ok(())
 }

@@ -10,7 +10,7 @@ use compare::Expectation;
 pub use run::Views;
 
 use crate::fenced::Fenced;
-use crate::property::Report;
+use crate::report::Report;
 use crate::{Array, Random};
 
 /// How the operands of a case lie in memory.

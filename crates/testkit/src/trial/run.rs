@@ -9,7 +9,8 @@ use kernite::{Device, Launch, Plan, PlanOptions, Result, Tensor, View, ViewMut};
 
 use super::{Operand, Slot, Trial};
 use crate::fenced::{Fenced, download};
-use crate::property::{NO_ENGINE, setting};
+use crate::report::NO_ENGINE;
+use crate::settings::setting;
 
 /// The operands of one run, on its device.
 pub struct Views<'a> {

@@ -4,6 +4,8 @@
 //! arithmetic is copied, a tile at a time, to scratch that is; for NCHW that is a transposition in registers.
 
 pub(super) mod halving;
+pub(super) mod indexed;
+pub(super) mod separable;
 mod stage;
 pub(super) mod whole;
 mod windows;
@@ -28,6 +30,14 @@ const TILE_BYTES: usize = 128 << 10;
 /// The most vectors of channels in a tile.
 const COLUMNS: usize = 32;
 
+// Terms of the cost model, in seconds on one core: time a 9x9 window at stride 1, with 1 channel and with 64.
+/// One tap of a vector of channels, read for a sum and for a maximum, and written.
+const SUM_SECONDS: f64 = 3e-10;
+const SEARCH_SECONDS: f64 = 6e-10;
+const WRITE_SECONDS: f64 = 6e-10;
+/// How much longer a vector takes that the channels do not fill, since it goes alone and masked.
+const PARTIAL_FACTOR: f64 = 5.0;
+
 // The parts that operands play.
 /// The large tensor that windows are read from.
 const SOURCE: usize = 0;
@@ -39,15 +49,19 @@ const TARGET: usize = 3;
 /// A box of pixels.
 type Block = [Range<usize>; 3];
 
-pub(super) fn propose(isa: Isa, problem: &PoolProblem) -> Proposal {
-    // Positions in an image are held as floats.
+/// The type to compute in, which must also hold a position in the image where those are needed.
+fn working_type(problem: &PoolProblem) -> DType {
     let has_positions = matches!(problem.kind, PoolKind::Max { .. }) && problem.direction != Direction::Forward;
-    let dtype = if has_positions && problem.geometry.input_pixels() > 1 << 24 { DType::F64 } else { problem.dtype };
-    dispatch!(isa, dtype, V => {
+    if has_positions && problem.geometry.input_pixels() > 1 << 24 { DType::F64 } else { problem.dtype }
+}
+
+pub(super) fn propose(isa: Isa, problem: &PoolProblem) -> Proposal {
+    dispatch!(isa, working_type(problem), V => {
         let tiling = Tiling::new::<V>(problem);
         let (tiles, elements) = (tiling.tiles(), problem.batch * problem.channels * problem.geometry.input_pixels());
         let bytes = tiling.scratch.iter().sum::<usize>();
-        proposal(split::seconds(elements), tiles.min(threads::count()) * bytes, move |call| {
+        let seconds = split::seconds(elements).max(split::shared(tiling.tap_seconds::<V>()));
+        proposal(seconds, tiles.min(threads::count()) * bytes, move |call| {
             split::for_items(tiles, elements.div_ceil(tiles), &|tiles, worker| {
                 // SAFETY: the call matches the problem, tiles write different elements, and scratch is the worker's.
                 tiles.for_each(|tile| unsafe { tiling.run::<V>(call, tile, worker * bytes) });
@@ -136,6 +150,21 @@ impl Tiling {
 
     fn written(&self) -> [usize; 3] {
         if self.is_backward() { self.geometry.input } else { self.geometry.output }
+    }
+
+    /// The time of the arithmetic on one core. Memory's hides it while windows are small.
+    fn tap_seconds<V: Vector>(&self) -> f64 {
+        let (Geometry { input, window, .. }, (whole, rest)) =
+            (self.geometry, (self.channels / V::LANES, self.channels % V::LANES));
+        let tap = match (self.kind, self.direction) {
+            (PoolKind::Average { .. }, Direction::Forward) => SUM_SECONDS,
+            (PoolKind::Average { .. }, _) | (_, Direction::Unpool) => WRITE_SECONDS,
+            (_, Direction::Backward) => SEARCH_SECONDS + WRITE_SECONDS,
+            _ => SEARCH_SECONDS,
+        };
+        let taps: f64 = (0..3).map(|axis| window[axis].min(input[axis]) as f64).product();
+        let vectors = whole as f64 + if rest > 0 { PARTIAL_FACTOR } else { 0.0 };
+        (self.batch * self.geometry.output_pixels()) as f64 * taps * vectors * tap
     }
 
     /// The most pixels of a tile that each operand has.
@@ -234,7 +263,8 @@ impl Tiling {
     }
 
     /// # Safety
-    /// The call is valid, and the scratch from `scratch_start` is this thread's.
+    /// The call is valid for the problem, and `V` is the type that the tiling was made with. No other thread has `tile`,
+    /// or the workspace from `scratch_start` that its scratch takes.
     unsafe fn run<V: Vector>(&self, call: &Call, tile: usize, scratch_start: usize) {
         let Geometry { input, output, window, stride, pad, .. } = self.geometry;
         let (place @ [.., width], blocks) = self.locate(tile);
@@ -247,7 +277,7 @@ impl Tiling {
             let piece = operand.piece::<V>(call, self.is_written(part), place, &blocks[part], scratch);
             if !self.is_written(part) {
                 // SAFETY: the block lies within the operand, and fits its scratch.
-                unsafe { piece.fetch() };
+                unsafe { piece.copy(false) };
             }
             (planes[part], scratch) = (piece.plane, scratch.plus(self.scratch[part]));
             staged[part] = self.is_written(part).then_some(piece);
@@ -265,7 +295,7 @@ impl Tiling {
                 let ahead = self.ahead(call, (tile + 1) % self.tiles());
                 Work::<V> { geometry, kind, direction, accumulates, planes, width }.run(windows, written, &ahead);
             }
-            staged.iter().flatten().for_each(|piece| piece.flush());
+            staged.iter().flatten().for_each(|piece| piece.copy(true));
         }
     }
 }

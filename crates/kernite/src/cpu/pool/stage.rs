@@ -38,6 +38,8 @@ pub(super) fn offset(pixel: [usize; 3], strides: [usize; 3]) -> usize {
     pixel[0] * strides[0] + pixel[1] * strides[1] + pixel[2] * strides[2]
 }
 
+/// Its unsafe methods need the block to lie within the operand and to fit the scratch, which is this thread's. Those that
+/// write also need that no other thread uses the block.
 pub(super) struct Piece<'a, V: Vector> {
     pub plane: Plane<V::Real>,
     is_staged: bool,
@@ -103,16 +105,7 @@ impl<V: Vector> Piece<'_, V> {
         }
     }
 
-    pub unsafe fn fetch(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy(false) }
-    }
-
-    pub unsafe fn flush(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { self.copy(true) }
-    }
-
+    /// Fills the plane with zeros.
     pub unsafe fn clear(&self) {
         let (width, pitch) = (self.width, self.plane.strides[2]);
         // SAFETY: the plane holds the block.
@@ -132,7 +125,8 @@ impl<V: Vector> Piece<'_, V> {
         });
     }
 
-    unsafe fn copy(&self, outwards: bool) {
+    /// Fills the scratch from the operand, or `outwards` the reverse. A piece that is used where it lies needs neither.
+    pub unsafe fn copy(&self, outwards: bool) {
         if !self.is_staged {
             return;
         }
@@ -174,8 +168,11 @@ impl<V: Vector> Piece<'_, V> {
 }
 
 /// Between `len` indices and the floats that hold them, in loops that the compiler turns into vectors.
+///
+/// # Safety
+/// Both pointers are valid for `len` elements. Floats that go `outwards` are whole numbers that an i32 holds.
 unsafe fn convert_indices<V: Vector>(indices: *mut i32, floats: *mut V::Real, len: usize, outwards: bool) {
-    // SAFETY: the caller's promise. The floats that go out are positions in an image, which an index can hold.
+    // SAFETY: both have `len` elements, and a position converts without overflow.
     vectorized!(V, unsafe {
         if outwards {
             (0..len).for_each(|at| *indices.add(at) = (*floats.add(at)).to_f64().to_int_unchecked());

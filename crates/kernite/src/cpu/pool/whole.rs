@@ -43,13 +43,14 @@ pub(in crate::cpu) fn propose(isa: Isa, problem: &PoolProblem) -> Result<Proposa
 }
 
 /// # Safety
-/// The call is valid, and `image` and the channel `first` are within it.
+/// The call is valid for a problem that `propose` takes. `image` and the channel `first` are within it, and no other
+/// thread writes the `width` channels from there.
 unsafe fn average<V: Vector>(problem: &PoolProblem, call: &Call, image: usize, first: usize, width: usize) {
     let PoolProblem { dtype, channels, geometry, x, y, .. } = *problem;
     let (width, pixels, pitch) = (width.min(channels - first), geometry.input_pixels(), x.spatial[2]);
     let source = call.args[slot::X].address.pointer::<V::Real>().wrapping_add(image * x.batch + first);
     let port = Port::<V>::output(call.args[slot::Y], dtype, y.channel);
-    // SAFETY: the caller's promise.
+    // SAFETY: the image's pixels are `pitch` apart, and `width` is clipped to its channels.
     vectorized!(V, unsafe {
         let mut sums = [Sum::of(V::zero()); COLUMNS];
         for start in (0..pixels).step_by(PIXELS) {

@@ -12,6 +12,9 @@ use crate::op::window::Geometry;
 /// The vectors that go through a window together, to hide latency and share the loops' cost.
 const GROUP: usize = 4;
 
+/// Its unsafe methods need each plane that the direction uses to hold `width` channels of every pixel that they touch:
+/// the outputs that they are given, those windows' taps in the source, and their written taps in the target. No other
+/// thread may use what they write.
 #[derive(Clone, Copy)]
 pub(super) struct Work<V: Vector> {
     pub geometry: Geometry,
@@ -74,7 +77,7 @@ struct Shape<V> {
 impl<V: Vector> Work<V> {
     /// Does the windows of the outputs in `windows`. Of the target, only `written` is touched.
     pub unsafe fn run(&self, windows: &Block, written: &Block, ahead: &Ahead) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `rows` touches the same pixels, of the planes that this direction has.
         unsafe {
             match (self.kind, self.direction) {
                 (PoolKind::Average { .. }, Direction::Forward) => self.rows::<false, false>(windows, written, ahead),
@@ -109,7 +112,7 @@ impl<V: Vector> Work<V> {
             from_fn(|part| self.planes[part].strides[2] * if part == SOURCE || part == TARGET { stride[2] } else { 1 });
         let vectors = windows.iter().map(|range| range.len()).product::<usize>() * self.width.div_ceil(V::LANES);
         let mut fetcher = ahead.over(vectors / GROUP, 32);
-        // SAFETY: the caller's promise.
+        // SAFETY: `span` clips each window to the image and to `written`, and neighbours that go together end within those.
         vectorized!(V, unsafe {
             for depth in windows[0].clone() {
                 for row in windows[1].clone() {
@@ -170,7 +173,7 @@ impl<V: Vector> Work<V> {
                         (Batch { at, count: count.min(V::LANES), ..along_pixels }, few)
                     }
                 };
-                // SAFETY: the caller's promise.
+                // SAFETY: the batches are columns of the `width` channels of these pixels, and only the last is cut short.
                 unsafe {
                     while left >= GROUP && batch.count == V::LANES {
                         fetcher.step();
@@ -218,7 +221,7 @@ impl<V: Vector> Work<V> {
         let zero = V::zero();
         let (mut values, mut winners) = ([zero; N], [zero; N]);
         let origin = |vector: usize| (batch.position + vector * batch.position_step) as i64 as f64;
-        // SAFETY: the caller's promise.
+        // SAFETY: each vector has `count` channels, and its taps are those of `shape`, which was clipped for it.
         unsafe {
             macro_rules! load {
                 ($part:expr, $vector:expr, $offset:expr) => {

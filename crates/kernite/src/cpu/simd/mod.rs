@@ -71,8 +71,8 @@ impl Isa {
 /// Evaluates the body with a name for the vector type of an [`Isa`].
 ///
 /// - `dispatch!(isa, f32, V => body)` or `f64`: that vector.
-/// - `dispatch!(isa, dtype, V => body)`: the vector that a float `DType` computes in.
-/// - `dispatch!(isa, dtype, V, S => body)`: also the [`Stored`] type, which doubles the instances of the body.
+/// - `dispatch!(isa, dtype, V => body)`: the vector that a `DType` computes in.
+/// - `dispatch!(isa, dtype, V, S => body)`: also a float's [`Stored`] type, which doubles the instances of the body.
 macro_rules! dispatch {
     (@each $isa:expr, $vector:ident, $V:ident => $body:expr) => {
         match $isa {
@@ -106,7 +106,12 @@ macro_rules! dispatch {
     ($isa:expr, $dtype:expr, $V:ident => $body:expr) => {
         match $dtype {
             $crate::DType::F64 => $crate::cpu::simd::dispatch!(@each $isa, Doubles, $V => $body),
-            _ => $crate::cpu::simd::dispatch!(@each $isa, Singles, $V => $body),
+            $crate::DType::F32
+            | $crate::DType::F16
+            | $crate::DType::BF16
+            | $crate::DType::U8
+            | $crate::DType::I32
+            | $crate::DType::I64 => $crate::cpu::simd::dispatch!(@each $isa, Singles, $V => $body),
         }
     };
     ($isa:expr, $dtype:expr, $V:ident, $S:ident => $body:expr) => {
@@ -114,7 +119,8 @@ macro_rules! dispatch {
             $crate::DType::F64 => $crate::cpu::simd::dispatch!(@stored $isa, Doubles, f64, $V, $S => $body),
             $crate::DType::F16 => $crate::cpu::simd::dispatch!(@stored $isa, Singles, $crate::f16, $V, $S => $body),
             $crate::DType::BF16 => $crate::cpu::simd::dispatch!(@stored $isa, Singles, $crate::bf16, $V, $S => $body),
-            _ => $crate::cpu::simd::dispatch!(@stored $isa, Singles, f32, $V, $S => $body),
+            $crate::DType::F32 => $crate::cpu::simd::dispatch!(@stored $isa, Singles, f32, $V, $S => $body),
+            $crate::DType::U8 | $crate::DType::I32 | $crate::DType::I64 => unreachable!("only floats are `Stored`"),
         }
     };
 }
@@ -139,8 +145,11 @@ pub(super) trait Mask: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + Not
 
 /// A register of floats.
 ///
-/// Loads and stores need only the alignment of an element, and are safe where the lanes that they name are valid. A
-/// `count` is at most `LANES`. Lanes that a load leaves out are 0, and their memory is not touched.
+/// Lanes that a load leaves out are 0.
+///
+/// # Safety
+/// A load or store touches only the lanes that it names: all, those of a mask, or the first `count`, which is at most
+/// `LANES`. Their elements must be valid to read or to write, and need only the alignment of one.
 pub(super) trait Vector:
     Copy
     + Send
@@ -216,20 +225,23 @@ pub(super) trait Vector:
 
     #[inline(always)]
     unsafe fn load_first(from: *const Self::Real, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the mask names just the first `count` lanes.
         unsafe { Self::load_masked(from, Self::first(count)) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut Self::Real, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the mask names just the first `count` lanes.
         unsafe { self.store_masked(to, Self::first(count)) }
     }
 
-    /// Stores a whole aligned vector past the cache, where the processor can. [`order_streams`] must follow.
+    /// Stores a whole vector past the cache, where the processor can.
+    ///
+    /// # Safety
+    /// Also, `to` has the alignment of a vector, and [`order_streams`] follows before the memory is used.
     #[inline(always)]
     unsafe fn stream(self, to: *mut Self::Real) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a plain store writes the same lanes.
         unsafe { self.store(to) }
     }
 
@@ -241,39 +253,39 @@ pub(super) trait Vector:
 
     #[inline(always)]
     unsafe fn load_f16(from: *const f16, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: a stride of 1 names the same elements.
         unsafe { Self::gather(from, 1, count) }
     }
 
     #[inline(always)]
     unsafe fn load_bf16(from: *const bf16, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: a stride of 1 names the same elements.
         unsafe { Self::gather(from, 1, count) }
     }
 
     #[inline(always)]
     unsafe fn store_f16(self, to: *mut f16, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a stride of 1 names the same elements.
         unsafe { self.scatter(to, 1, count) }
     }
 
     #[inline(always)]
     unsafe fn store_bf16(self, to: *mut bf16, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: a stride of 1 names the same elements.
         unsafe { self.scatter(to, 1, count) }
     }
 
     /// Loads `count` elements that are `stride` apart, one at a time.
     #[inline(always)]
     unsafe fn gather<S: Stored>(from: *const S, stride: usize, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: it reads the `count` elements that these lanes name.
         Self::from_lanes(&unsafe { scalar::gather(from, stride, count) })
     }
 
     /// Stores `count` elements that are `stride` apart, one at a time.
     #[inline(always)]
     unsafe fn scatter<S: Stored>(self, to: *mut S, stride: usize, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: it writes one element for each of the `count` lanes.
         unsafe { scalar::scatter(&self.lanes()[..count], to, stride) }
     }
 

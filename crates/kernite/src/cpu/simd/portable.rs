@@ -82,26 +82,26 @@ macro_rules! vector {
 
             #[inline(always)]
             unsafe fn load(from: *const $real) -> Self {
-                // SAFETY: the caller's promise.
+                // SAFETY: every lane is valid, and an array has the alignment of its element.
                 Self(unsafe { from.cast::<[$real; Self::LANES]>().read() })
             }
 
             #[inline(always)]
             unsafe fn store(self, to: *mut $real) {
-                // SAFETY: the caller's promise.
+                // SAFETY: every lane is valid, and an array has the alignment of its element.
                 unsafe { to.cast::<[$real; Self::LANES]>().write(self.0) }
             }
 
             #[inline]
             unsafe fn load_masked(from: *const $real, mask: Self::Mask) -> Self {
-                // SAFETY: the caller's promise.
+                // SAFETY: a lane that the mask names is valid.
                 Self([$(if mask.has($lane) { unsafe { *from.wrapping_add($lane) } } else { 0.0 }),*])
             }
 
             #[inline]
             unsafe fn store_masked(self, to: *mut $real, mask: Self::Mask) {
                 $(if mask.has($lane) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: a lane that the mask names is valid.
                     unsafe { *to.wrapping_add($lane) = self.0[$lane] };
                 })*
             }

@@ -8,6 +8,9 @@ use super::{MAX_LANES, Vector};
 use crate::Element;
 
 /// A float type that tensors hold.
+///
+/// # Safety
+/// Its loads and stores need what those of a [`Vector`] do: `count` valid elements, at most `LANES`.
 pub(in crate::cpu) trait Stored: Element {
     /// What arithmetic on it is done in.
     type Wide: Real;
@@ -69,13 +72,13 @@ macro_rules! reals {
 
             #[inline(always)]
             unsafe fn load_first<V: Vector<Real = Self>>(from: *const Self, count: usize) -> V {
-                // SAFETY: the caller's promise.
+                // SAFETY: either load reads just the first `count` elements.
                 unsafe { if count == V::LANES { V::load(from) } else { V::load_first(from, count) } }
             }
 
             #[inline(always)]
             unsafe fn store_first<V: Vector<Real = Self>>(vector: V, to: *mut Self, count: usize) {
-                // SAFETY: the caller's promise.
+                // SAFETY: either store writes just the first `count` elements.
                 unsafe { if count == V::LANES { vector.store(to) } else { vector.store_first(to, count) } }
             }
         }
@@ -101,13 +104,13 @@ macro_rules! halves {
 
             #[inline(always)]
             unsafe fn load_first<V: Vector<Real = f32>>(from: *const Self, count: usize) -> V {
-                // SAFETY: the caller's promise.
+                // SAFETY: it reads just the first `count` elements.
                 unsafe { V::$load(from, count) }
             }
 
             #[inline(always)]
             unsafe fn store_first<V: Vector<Real = f32>>(vector: V, to: *mut Self, count: usize) {
-                // SAFETY: the caller's promise.
+                // SAFETY: it writes just the first `count` elements.
                 unsafe { vector.$store(to, count) }
             }
         }
@@ -116,21 +119,26 @@ macro_rules! halves {
 
 halves!(f16: load_f16, store_f16; bf16: load_bf16, store_bf16);
 
-// Both stay out of line, so that slow paths add little to each kernel.
+/// This and [`scatter`] stay out of line, so that slow paths add little to each kernel.
+///
+/// # Safety
+/// `count` elements that are `stride` apart may be read.
 #[inline(never)]
 pub(super) unsafe fn gather<S: Stored, T: Real>(from: *const S, stride: usize, count: usize) -> [T; MAX_LANES] {
     let mut lanes = [T::ZERO; MAX_LANES];
     for (index, lane) in lanes[..count].iter_mut().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `index` is below `count`.
         *lane = T::from_f64(unsafe { *from.add(index * stride) }.to_f64());
     }
     lanes
 }
 
+/// # Safety
+/// An element for each lane, `stride` apart, may be written.
 #[inline(never)]
 pub(super) unsafe fn scatter<S: Stored, T: Real>(lanes: &[T], to: *mut S, stride: usize) {
     for (index, lane) in lanes.iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: `index` is that of a lane.
         unsafe { *to.add(index * stride) = S::from_f64(lane.to_f64()) };
     }
 }

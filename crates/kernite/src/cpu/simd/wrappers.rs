@@ -6,7 +6,8 @@ macro_rules! intrinsics {
         #[inline(always)]
         #[allow(unused_unsafe)]
         $($keyword)+ ($($parameters)*) $(-> $result)? {
-            // SAFETY: these types are only reached through a detected `Isa`, and pointers are the caller's promise.
+            // SAFETY: these types are only reached through a detected `Isa`, so the processor has the instruction. One
+            // that touches memory takes just the lanes that `Vector`'s contract makes valid.
             unsafe { $body }
         }
     )*};

@@ -31,7 +31,7 @@ impl Halving {
         base: usize,
     ) {
         let (PoolProblem { geometry, x, y, .. }, port) = (self.problem, *port);
-        // SAFETY: the caller's promise.
+        // SAFETY: the windows tile the plane, so each has its gradient and its four results there.
         vectorized!(V, unsafe {
             for row in rows {
                 let taps = self.taps::<2>(1, row);
@@ -49,7 +49,7 @@ impl Halving {
         })
     }
 
-    /// Fills `line` with the windows of `row`.
+    /// Fills `line` with the windows of `row`, which has some. `gradients` is at the start of that row.
     pub(super) unsafe fn find<V: Vector, const SIDE: usize, const ALONG_ROW: bool>(
         &self,
         source: *const V::Real,
@@ -59,7 +59,7 @@ impl Halving {
     ) {
         let (layer, rows) = (*self, self.taps::<SIDE>(1, row));
         let PoolProblem { channels, geometry, y, .. } = layer.problem;
-        // SAFETY: the caller's promise.
+        // SAFETY: taps are clamped to the plane, and a line has room for whole vectors of a row's windows.
         vectorized!(V, unsafe {
             if ALONG_ROW {
                 for (first, count) in vectors::<V>(geometry.output[2]) {
@@ -110,7 +110,7 @@ impl Halving {
         let (PoolProblem { channels, geometry: Geometry { input, output, pad, .. }, x, .. }, port) =
             (self.problem, *port);
         let (pitch, steps) = (self.pitch, self.source.spatial);
-        // SAFETY: the caller's promise.
+        // SAFETY: only rows and columns of the input are stored, and their windows lie in the lines or their margins.
         vectorized!(V, unsafe {
             // Local copies stay in registers, where captured ones are read again after each store.
             let (port, pitch) = (port, if ALONG_ROW { 1 } else { pitch });
@@ -163,10 +163,13 @@ impl Halving {
 }
 
 /// Stores the first `count` results of two vectors, which hold those at even and at odd columns.
+///
+/// # Safety
+/// `port` may be written at `count` neighbours from `at`, which are at most two vectors.
 #[inline(always)]
 unsafe fn store_interleaved<V: Vector>(port: &Port<V>, at: usize, count: usize, (even, odd): (V, V)) {
     let (low, high) = even.interleave(odd);
-    // SAFETY: the caller's promise.
+    // SAFETY: the two stores cover `count` results from `at`, and no more.
     unsafe {
         port.store(at, count.min(V::LANES), low);
         if count > V::LANES {
@@ -176,6 +179,9 @@ unsafe fn store_interleaved<V: Vector>(port: &Port<V>, at: usize, count: usize, 
 }
 
 /// Writes a row of `len` results, which `pairs` gives as those at even and at odd columns, and fetches as many `ahead`.
+///
+/// # Safety
+/// `port` may be written at `len` neighbours from `start`.
 #[inline(always)]
 unsafe fn write_pairs<V: Vector>(
     port: &Port<V>,
@@ -190,7 +196,7 @@ unsafe fn write_pairs<V: Vector>(
             (0..2 * size_of::<V>())
                 .step_by(64)
                 .for_each(|line| prefetch(ahead.wrapping_add($at).wrapping_byte_add(line)));
-            // SAFETY: the caller's promise.
+            // SAFETY: these results lie within the `len` of the row.
             unsafe { store_interleaved($port, start + $at, $count, results) }
         }};
     }
@@ -206,6 +212,9 @@ unsafe fn write_pairs<V: Vector>(
 
 impl<T> Line<T> {
     /// What the windows at `at`, and those before them, give to their tap in column `tap` of the row numbered `row`.
+    ///
+    /// # Safety
+    /// A whole vector at `at`, and one `pitch` before it, lie within the line and its margins.
     #[inline(always)]
     unsafe fn share<V: Vector<Real = T>, const SIDE: usize>(self, at: usize, pitch: usize, row: V, tap: usize) -> V {
         macro_rules! won {

@@ -60,6 +60,9 @@ pub(in crate::cpu) fn propose(isa: Isa, problem: &PoolProblem) -> Result<Proposa
     })
 }
 
+/// The unsafe methods that `run` calls work on one plane. They need `source`, `gradients` and `base` in `port` to be where
+/// it starts in their tensors, rows to be among its items and this thread's alone, and each [`Line`] to lie in scratch
+/// of `line_len`. `SIDE` and `ALONG_ROW` are the problem's.
 #[derive(Clone, Copy)]
 struct Halving {
     problem: PoolProblem,
@@ -91,7 +94,7 @@ impl Halving {
     }
 
     /// # Safety
-    /// The call is valid, and `scratch` is this thread's.
+    /// The call is valid for the problem, no other thread has `items`, and `scratch` is four lines that are this thread's.
     unsafe fn run<V: Vector, const SIDE: usize, const ALONG_ROW: bool>(
         &self,
         call: &Call,
@@ -111,7 +114,7 @@ impl Halving {
             let winners = scratch.wrapping_add(2 * line * self.line_len + self.pitch.max(V::LANES));
             Line { winners, gradients: winners.wrapping_add(self.line_len) }
         });
-        // SAFETY: the caller's promise.
+        // SAFETY: the planes and rows are those of `items`, and `find` gets only rows that have windows.
         unsafe {
             (0..4 * self.line_len).for_each(|at| *scratch.add(at) = Stored::from_f64(NO_TAP));
             for plane in items.start / self.rows..items.end.div_ceil(self.rows) {

@@ -123,7 +123,7 @@ impl Halving {
         base: usize,
     ) {
         let (PoolProblem { geometry, y, .. }, port) = (self.problem, *port);
-        // SAFETY: the caller's promise.
+        // SAFETY: the search stays within the plane, and `count` keeps each store within its row.
         vectorized!(V, unsafe {
             for row in rows {
                 let taps = self.taps::<SIDE>(1, row);
