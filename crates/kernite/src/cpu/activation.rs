@@ -1,97 +1,212 @@
-//! Activation functions of vectors. Only the piecewise linear ones are inlined, which keeps fused kernels small.
+//! The activation functions of vectors. Each is one entry of the table here, which serves it alone and in every epilogue.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::math::{exp, exp_m1, normal_share, sigmoid, tanh};
+use super::math::{exp, exp_m1, ln_1p, normal_share, sigmoid, tanh};
 use super::simd::{MAX_LANES, Vector, vectorized};
 use crate::op::Activation;
-use crate::op::activation::ActivationKind::{self, ClippedRelu, Elu, Gelu, LeakyRelu, Relu, Sigmoid, Swish, Tanh};
-
-type Lanes<V> = [<V as Vector>::Real; MAX_LANES];
+use crate::op::activation::ActivationKind;
 
 /// From here on Mish is `x` to the last bit, and not much further its squares would overflow.
 const MISH_CEILING: f64 = 20.0;
 
-#[inline(always)]
-pub(super) fn activate<V: Vector>(activation: Activation, x: V) -> V {
-    let Activation { kind, coefficient, propagate_nan } = activation;
-    if matches!(kind, Relu | ClippedRelu) {
-        let positive = if propagate_nan { V::zero().max(x) } else { x.max(V::zero()) };
-        if kind == Relu { positive } else { V::of(coefficient).min(positive) }
-    } else if kind == LeakyRelu {
-        V::select(V::zero().lt(x), x, x * V::of(coefficient))
-    } else {
-        V::from_lanes(&smooth_value::<V>(kind, coefficient, &x.lanes()))
+/// `sqrt(2 / pi)`.
+const ROOT_OF_2_BY_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
+/// The factor of the cube in GELU's approximation.
+const GELU_CUBIC: f64 = 0.044715;
+
+/// The settings of an [`Activation`], as a loop wants them.
+#[derive(Clone, Copy)]
+pub(super) struct Settings<V> {
+    pub coefficient: V,
+    pub propagates_nan: bool,
+    /// Whether the slope is asked for at the output, and not the input.
+    pub from_output: bool,
+}
+
+impl<V: Vector> Settings<V> {
+    #[inline(always)]
+    pub fn of(activation: Activation, from_output: bool) -> Self {
+        Self { coefficient: V::of(activation.coefficient), propagates_nan: activation.propagate_nan, from_output }
     }
 }
 
-/// `dy` times the slope `at` the activation's input or output. A slope of 0 gives 0 whatever `dy` is.
+/// One kind of activation.
+pub(super) trait Curve {
+    fn value<V: Vector>(x: V, settings: Settings<V>) -> V;
+    fn slope<V: Vector>(x: V, settings: Settings<V>) -> V;
+
+    /// `dy` times the slope. A slope of 0 gives 0 whatever `dy` is.
+    #[inline(always)]
+    fn gradient<V: Vector>(at: V, dy: V, settings: Settings<V>) -> V {
+        let slope = Self::slope(at, settings);
+        V::select(slope.eq(V::zero()), V::zero(), slope * dy)
+    }
+}
+
+/// Something that is compiled once for each kind of activation.
+pub(super) trait ForCurve {
+    type Output;
+
+    fn of<C: Curve>() -> Self::Output;
+}
+
+macro_rules! curves {
+    ($x:ident, $settings:ident, $k:ident, $one:ident; $($kind:ident { value: $value:expr, slope: $slope:expr $(,)? })*) => {
+        $(
+            pub(super) struct $kind;
+
+            #[allow(unused_variables)]
+            impl Curve for $kind {
+                #[inline(always)]
+                fn value<V: Vector>($x: V, $settings: Settings<V>) -> V {
+                    let ($k, $one) = ($settings.coefficient, V::of(1.0));
+                    $value
+                }
+
+                #[inline(always)]
+                fn slope<V: Vector>($x: V, $settings: Settings<V>) -> V {
+                    let ($k, $one) = ($settings.coefficient, V::of(1.0));
+                    $slope
+                }
+            }
+        )*
+
+        pub(super) fn for_curve<F: ForCurve>(kind: ActivationKind) -> F::Output {
+            match kind {
+                $(ActivationKind::$kind => F::of::<$kind>(),)*
+            }
+        }
+    };
+}
+
+// `k` is the coefficient.
+curves! {
+    x, settings, k, one;
+    Relu {
+        value: if settings.propagates_nan { V::zero().max(x) } else { x.max(V::zero()) },
+        slope: V::select(V::zero().lt(x), one, V::zero()),
+    }
+    ClippedRelu {
+        value: k.min(Relu::value(x, settings)),
+        slope: V::select(V::zero().lt(x) & x.lt(k), one, V::zero()),
+    }
+    LeakyRelu {
+        value: V::select(V::zero().lt(x), x, k * x),
+        slope: V::select(V::zero().lt(x), one, k),
+    }
+    Elu {
+        value: V::select(V::zero().lt(x), x, k * exp_m1(x)),
+        slope: V::select(V::zero().lt(x), one, if settings.from_output { x + k } else { k * exp(x) }),
+    }
+    Sigmoid {
+        value: sigmoid(x),
+        slope: {
+            let y = if settings.from_output { x } else { sigmoid(-x.abs()) };
+            y * (one - y)
+        },
+    }
+    Tanh {
+        value: tanh(x),
+        slope: {
+            let y = if settings.from_output { x } else { tanh(x) };
+            one - y * y
+        },
+    }
+    Gelu {
+        value: x * normal_share(x).0,
+        slope: {
+            let (share, bell) = normal_share(x);
+            (x * bell).mul_add(V::of(ROOT_OF_2_BY_PI / 2.0), share)
+        },
+    }
+    GeluTanh {
+        value: x / (one + exp(x * gelu_steepness(x, -1.0, 1.0))),
+        slope: {
+            let gate = sigmoid(x * gelu_steepness(x, 1.0, 1.0));
+            (x * gate * (one - gate)).mul_add(gelu_steepness(x, 1.0, 3.0), gate)
+        },
+    }
+    Swish {
+        value: x / (one + exp(-k * x)),
+        slope: {
+            let gate = sigmoid(k * x);
+            gate * (k * x).mul_add(one - gate, one)
+        },
+    }
+    Mish {
+        value: {
+            let grown = exp(V::of(MISH_CEILING).min(x));
+            let odds = grown * (grown + V::of(2.0));
+            x * (odds / (odds + V::of(2.0)))
+        },
+        slope: {
+            let x = V::of(MISH_CEILING).min(x);
+            let grown = exp(x);
+            let odds = grown * (grown + V::of(2.0));
+            let inverse = one / (odds + V::of(2.0));
+            (x * V::of(4.0) * grown * (grown + one)).mul_add(inverse, odds) * inverse
+        },
+    }
+    Softplus {
+        value: V::zero().max(x) + ln_1p(exp(-x.abs())),
+        slope: if settings.from_output { -exp_m1(-x) } else { sigmoid(x) },
+    }
+    HardSigmoid {
+        value: one.min(V::zero().max(x.mul_add(k, V::of(0.5)))),
+        slope: {
+            let y = if settings.from_output { x } else { Self::value(x, settings) };
+            V::select(V::zero().lt(y) & y.lt(one), k, V::zero())
+        },
+    }
+    HardSwish {
+        value: x * HardSigmoid::value(x, Settings { coefficient: V::of(1.0 / 6.0), ..settings }),
+        slope: {
+            let rising = V::select(V::of(3.0).le(x), one, x.mul_add(V::of(1.0 / 3.0), V::of(0.5)));
+            V::select(x.le(V::of(-3.0)), V::zero(), rising)
+        },
+    }
+}
+
+/// `sign * 2 sqrt(2 / pi) * (1 + times * GELU_CUBIC * x^2)`. The approximation is `x * sigmoid(x * this)`.
+#[inline(always)]
+fn gelu_steepness<V: Vector>(x: V, sign: f64, times: f64) -> V {
+    let linear = sign * 2.0 * ROOT_OF_2_BY_PI;
+    (x * x).mul_add(V::of(linear * times * GELU_CUBIC), V::of(linear))
+}
+
+type Lanes<V> = [<V as Vector>::Real; MAX_LANES];
+
+/// [`Curve::gradient`] of a single vector. Only the ReLUs are inlined, which keeps the kernels that call it small.
 #[inline(always)]
 pub(super) fn gradient<V: Vector>(activation: Activation, from_output: bool, at: V, dy: V) -> V {
-    let (Activation { kind, coefficient, .. }, zero) = (activation, V::zero());
-    if kind == Relu {
-        return V::select(zero.lt(at), dy, zero);
+    let settings = Settings::of(activation, from_output);
+    match activation.kind {
+        ActivationKind::Relu => V::select(V::zero().lt(at), dy, V::zero()),
+        ActivationKind::ClippedRelu => ClippedRelu::gradient(at, dy, settings),
+        ActivationKind::LeakyRelu => LeakyRelu::gradient(at, dy, settings),
+        _ => V::from_lanes(&any_gradient::<V>(activation, from_output, &[at.lanes(), dy.lanes()])),
     }
-    let slope = match kind {
-        ClippedRelu => V::select(zero.lt(at) & at.lt(V::of(coefficient)), V::of(1.0), zero),
-        LeakyRelu => V::select(zero.lt(at), V::of(1.0), V::of(coefficient)),
-        _ => V::from_lanes(&smooth_slope::<V>(kind, coefficient, from_output, &at.lanes())),
-    };
-    V::select(slope.eq(zero), zero, slope * dy)
 }
 
 #[cold]
 #[inline(never)]
-fn smooth_value<V: Vector>(kind: ActivationKind, coefficient: f64, x: &Lanes<V>) -> Lanes<V> {
-    vectorized!(V, {
-        let x = V::from_lanes(x);
-        let value = match kind {
-            Elu => V::select(V::zero().lt(x), x, V::of(coefficient) * exp_m1(x)),
-            Sigmoid => sigmoid(x),
-            Tanh => tanh(x),
-            Gelu => x * normal_share(x).0,
-            Swish => x * sigmoid(V::of(coefficient) * x),
-            _ => {
-                let grown = exp(V::of(MISH_CEILING).min(x));
-                let odds = grown * (grown + V::of(2.0));
-                x * (odds / (odds + V::of(2.0)))
-            }
-        };
-        value.lanes()
-    })
-}
+fn any_gradient<V: Vector>(activation: Activation, from_output: bool, at_and_dy: &[Lanes<V>; 2]) -> Lanes<V> {
+    struct OneVector<V>(V);
 
-#[cold]
-#[inline(never)]
-fn smooth_slope<V: Vector>(kind: ActivationKind, coefficient: f64, from_output: bool, at: &Lanes<V>) -> Lanes<V> {
-    vectorized!(V, {
-        let (at, one, factor) = (V::from_lanes(at), V::of(1.0), V::of(coefficient));
-        let slope = match kind {
-            Elu => V::select(V::zero().lt(at), one, if from_output { at + factor } else { factor * exp(at) }),
-            Sigmoid => {
-                let y = if from_output { at } else { sigmoid(-at.abs()) };
-                y * (one - y)
+    impl<V: Vector> ForCurve for OneVector<V> {
+        type Output = fn(Activation, bool, &[Lanes<V>; 2]) -> Lanes<V>;
+
+        fn of<C: Curve>() -> Self::Output {
+            |activation, from_output, [at, dy]| {
+                vectorized!(
+                    V,
+                    C::gradient(V::from_lanes(at), V::from_lanes(dy), Settings::of(activation, from_output)).lanes()
+                )
             }
-            Tanh => {
-                let y = if from_output { at } else { tanh(at) };
-                one - y * y
-            }
-            Gelu => {
-                let (share, bell) = normal_share(at);
-                (at * bell).mul_add(V::of(FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0), share)
-            }
-            Swish => {
-                let gate = sigmoid(factor * at);
-                gate * (factor * at).mul_add(one - gate, one)
-            }
-            _ => {
-                let x = V::of(MISH_CEILING).min(at);
-                let grown = exp(x);
-                let odds = grown * (grown + V::of(2.0));
-                let inverse = one / (odds + V::of(2.0));
-                (x * V::of(4.0) * grown * (grown + one)).mul_add(inverse, odds) * inverse
-            }
-        };
-        slope.lanes()
-    })
+        }
+    }
+
+    for_curve::<OneVector<V>>(activation.kind)(activation, from_output, at_and_dy)
 }

@@ -1,24 +1,38 @@
 //! Batch normalisation: a pass for the sums, and one for the results.
 
+use std::array::from_fn;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::activation::{activate, gradient};
+use super::activation::{Curve, Relu, Settings, gradient};
 use super::math::Sum;
+use super::pointwise::{self, Evaluator, Rectangle, Schedule};
 use super::port::{Place, Port, for_vectors};
 use super::simd::{Isa, Vector, dispatch, vectorized};
 use super::sweep::{COLUMNS, Passes, Row, Sweep, Tile, for_line};
+use super::transfer::Blend;
 use super::{proposal, split};
-use crate::backend::{Call, Proposal};
+use crate::backend::{Arg, Call, Proposal};
 use crate::op::Activation;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
+use crate::op::nest::Axis;
+use crate::op::pointwise::MAX_INPUTS;
 
 // The tensors of the sweep.
 const X: usize = 0;
 const OUT: usize = 1;
-const RESIDUAL: usize = 2;
-const DY: usize = 3;
-const Y: usize = 4;
-const PARAMETERS: usize = 5;
+const DY: usize = 2;
+const Y: usize = 3;
+const PARAMETERS: usize = 4;
+/// Going forward, this is the first of the epilogue's inputs.
+const RESIDUAL: usize = 5;
+
+/// How many tensors a sweep has, if it has anything fused in and if not.
+const FUSED: usize = RESIDUAL + MAX_INPUTS;
+const PLAIN: usize = RESIDUAL + 1;
+
+/// The vectors that are normalised at a time for an epilogue.
+const PIECE: usize = 64;
 
 /// The most columns whose sums are kept in registers.
 const NARROW: usize = 4;
@@ -26,44 +40,65 @@ const NARROW: usize = 4;
 const ROWS: usize = 16;
 
 pub(super) fn propose(isa: Isa, problem: &BatchNormProblem) -> Proposal {
-    let is_fused = problem.residual.is_some() || problem.activation.is_some();
-    dispatch!(isa, problem.x.dtype(), V => if is_fused { plan::<V, true>(*problem) } else { plan::<V, false>(*problem) })
+    let is_fused = problem.epilogue.is_some() || problem.residual.is_some() || problem.activation.is_some();
+    dispatch!(isa, problem.x.dtype(), V => if is_fused { plan::<V, FUSED>(*problem) } else { plan::<V, PLAIN>(*problem) })
 }
 
-fn plan<V: Vector, const FUSED: bool>(problem: BatchNormProblem) -> Proposal {
-    let BatchNormProblem { x, out, residual, dy, y, parameters, .. } = problem;
-    let [residual, dy, y] = [residual, dy, y].map(|optional| optional.unwrap_or(x));
-    let sweep = Sweep::new::<V>([&x, &out, &residual, &dy, &y, &parameters], problem.reduced);
+fn plan<V: Vector, const N: usize>(problem: BatchNormProblem) -> Proposal {
+    let BatchNormProblem { x, out, residual, dy, y, parameters, epilogue, .. } = problem;
+    let inputs = epilogue.iter().flat_map(|program| program.inputs()).map(|input| input.layout);
+    let mut tensors = [x, out, dy.unwrap_or(x), y.unwrap_or(x), parameters].into_iter().chain(residual).chain(inputs);
+    let sweep = Sweep::<N>::new::<V>(from_fn(|_| tensors.next().unwrap_or(x)).each_ref(), problem.reduced);
+    let (fused, schedule) = Fused::of(&problem);
     proposal(split::seconds(2 * x.len()), sweep.workspace::<V, 3>(), move |call| {
+        let norm = Norm::<V, N>::new(&problem, &sweep, call, fused, schedule.as_ref());
         // SAFETY: the call matches the problem, which the sweep was made from.
-        unsafe { sweep.run(call.workspace, &Norm::<V, FUSED>::new(&problem, &sweep, call)) };
+        unsafe { sweep.run(call.workspace, &norm) };
     })
 }
 
-struct Norm<'a, V: Vector, const FUSED: bool> {
+/// Its unsafe methods need `call` to be valid for the problem, and the tile and the points to be the sweep's and this
+/// thread's alone. Every offset that they use then comes from the sweep, so it lies within its operand.
+struct Norm<'a, V: Vector, const N: usize> {
     problem: &'a BatchNormProblem,
-    sweep: &'a Sweep<6>,
+    sweep: &'a Sweep<N>,
     call: &'a Call,
+    /// Of `x`, the output, the residual, `dy` and `y`.
     ports: [Port<V>; 5],
-    fused: Fused<FUSED>,
+    fused: Fused<N>,
+    epilogue: Option<Evaluator<'a>>,
 }
 
-/// Without `ANY`, loops are compiled with no test for either.
-#[derive(Clone, Copy)]
-struct Fused<const ANY: bool> {
+/// What the loops do in registers. For a [`PLAIN`] sweep they are compiled with no test for either.
+#[derive(Clone, Copy, Default)]
+struct Fused<const N: usize> {
     has_residual: bool,
     activation: Option<Activation>,
 }
 
-impl<const ANY: bool> Fused<ANY> {
+impl<const N: usize> Fused<N> {
+    /// Going forward that is a residual and a ReLU, which cost too little to pay for a pass. The rest is scheduled.
+    fn of(problem: &BatchNormProblem) -> (Self, Option<Schedule>) {
+        let Some(program) = &problem.epilogue else {
+            return (Self { has_residual: problem.residual.is_some(), activation: problem.activation }, None);
+        };
+        let inputs = program.inputs().count();
+        match program.sum_and_activation() {
+            Some(activation) if inputs <= 1 && activation.is_none_or(|given| given == Activation::relu()) => {
+                (Self { has_residual: inputs == 1, activation }, None)
+            }
+            _ => (Self::default(), Some(Schedule::new(program))),
+        }
+    }
+
     #[inline(always)]
     fn has_residual(self) -> bool {
-        ANY && self.has_residual
+        N == FUSED && self.has_residual
     }
 
     #[inline(always)]
     fn activation(self) -> Option<Activation> {
-        if ANY { self.activation } else { None }
+        if N == FUSED { self.activation } else { None }
     }
 }
 
@@ -85,44 +120,56 @@ struct Scratch<V> {
     corrections: [[V; 2]; COLUMNS],
 }
 
-impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
-    fn new(problem: &'a BatchNormProblem, sweep: &'a Sweep<6>, call: &'a Call) -> Self {
+impl<'a, V: Vector, const N: usize> Norm<'a, V, N> {
+    fn new(
+        problem: &'a BatchNormProblem,
+        sweep: &'a Sweep<N>,
+        call: &'a Call,
+        fused: Fused<N>,
+        schedule: Option<&'a Schedule>,
+    ) -> Self {
         let (steps, dtype) = (sweep.steps(), problem.x.dtype());
         let input = |tensor: usize, slot: usize| Port::input(call.args[slot], dtype, steps[tensor]);
         let output = |tensor: usize, slot: usize| Port::output(call.args[slot], dtype, steps[tensor]);
-        let residual =
-            if problem.dy.is_some() { output(RESIDUAL, slot::RESIDUAL) } else { input(RESIDUAL, slot::RESIDUAL) };
-        let inputs = [slot::X, slot::DY, slot::RESIDUAL].map(|slot| call.args[slot]);
+        let mut addends = problem.epilogue.iter().flat_map(|program| program.inputs());
+        let slots = [slot::X, slot::DY, slot::RESIDUAL].into_iter().chain(addends.clone().map(|input| input.slot));
+        let Arg { address, alpha, beta } = call.args[slot::OUT];
+        let is_in_place = slots.into_iter().any(|slot| call.args[slot].address == address);
         // Short runs end within cache lines, which streaming writes slowly.
-        let streamed = if sweep.has_short_runs() { 0 } else { problem.x.len() };
-        let out = output(OUT, slot::OUT).streaming(streamed, &inputs);
+        let streamed = if sweep.has_short_runs() || is_in_place { 0 } else { problem.x.len() };
+        let out = output(OUT, slot::OUT).streaming(streamed, &[]);
+        let residual = match addends.next().filter(|_| fused.has_residual) {
+            Some(addend) => Some(Port::input(call.args[addend.slot], addend.dtype, steps[RESIDUAL])),
+            None => problem.residual.map(|_| output(RESIDUAL, slot::RESIDUAL)),
+        };
+        let (dy, y) = (problem.dy.map(|_| input(DY, slot::DY)), problem.y.map(|_| input(Y, slot::Y)));
         // An absent operand must not keep the others out of the loop for direct ports.
-        let optional = |desc: Option<_>, port| desc.map_or(Port::plain(std::ptr::null_mut()), |_| port);
-        let (dy, y) = (optional(problem.dy, input(DY, slot::DY)), optional(problem.y, input(Y, slot::Y)));
-        let ports = [input(X, slot::X), out, optional(problem.residual, residual), dy, y];
-        Self {
-            problem,
-            sweep,
-            call,
-            ports,
-            fused: Fused { has_residual: problem.residual.is_some(), activation: problem.activation },
-        }
+        let [residual, dy, y] = [residual, dy, y].map(|port| port.unwrap_or(Port::plain(std::ptr::null_mut())));
+        let epilogue = schedule.map(|schedule| Evaluator {
+            schedule,
+            args: &call.args,
+            out: (dtype, address),
+            blend_before: Blend::NONE,
+            blend_after: Blend { alpha, beta },
+            streams: out.streams(),
+        });
+        Self { problem, sweep, call, ports: [input(X, slot::X), out, residual, dy, y], fused, epilogue }
     }
 
     /// A column of the parameter or statistic in `slot`.
     #[inline(always)]
-    unsafe fn read(&self, slot: usize, tile: &Tile<6>, column: usize) -> V {
+    unsafe fn read(&self, slot: usize, tile: &Tile<N>, column: usize) -> V {
         let (at, count) = self.sweep.column::<V>(tile, column);
         let port = Port::input(self.call.args[slot], self.problem.parameters.dtype(), self.sweep.steps()[PARAMETERS]);
-        // SAFETY: the caller's promise.
+        // SAFETY: the column is one of the tile's, so the parameters have its `count` points.
         unsafe { port.load(at[PARAMETERS], count) }
     }
 
     #[inline(always)]
-    unsafe fn write(&self, slots: [usize; 2], tile: &Tile<6>, column: usize, values: [V; 2]) {
+    unsafe fn write(&self, slots: [usize; 2], tile: &Tile<N>, column: usize, values: [V; 2]) {
         let ((at, count), step) = (self.sweep.column::<V>(tile, column), self.sweep.steps()[PARAMETERS]);
         for (slot, value) in slots.into_iter().zip(values) {
-            // SAFETY: the caller's promise.
+            // SAFETY: as in `read`, and only the task with the tile's first point writes.
             unsafe {
                 Port::output(self.call.args[slot], self.problem.parameters.dtype(), step).store(
                     at[PARAMETERS],
@@ -135,20 +182,20 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
 
     /// `spread` is the variance, or for the backward pass of training the inverse deviation.
     #[inline(always)]
-    unsafe fn affine(&self, tile: &Tile<6>, column: usize, mean: V, spread: V) -> Affine<V> {
+    unsafe fn affine(&self, tile: &Tile<N>, column: usize, mean: V, spread: V) -> Affine<V> {
         let BatchNormProblem { mode, epsilon, activation, dy, y, .. } = self.problem;
         let inverse_deviation =
             if *mode == Mode::Backward { spread } else { V::of(1.0) / (spread + V::of(*epsilon)).sqrt() };
         let has_bias = dy.is_none() || activation.is_some() && y.is_none();
-        // SAFETY: the caller's promise.
+        // SAFETY: `read` has the same contract, and the bias is read only by the passes that have one.
         unsafe {
             let bias = if has_bias { self.read(slot::BIAS, tile, column) } else { V::zero() };
             Affine { mean, inverse_deviation, gain: self.read(slot::SCALE, tile, column) * inverse_deviation, bias }
         }
     }
 
-    unsafe fn read_affines(&self, tile: &Tile<6>, affines: &mut [Affine<V>; COLUMNS]) {
-        // SAFETY: the caller's promise.
+    unsafe fn read_affines(&self, tile: &Tile<N>, affines: &mut [Affine<V>; COLUMNS]) {
+        // SAFETY: these are the tile's columns.
         vectorized!(V, unsafe {
             for (column, affine) in affines[..tile.columns].iter_mut().enumerate() {
                 *affine = self.affine(
@@ -163,8 +210,8 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
 
     /// `x - mean`, and the gradient of the value before the activation.
     #[inline(always)]
-    unsafe fn terms(fused: Fused<FUSED>, affine: &Affine<V>, [x, dy, y]: [Place<'_, V>; 3]) -> (V, V) {
-        // SAFETY: the caller's promise.
+    unsafe fn terms(fused: Fused<N>, affine: &Affine<V>, [x, dy, y]: [Place<'_, V>; 3]) -> (V, V) {
+        // SAFETY: the places are the sweep's, and `y` is read only with both an activation and a residual.
         unsafe {
             let (centred, dy) = (x.load() - affine.mean, dy.load());
             let Some(activation) = fused.activation() else { return (centred, dy) };
@@ -178,14 +225,14 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
     /// The term is the gradient going backward, and otherwise `x - mean` again.
     unsafe fn sum<const BACKWARD: bool>(
         &self,
-        tile: &Tile<6>,
+        tile: &Tile<N>,
         points: Range<usize>,
         totals: &mut [[V; 3]],
         scratch: &mut Scratch<V>,
     ) {
         let (Scratch { sums, recent, affines, .. }, &[x, out, _, dy, y], fused) = (scratch, &self.ports, self.fused);
         let (has_short_runs, tile) = (self.sweep.has_short_runs(), *tile);
-        // SAFETY: the caller's promise.
+        // SAFETY: see `Norm`. `dy` and `y` are read only going backward.
         vectorized!(V, unsafe {
             let zero = V::zero();
             sums[..tile.columns].fill([Sum::of(zero); 2]);
@@ -237,9 +284,9 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
         });
     }
 
-    unsafe fn statistics(&self, tile: &Tile<6>, writes: bool, totals: &[[V; 3]], affines: &mut [Affine<V>; COLUMNS]) {
+    unsafe fn statistics(&self, tile: &Tile<N>, writes: bool, totals: &[[V; 3]], affines: &mut [Affine<V>; COLUMNS]) {
         let len = self.sweep.len() as f64;
-        // SAFETY: the caller's promise.
+        // SAFETY: these are the tile's columns, and the problem has the statistics that are written.
         vectorized!(V, unsafe {
             for (column, &[guess, sum, squares]) in totals.iter().enumerate() {
                 let miss = sum / V::of(len);
@@ -257,20 +304,21 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
         });
     }
 
-    unsafe fn forward(&self, tile: &Tile<6>, points: Range<usize>, affines: &[Affine<V>; COLUMNS]) {
+    unsafe fn forward(&self, tile: &Tile<N>, points: Range<usize>, affines: &[Affine<V>; COLUMNS]) {
         let ([x, out, residual, ..], fused, tile) = (&self.ports, self.fused, *tile);
-        // SAFETY: the caller's promise.
+        // SAFETY: see `Norm`. The residual is read only if there is one.
         vectorized!(V, unsafe {
+            let factor = residual.factor();
             for Row { start, len } in self.sweep.rows(&tile, points) {
                 let mut column = 0;
                 for_vectors!(V, [x = start[X], out = start[OUT], residual = start[RESIDUAL]], len, |_| {
                     let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
                     let mut value = (x.load() - mean).mul_add(gain, bias);
                     if fused.has_residual() {
-                        value = value + residual.load();
+                        value = residual.load().mul_add(factor, value);
                     }
-                    if let Some(activation) = fused.activation() {
-                        value = activate(activation, value);
+                    if fused.activation().is_some() {
+                        value = Relu::value(value, Settings::of(Activation::relu(), false));
                     }
                     out.store(value);
                 });
@@ -278,11 +326,48 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
         });
     }
 
-    unsafe fn backward(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
+    unsafe fn forward_through(
+        &self,
+        epilogue: &Evaluator<'_>,
+        tile: &Tile<N>,
+        points: Range<usize>,
+        affines: &[Affine<V>; COLUMNS],
+    ) {
+        let (x, steps, tile) = (&self.ports[X], self.sweep.steps(), *tile);
+        let reordered = |of: [usize; N], result: usize| {
+            from_fn(|tensor| match tensor {
+                pointwise::RESULT => result,
+                pointwise::OUT => of[OUT],
+                _ => of[RESIDUAL + tensor - pointwise::INPUTS],
+            })
+        };
+        let mut piece = MaybeUninit::<[V; PIECE]>::uninit();
+        let piece = piece.as_mut_ptr().cast::<V::Real>();
+        let (rows, strides) = (Axis { size: 1, strides: Default::default() }, reordered(steps, 1));
+        // SAFETY: see `Norm`. `piece` holds the whole vectors of `size` elements.
+        vectorized!(V, unsafe {
+            for Row { start, len } in self.sweep.rows(&tile, points) {
+                let mut column = 0;
+                for first in (0..len).step_by(PIECE * V::LANES) {
+                    let (start, size) = (split::stepped(start, steps, first), (len - first).min(PIECE * V::LANES));
+                    for_vectors!(V, [x = start[X]], size, |lane| {
+                        let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
+                        (x.load() - mean).mul_add(gain, bias).store(piece.add(lane));
+                    });
+                    epilogue.run::<V>(
+                        piece,
+                        &Rectangle { start: reordered(start, 0), rows, columns: Axis { size, strides } },
+                    );
+                }
+            }
+        });
+    }
+
+    unsafe fn backward(&self, tile: &Tile<N>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
         let (is_frozen, fused, tile) = (self.problem.mode == Mode::BackwardFrozen, self.fused, *tile);
         let (Scratch { affines, corrections, .. }, share) = (scratch, -1.0 / self.sweep.len() as f64);
         let [x, out, residual, dy, y] = &self.ports;
-        // SAFETY: the caller's promise.
+        // SAFETY: see `Norm`. The residual's gradient is written only if there is one.
         vectorized!(V, unsafe {
             for (column, &[_, plain, weighted]) in totals.iter().enumerate() {
                 let inverse = affines[column].inverse_deviation;
@@ -314,7 +399,7 @@ impl<'a, V: Vector, const FUSED: bool> Norm<'a, V, FUSED> {
 
 /// Training's totals are a guess at the mean, and the sums of the differences from it and of their squares. The guess,
 /// which all parts make alike, keeps the variance accurate far from zero.
-impl<V: Vector, const FUSED: bool> Passes<V, 6, 3> for Norm<'_, V, FUSED> {
+impl<V: Vector, const N: usize> Passes<V, N, 3> for Norm<'_, V, N> {
     type Scratch = Scratch<V>;
 
     fn scratch(&self) -> Scratch<V> {
@@ -330,8 +415,8 @@ impl<V: Vector, const FUSED: bool> Passes<V, 6, 3> for Norm<'_, V, FUSED> {
         })
     }
 
-    unsafe fn fold(&self, tile: &Tile<6>, points: Range<usize>, totals: &mut [[V; 3]], scratch: &mut Scratch<V>) {
-        // SAFETY: the caller's promise.
+    unsafe fn fold(&self, tile: &Tile<N>, points: Range<usize>, totals: &mut [[V; 3]], scratch: &mut Scratch<V>) {
+        // SAFETY: `Sweep::run` gives its own tiles and points, each to one thread.
         unsafe {
             match self.problem.mode {
                 Mode::Inference => {}
@@ -362,16 +447,19 @@ impl<V: Vector, const FUSED: bool> Passes<V, 6, 3> for Norm<'_, V, FUSED> {
         (totals[1], totals[2]) = (totals[1] + later[1], totals[2] + later[2]);
     }
 
-    unsafe fn apply(&self, tile: &Tile<6>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
-        // SAFETY: the caller's promise.
+    unsafe fn apply(&self, tile: &Tile<N>, points: Range<usize>, totals: &[[V; 3]], scratch: &mut Scratch<V>) {
+        // SAFETY: as in `fold`.
         unsafe {
             match self.problem.mode {
                 Mode::Training => self.statistics(tile, points.start == 0, totals, &mut scratch.affines),
-                _ => self.read_affines(tile, &mut scratch.affines),
+                Mode::Inference | Mode::Backward | Mode::BackwardFrozen => {
+                    self.read_affines(tile, &mut scratch.affines)
+                }
             }
-            match self.problem.dy {
-                Some(_) => self.backward(tile, points, totals, scratch),
-                None => self.forward(tile, points, &scratch.affines),
+            match (self.problem.dy, &self.epilogue) {
+                (Some(_), _) => self.backward(tile, points, totals, scratch),
+                (None, Some(epilogue)) if N == FUSED => self.forward_through(epilogue, tile, points, &scratch.affines),
+                (None, _) => self.forward(tile, points, &scratch.affines),
             }
             self.ports[OUT].finish();
         }

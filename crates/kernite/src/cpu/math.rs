@@ -1,6 +1,6 @@
 //! Elementary functions of vectors, right to a few roundings.
 
-use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::simd::{Real, Vector};
 
@@ -48,6 +48,13 @@ pub(super) fn exp<V: Vector>(x: V) -> V {
     scale * (excess + V::of(1.0))
 }
 
+/// [`exp`] gives up a little before the greatest number and at the least normal one. This does not.
+#[inline(always)]
+pub(super) fn full_exp<V: Vector>(x: V) -> V {
+    let root = exp(x * V::of(0.5));
+    root * root
+}
+
 /// `exp(x) - 1`, for `x` that is not positive.
 #[inline(always)]
 pub(super) fn exp_m1<V: Vector>(x: V) -> V {
@@ -67,6 +74,26 @@ pub(super) fn ln<V: Vector>(x: V) -> V {
     let series = polynomial(ratio * ratio, &SERIES[if is_single::<V>() { 5 } else { 0 }..]);
     let regular = V::select(x.lt(V::of(f64::INFINITY)), exponent.mul_add(V::of(LN_2), ratio * series), x);
     V::select(V::zero().lt(x), regular, V::select(x.eq(V::zero()), V::of(f64::NEG_INFINITY), V::of(f64::NAN)))
+}
+
+/// As [`ln`], for subnormal numbers too.
+#[inline(always)]
+pub(super) fn full_ln<V: Vector>(x: V) -> V {
+    const LIFT: f64 = (1u64 << 60) as f64;
+    let is_tiny = x.lt(V::of(1.0 / LIFT));
+    ln(V::select(is_tiny, x * V::of(LIFT), x)) - V::select(is_tiny, V::of(60.0 * LN_2), V::zero())
+}
+
+/// `ln(1 + x)`. The quotient makes up for the rounding of the sum.
+#[inline(always)]
+pub(super) fn ln_1p<V: Vector>(x: V) -> V {
+    let (one, sum) = (V::of(1.0), x + V::of(1.0));
+    V::select(sum.eq(one) | x.eq(V::of(f64::INFINITY)), x, ln(sum) * (x / (sum - one)))
+}
+
+#[inline(always)]
+pub(super) fn floor<V: Vector>(x: V) -> V {
+    V::select(x.lt(x.round()), x.round() - V::of(1.0), x.round())
 }
 
 #[inline(always)]
@@ -103,6 +130,23 @@ pub(super) fn normal_share<V: Vector>(x: V) -> (V, V) {
     let fit = polynomial(inverse.mul_add(V::of(-8.0), one), if is_single::<V>() { &SINGLE } else { &DOUBLE });
     let tail = fit * inverse * bell;
     (V::select(x.lt(V::zero()), tail, one - tail), bell)
+}
+
+#[inline(always)]
+pub(super) fn erf<V: Vector>(x: V) -> V {
+    /// Taylor's, of `erf(x) / x` in `x^2`. Near 0 the tail would cancel against 1.
+    const SERIES: [f64; 12] = {
+        let (mut series, mut term, mut power) = ([0.0; 12], FRAC_2_SQRT_PI, 0);
+        while power < 12 {
+            series[11 - power] = term / (2 * power + 1) as f64;
+            power += 1;
+            term /= -(power as f64);
+        }
+        series
+    };
+    let near = x * polynomial(x * x, &SERIES[if is_single::<V>() { 6 } else { 0 }..]);
+    let far = normal_share(x.abs() * V::of(-SQRT_2)).0.mul_add(V::of(-2.0), V::of(1.0));
+    V::select(x.abs().lt(V::of(0.5)), near, far.or_bits(x.and_bits(V::of(-0.0))))
 }
 
 /// The greater, or NaN if either is.

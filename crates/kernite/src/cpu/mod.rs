@@ -17,8 +17,8 @@ mod machine;
 mod map;
 mod math;
 mod optimizer;
+mod pointwise;
 mod pool;
-mod port;
 mod reduce;
 mod short_rows;
 mod simd;
@@ -26,11 +26,13 @@ mod softmax;
 mod split;
 mod sweep;
 mod threads;
+mod transfer;
 
 use std::sync::Arc;
 
 use simd::Isa;
 pub(crate) use threads::count as thread_count;
+use transfer::port;
 
 use crate::Result;
 use crate::backend::{Backend, Call, Conditions, Driver, Kernel, Offer, Proposal, Queue};

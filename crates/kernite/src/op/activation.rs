@@ -1,6 +1,7 @@
 //! Activation functions.
 
-use super::map::{MapFn, slot};
+use super::Expression;
+use super::map::{Formula, slot};
 use super::spec::{Spec, is_float, operation, same_shape};
 use crate::TensorDesc;
 use crate::error::{Result, ensure};
@@ -26,7 +27,7 @@ pub struct Activation {
     pub(crate) propagate_nan: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ActivationKind {
     Relu,
     ClippedRelu,
@@ -37,6 +38,10 @@ pub(crate) enum ActivationKind {
     Gelu,
     Swish,
     Mish,
+    GeluTanh,
+    Softplus,
+    HardSigmoid,
+    HardSwish,
 }
 
 impl Activation {
@@ -79,6 +84,11 @@ impl Activation {
         Self::of(ActivationKind::Gelu, 0.0)
     }
 
+    /// GELU's approximation, `x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3))) / 2`.
+    pub const fn gelu_tanh() -> Self {
+        Self::of(ActivationKind::GeluTanh, 0.0)
+    }
+
     /// `x * sigmoid(x)`.
     pub const fn silu() -> Self {
         Self::swish(1.0)
@@ -94,6 +104,21 @@ impl Activation {
         Self::of(ActivationKind::Mish, 0.0)
     }
 
+    /// `ln(1 + exp(x))`.
+    pub const fn softplus() -> Self {
+        Self::of(ActivationKind::Softplus, 0.0)
+    }
+
+    /// `slope * x + 1/2`, kept from 0 to 1. PyTorch's slope is 1/6, and ONNX's 0.2. The slope at both corners is 0.
+    pub const fn hard_sigmoid(slope: f64) -> Self {
+        Self::of(ActivationKind::HardSigmoid, slope)
+    }
+
+    /// `x` times the hard sigmoid of slope 1/6. The slope is 0 at -3, and 1 at 3.
+    pub const fn hard_swish() -> Self {
+        Self::of(ActivationKind::HardSwish, 0.0)
+    }
+
     /// Whether the plain and clipped ReLU pass NaN on, as by default, or turn it into 0. The others always pass it on.
     pub const fn propagate_nan(self, propagate_nan: bool) -> Self {
         Self { propagate_nan, ..self }
@@ -103,7 +128,8 @@ impl Activation {
     pub fn forward(&self, x: &TensorDesc) -> Result<ActivationForward> {
         self.check()?;
         is_float("x", x)?;
-        let spec = Spec::new("activation forward", MapFn::Activate(*self)).input(slot::A, "x", x);
+        let formula = Formula::new(format!("Activate({self:?})"), Expression::input(0).activate(*self));
+        let spec = Spec::new("activation forward", formula).input(slot::A, "x", x);
         Ok(ActivationForward(spec.output(slot::OUT, "y", &x.resized(x.sizes())?)))
     }
 
@@ -114,15 +140,15 @@ impl Activation {
 
     /// The gradient, from the output `y`, which is all that a forward pass in place leaves.
     ///
-    /// GELU, swish, Mish and negative coefficients are refused, since `y` does not determine their slope.
+    /// The GELUs, the swishes, Mish and negative coefficients are refused, since `y` does not determine their slope.
     pub fn backward_from_output(&self, y: &TensorDesc, dy: &TensorDesc) -> Result<ActivationBackward> {
         ensure!(Unsupported: self.output_gives_slope(), "the output of {self:?} does not determine its slope");
         self.gradient("y", y, dy, true)
     }
 
     pub(crate) fn output_gives_slope(&self) -> bool {
-        use ActivationKind::{Gelu, Mish, Swish};
-        !matches!(self.kind, Gelu | Swish | Mish) && self.coefficient >= 0.0
+        use ActivationKind::{Gelu, GeluTanh, HardSwish, Mish, Swish};
+        !matches!(self.kind, Gelu | GeluTanh | Swish | HardSwish | Mish) && self.coefficient >= 0.0
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -144,7 +170,10 @@ impl Activation {
         self.check()?;
         is_float(name, at)?;
         same_shape("dy", dy, at)?;
-        let spec = Spec::new("activation backward", MapFn::Gradient { activation: *self, from_output });
+        let gradient = Expression::input(1).gradient_from(*self, from_output, Expression::input(0));
+        let formula =
+            Formula::new(format!("Gradient {{ activation: {self:?}, from_output: {from_output} }}"), gradient);
+        let spec = Spec::new("activation backward", formula);
         let spec = spec.input(slot::A, "dy", dy).input(slot::B, name, at);
         Ok(ActivationBackward(spec.output(slot::OUT, "dx", &dy.resized(dy.sizes())?)))
     }

@@ -1,6 +1,7 @@
 //! Batch normalisation, with an optional residual and activation fused in.
 
 use super::nest::Axes;
+use super::pointwise::Program;
 use super::spec::{Parameters, Role, Spec, is_float, operation, same_shape};
 use super::{Activation, Problem};
 use crate::TensorDesc;
@@ -245,13 +246,16 @@ struct Resolved {
     reduced: Axes,
 }
 
-/// Any pass of a batch norm. `out` may be exactly `x`, `dy` or the residual.
+/// Any pass of a batch norm. `out` may be exactly `x`, `dy` or an input of the epilogue.
 ///
-/// The blend of `out` comes after the activation. The unbiased variance of one element is 0.
+/// The blend of `out` comes after the epilogue. The unbiased variance of one element is 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct BatchNormProblem {
     pub mode: Mode,
     pub epsilon: f64,
+    /// What a forward pass does to each normalised value. Its inputs have the sizes of `x`.
+    pub epilogue: Option<Program<TensorDesc>>,
+    /// What a backward pass goes back through.
     pub activation: Option<Activation>,
     /// The axes that statistics are taken over.
     pub reduced: Axes,
@@ -259,6 +263,7 @@ pub(crate) struct BatchNormProblem {
     pub out: TensorDesc,
     /// Of the rank of `x`, with size 1 on the reduced axes.
     pub parameters: TensorDesc,
+    /// The gradient of the residual, which a backward pass writes.
     pub residual: Option<TensorDesc>,
     pub dy: Option<TensorDesc>,
     pub y: Option<TensorDesc>,
@@ -274,15 +279,17 @@ impl Parameters for Resolved {
         let is_backward = matches!(mode, Mode::Backward | Mode::BackwardFrozen);
         let backward_only = |slot| spec.get(slot).copied().filter(|_| is_backward);
         let written = |slot| mode == Mode::Training && spec.get(slot).is_some();
+        let epilogue = if is_backward { None } else { Program::usual(spec, &[slot::RESIDUAL], activation) };
         Problem::BatchNorm(BatchNormProblem {
             mode,
             epsilon,
-            activation,
+            epilogue: epilogue.map(|program| program.broadcast_in(spec)),
+            activation: activation.filter(|_| is_backward),
             reduced,
             x: *spec.desc(slot::X),
             out: *spec.desc(slot::OUT),
             parameters: *spec.desc(slot::SCALE),
-            residual: spec.get(slot::RESIDUAL).copied(),
+            residual: backward_only(slot::RESIDUAL),
             dy: backward_only(slot::DY),
             y: backward_only(slot::Y),
             saves: written(slot::MEAN),

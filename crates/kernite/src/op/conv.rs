@@ -1,5 +1,6 @@
 //! Convolution in one to three dimensions.
 
+use super::pointwise::Program;
 use super::spec::{Operand, Parameters, Role, Spec, is_float, operation, same_shape, same_sizes, same_type};
 use super::window::{Geometry, ImageStrides, PerAxis, image_sizes, setting, spatial_rank, three};
 use super::{Activation, Problem};
@@ -297,9 +298,7 @@ pub(crate) struct ConvStrides {
     pub spatial: [usize; 3],
 }
 
-/// Any pass of a convolution. Only the forward pass has a bias, a residual or an activation.
-///
-/// The output becomes `activation(alpha * sum + beta * old + bias + residual's alpha * residual)`.
+/// Any pass of a convolution. The output becomes `alpha * sum + beta * old`, or the epilogue of that.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct ConvProblem {
     pub pass: Pass,
@@ -318,13 +317,32 @@ pub(crate) struct ConvProblem {
     pub x: ConvStrides,
     pub w: ConvStrides,
     pub y: ConvStrides,
-    /// The stride between the values of the bias, which runs through all groups.
-    pub bias: Option<usize>,
-    pub residual: Option<ConvStrides>,
-    pub activation: Option<Activation>,
+    /// Only the forward pass has one. Its inputs are strided as `y` is.
+    pub epilogue: Option<Program<ConvStrides>>,
+}
+
+impl ConvStrides {
+    fn of_image(desc: &TensorDesc, groups: usize) -> Self {
+        let (ImageStrides { batch, channel, spatial }, per_group) = (ImageStrides::of(desc), desc.sizes()[1] / groups);
+        Self {
+            outer: batch,
+            group: stepped(groups, per_group * channel),
+            channel: stepped(per_group, channel),
+            spatial,
+        }
+    }
+}
+
+fn stepped(size: usize, stride: usize) -> usize {
+    if size > 1 { stride } else { 0 }
 }
 
 impl ConvProblem {
+    /// The inputs of `epilogue` have the sizes of `y`.
+    pub(super) fn set_epilogue(&mut self, epilogue: &Program<TensorDesc>) {
+        self.epilogue = Some(epilogue.laid_out(|input| ConvStrides::of_image(&input, self.groups)));
+    }
+
     /// The multiplications and additions of the direct method.
     pub fn flops(&self) -> f64 {
         let (pixels, taps) = (self.geometry.output_pixels(), self.geometry.taps());
@@ -335,7 +353,8 @@ impl ConvProblem {
 impl Parameters for Resolved {
     /// Engines work out offsets into the padding and between windows, which must fit as those of real elements do.
     fn check_layouts(&self, spec: &Spec) -> Result<()> {
-        for (_, Operand { name, desc, .. }) in spec.present().filter(|&(slot, _)| slot != slot::BIAS) {
+        let images = [slot::X, slot::W, slot::Y, slot::RESIDUAL];
+        for (_, Operand { name, desc, .. }) in spec.present().filter(|(slot, _)| images.contains(slot)) {
             let reach = std::array::from_fn(|axis| self.geometry.reach(axis));
             let sizes = image_sizes(desc.sizes()[0], desc.sizes()[1], reach, desc.rank() - 2);
             ensure!(
@@ -351,12 +370,16 @@ impl Parameters for Resolved {
         let Self { pass, geometry, groups, flip, tf32, activation } = *self;
         let (x, w) = (spec.desc(slot::X), spec.desc(slot::W));
         let (channels, filters) = (w.sizes()[1], w.sizes()[0] / groups);
-        let stepped = |size: usize, stride: usize| if size > 1 { stride } else { 0 };
-        let image = |desc: &TensorDesc, per_group: usize| {
-            let ImageStrides { batch, channel, spatial } = ImageStrides::of(desc);
-            let group = stepped(groups, per_group * channel);
-            ConvStrides { outer: batch, group, channel: stepped(per_group, channel), spatial }
+        let addend = |slot: usize| match spec.desc(slot) {
+            // Any one of its axes may hold the channels.
+            bias if slot == slot::BIAS => {
+                let step = bias.strides().iter().sum();
+                let (group, channel) = (stepped(groups, filters * step), stepped(filters, step));
+                ConvStrides { group, channel, ..ConvStrides::default() }
+            }
+            residual => ConvStrides::of_image(residual, groups),
         };
+        let epilogue = Program::usual(spec, &[slot::BIAS, slot::RESIDUAL], activation);
         let ImageStrides { batch: filter, channel, spatial } = ImageStrides::of(w);
         Problem::Conv(ConvProblem {
             pass,
@@ -368,17 +391,15 @@ impl Parameters for Resolved {
             filters,
             geometry,
             flip: flip && geometry.taps() > 1,
-            x: image(x, channels),
+            x: ConvStrides::of_image(x, groups),
             w: ConvStrides {
                 outer: stepped(filters, filter),
                 group: stepped(groups, filters * filter),
                 channel,
                 spatial,
             },
-            y: image(spec.desc(slot::Y), filters),
-            bias: spec.get(slot::BIAS).map(|bias| bias.strides().iter().sum()),
-            residual: spec.get(slot::RESIDUAL).map(|residual| image(residual, filters)),
-            activation,
+            y: ConvStrides::of_image(spec.desc(slot::Y), groups),
+            epilogue: epilogue.map(|program| program.placed(|input| addend(input.slot))),
         })
     }
 }

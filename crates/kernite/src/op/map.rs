@@ -1,7 +1,8 @@
-//! Element-wise operations, with broadcasting and conversion.
+//! The element-wise operations that have names of their own. Each is an [`Expression`].
 
+use super::pointwise::Program;
 use super::spec::{Parameters, Role, Spec, is_float, operation};
-use super::{Activation, Problem};
+use super::{Expression, Problem};
 use crate::error::{Result, ensure};
 use crate::{DType, TensorDesc};
 
@@ -20,7 +21,7 @@ operation! {
 impl Fill {
     /// An integer tensor takes the nearest value that it can hold.
     pub fn new(out: &TensorDesc, value: f64) -> Result<Self> {
-        Spec::new("fill", MapFn::Fill(value)).output(slot::OUT, "out", out).checked().map(Self)
+        Spec::new("fill", Formula::fill(value, out.dtype())).output(slot::OUT, "out", out).checked().map(Self)
     }
 }
 
@@ -47,7 +48,8 @@ impl Convert {
     /// `x` must [broadcast](TensorDesc::broadcast_to) to the sizes of `y`.
     pub fn new(x: &TensorDesc, y: &TensorDesc) -> Result<Self> {
         x.broadcast_to(y.sizes())?;
-        Spec::new("convert", MapFn::Copy).input(slot::A, "x", x).output(slot::OUT, "y", y).checked().map(Self)
+        let spec = Spec::new("convert", Formula::new("Copy", Expression::input(0)));
+        spec.input(slot::A, "x", x).output(slot::OUT, "y", y).checked().map(Self)
     }
 }
 
@@ -72,7 +74,12 @@ impl Unary {
         x.broadcast_to(y.sizes())?;
         is_float("x", x)?;
         is_float("y", y)?;
-        let spec = Spec::new("unary", MapFn::Unary(function)).operand(slot::A, "x", x, Role::ScalableInput);
+        let expression = match function {
+            UnaryFn::Sqrt => Expression::input(0).sqrt(),
+            UnaryFn::Complement => Expression::real(1.0) - Expression::input(0),
+        };
+        let formula = Formula::new(format!("Unary({function:?})"), expression);
+        let spec = Spec::new("unary", formula).operand(slot::A, "x", x, Role::ScalableInput);
         spec.output(slot::OUT, "y", y).checked().map(Self)
     }
 }
@@ -121,39 +128,79 @@ impl Binary {
             out.dtype()
         );
         let role = if is_float { Role::ScalableInput } else { Role::Input };
-        let spec = Spec::new("binary", MapFn::Binary(function)).operand(slot::A, "a", a, role);
+        let computed = compute_type([a, b, out].map(TensorDesc::dtype));
+        let [first, second] = [0, 1].map(|index| Expression::input(index).cast(computed));
+        let expression = match function {
+            BinaryFn::Add => first + second,
+            BinaryFn::Subtract => first - second,
+            BinaryFn::Multiply => first * second,
+            BinaryFn::Divide => first / second,
+            BinaryFn::Minimum => first.minimum(second),
+            BinaryFn::Maximum => first.maximum(second),
+            BinaryFn::MinimumNumber => first.minimum_number(second),
+            BinaryFn::MaximumNumber => first.maximum_number(second),
+        };
+        let formula = Formula::new(format!("Binary({function:?})"), expression);
+        let spec = Spec::new("binary", formula).operand(slot::A, "a", a, role);
         spec.operand(slot::B, "b", b, role).output(slot::OUT, "out", out).checked().map(Self)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum MapFn {
-    Fill(f64),
-    Copy,
-    Unary(UnaryFn),
-    Binary(BinaryFn),
-    Activate(Activation),
-    /// `a` times the slope at `b`, which is the activation's input or its output. A slope of 0 gives 0 whatever `a` is.
-    Gradient {
-        activation: Activation,
-        from_output: bool,
-    },
+/// An operation that is one expression of the operands in `slot::A` and `slot::B`, which are inputs 0 and 1.
+pub(crate) struct Formula {
+    /// How tuning files know it.
+    name: String,
+    expression: Expression,
 }
 
-/// `out = alpha * function(a's alpha * a, b's alpha * b) + beta * out`. The output may be exactly one of the inputs.
+impl Formula {
+    pub fn new(name: impl Into<String>, expression: Expression) -> Self {
+        Self { name: name.into(), expression }
+    }
+
+    pub fn fill(value: f64, dtype: DType) -> Self {
+        // A real would lose the last digits of a large integer.
+        let whole = Expression::integer(value.round_ties_even() as i64);
+        Self::new(format!("Fill({value:?})"), if dtype.is_float() { Expression::real(value) } else { whole })
+    }
+}
+
+impl std::fmt::Debug for Formula {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl Parameters for Formula {
+    fn problem(&self, spec: &Spec) -> Problem {
+        let inputs: Vec<_> = [slot::A, slot::B].into_iter().filter_map(|slot| spec.get(slot)).collect();
+        Problem::Map(MapProblem::of(&self.expression, &inputs, spec.desc(slot::OUT)))
+    }
+}
+
+/// `out = alpha * program + beta * out`, in `slot::OUT`. The output may be exactly one of the inputs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct MapProblem {
-    pub function: MapFn,
-    /// Already broadcast to the sizes of `out`.
-    pub a: Option<TensorDesc>,
-    pub b: Option<TensorDesc>,
+    /// Its inputs have the sizes of `out`.
+    pub program: Program<TensorDesc>,
     pub out: TensorDesc,
 }
 
 impl MapProblem {
-    /// The type to compute in.
-    pub fn compute_type(&self) -> DType {
-        compute_type(self.a.iter().chain(&self.b).chain([&self.out]).map(TensorDesc::dtype))
+    /// From `slot::A`, which broadcasts to `out`, times that slot's `alpha`.
+    pub fn copy(from: &TensorDesc, out: &TensorDesc) -> Self {
+        Self::of(&Expression::input(0), &[from], out)
+    }
+
+    pub fn zeros(out: &TensorDesc) -> Self {
+        Self::of(&Expression::integer(0), &[], out)
+    }
+
+    fn of(formula: &Expression, inputs: &[&TensorDesc], out: &TensorDesc) -> Self {
+        let types: Vec<_> = (slot::A..).zip(inputs.iter().map(|input| input.dtype())).collect();
+        let program = Program::of(formula, &types, out.dtype())
+            .placed(|input| inputs[input.slot - slot::A].broadcast_to(out.sizes()).expect("every input broadcasts"));
+        Self { program, out: *out }
     }
 }
 
@@ -165,12 +212,4 @@ pub(crate) fn compute_type(dtypes: impl IntoIterator<Item = DType>) -> DType {
         .map(DType::accumulator)
         .max_by_key(|dtype| dtype.size())
         .unwrap_or(DType::I64)
-}
-
-impl Parameters for MapFn {
-    fn problem(&self, spec: &Spec) -> Problem {
-        let out = *spec.desc(slot::OUT);
-        let [a, b] = [slot::A, slot::B].map(|slot| spec.get(slot).and_then(|desc| desc.broadcast_to(out.sizes()).ok()));
-        Problem::Map(MapProblem { function: *self, a, b, out })
-    }
 }

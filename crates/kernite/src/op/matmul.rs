@@ -2,6 +2,7 @@
 
 use super::Problem;
 use super::conv::{self, ConvProblem, ConvStrides, Pass};
+use super::pointwise::Program;
 use super::spec::{Parameters, Spec, is_float, operation, same_type};
 use super::window::{Geometry, three};
 use crate::error::{Result, ensure};
@@ -73,7 +74,7 @@ pub(crate) struct MatrixStrides {
 }
 
 /// `batch` products of `[m, k]` by `[k, n]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct MatMulProblem {
     pub dtype: DType,
     pub tf32: bool,
@@ -84,9 +85,23 @@ pub(crate) struct MatMulProblem {
     pub a: MatrixStrides,
     pub b: MatrixStrides,
     pub c: MatrixStrides,
+    /// It follows the blend. Its inputs are strided as `c` is.
+    pub epilogue: Option<Program<MatrixStrides>>,
+}
+
+impl MatrixStrides {
+    fn of(desc: &TensorDesc) -> Self {
+        let [batch, row, column] = three(desc.strides(), 0);
+        Self { batch, row, column }
+    }
 }
 
 impl MatMulProblem {
+    /// The inputs of `epilogue` have the sizes of `c`.
+    pub(super) fn set_epilogue(&mut self, epilogue: &Program<TensorDesc>) {
+        self.epilogue = Some(epilogue.laid_out(|input| MatrixStrides::of(&input)));
+    }
+
     /// The same sums as a 1x1 convolution over one row of `m` pixels, with a group for each product.
     pub fn as_conv(&self) -> ConvProblem {
         let (ones, pixels) = ([1; 3], [1, 1, self.m]);
@@ -116,21 +131,27 @@ impl MatMulProblem {
             x: image(self.a),
             w: ConvStrides { outer: self.b.column, group: self.b.batch, channel: self.b.row, spatial: [0; 3] },
             y: image(self.c),
-            bias: None,
-            residual: None,
-            activation: None,
+            epilogue: self.epilogue.map(|program| program.laid_out(image)),
         }
     }
 }
 
 impl Parameters for Product {
     fn problem(&self, spec: &Spec) -> Problem {
-        let [a, b, c] = [slot::A, slot::B, slot::C].map(|slot| {
-            let [batch, row, column] = three(spec.desc(slot).strides(), 0);
-            MatrixStrides { batch, row, column }
-        });
+        let [a, b, c] = [slot::A, slot::B, slot::C].map(|slot| MatrixStrides::of(spec.desc(slot)));
         let [batch, m, n] = three(spec.desc(slot::C).sizes(), 1);
         let [.., k] = three(spec.desc(slot::A).sizes(), 1);
-        Problem::MatMul(MatMulProblem { dtype: spec.desc(slot::C).dtype(), tf32: self.tf32, batch, m, n, k, a, b, c })
+        Problem::MatMul(MatMulProblem {
+            dtype: spec.desc(slot::C).dtype(),
+            tf32: self.tf32,
+            batch,
+            m,
+            n,
+            k,
+            a,
+            b,
+            c,
+            epilogue: None,
+        })
     }
 }

@@ -161,7 +161,6 @@ impl Spec {
     }
 
     /// Adds a run-time scalar, which engines find in `call.args[slot].alpha`.
-    #[allow(dead_code)]
     pub(crate) fn scalar(self, slot: usize, name: impl Into<Name>) -> Self {
         let number = TensorDesc::new(DType::F64, &[]).expect("one element is within every limit");
         self.operand(slot, name, &number, Role::Scalar)

@@ -1,7 +1,7 @@
 //! Nearest-neighbour upsampling, which engines see as a broadcast, and its gradient, which they see as a sum.
 
 use super::Problem;
-use super::map::{self, MapFn, MapProblem};
+use super::map::{self, MapProblem};
 use super::nest::Axes;
 use super::reduce::{self, ReduceProblem, Reduction};
 use super::spec::{Parameters, Spec, is_float, operation};
@@ -76,7 +76,6 @@ impl Parameters for Repeat {
             return Problem::Reduce(ReduceProblem { reduction: Reduction::Sum, axes: Axes::of([3, 5, 7]), x, y });
         }
         let out = in_blocks(spec.desc(map::slot::OUT), self.factors);
-        let a = in_blocks(spec.desc(map::slot::A), [1; 3]).broadcast_to(out.sizes()).ok();
-        Problem::Map(MapProblem { function: MapFn::Copy, a, b: None, out })
+        Problem::Map(MapProblem::copy(&in_blocks(spec.desc(map::slot::A), [1; 3]), &out))
     }
 }

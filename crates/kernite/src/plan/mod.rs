@@ -143,7 +143,7 @@ impl Spec {
 fn constants(device: &Device, spec: &Spec) -> Result<Work> {
     let outputs = spec.present().filter(|(_, operand)| operand.is_output() && !operand.desc.is_empty());
     let fills = outputs.filter_map(|(slot, operand)| {
-        let fill = map::MapFn::Fill(spec.parameters().value_of_nothing(slot)?);
+        let fill = map::Formula::fill(spec.parameters().value_of_nothing(slot)?, operand.desc.dtype());
         let fill = Spec::new("fill", fill).output(map::slot::OUT, operand.name.clone(), &operand.desc);
         Some(choose::cheapest(device, &fill, &PlanOptions::new(), false).map(|choice| (slot, choice.proposal.kernel)))
     });

@@ -1,7 +1,9 @@
 //! The typed `run` methods: for each operation, which argument fills which slots.
 
 use super::{AnyPlan, Bind, Launch, Operands, PackedFilter, Plan};
-use crate::op::{self, batch_norm, conv, dropout, gather, lrn, map, matmul, optimizer, pool, reduce, softmax};
+use crate::op::{
+    self, batch_norm, conv, dropout, gather, lrn, map, matmul, optimizer, pointwise, pool, reduce, softmax,
+};
 use crate::{Result, Tensor, View, ViewMut};
 
 /// Defines a pair of run methods. [`Bind`] says what each type of argument makes of its slots.
@@ -67,7 +69,7 @@ macro_rules! packs {
     )*};
 }
 
-packs!(ConvForward(filter), ConvFused(filter), ConvBackwardData(filter), MatMul(b));
+packs!(ConvForward(filter), ConvFused(filter), ConvBackwardData(filter), ConvThen(filter), MatMul(b), MatMulThen(b));
 
 signature! {
     ActivationForward(x: View<'_> = [map::slot::A], y: ViewMut<'_> = [map::slot::OUT])
@@ -267,4 +269,52 @@ signature! {
 
 signature! {
     UpsampleBackward(dy: View<'_> = [reduce::slot::X], dx: ViewMut<'_> = [reduce::slot::Y])
+}
+
+signature! {
+    Pointwise(
+        inputs: &[View<'_>] = [pointwise::slot::INPUTS],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+        out: ViewMut<'_> = [map::slot::OUT],
+    )
+}
+in_place! {
+    /// Replaces input 0 with the result. `others` are the inputs from 1 on.
+    Pointwise(
+        first: ViewMut<'_> = [pointwise::slot::INPUTS, map::slot::OUT],
+        others: &[View<'_>] = [pointwise::slot::INPUTS + 1],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+    )
+}
+
+signature! {
+    BatchNormThen(
+        x: View<'_> = [batch_norm::slot::X],
+        scale: View<'_> = [batch_norm::slot::SCALE],
+        bias: View<'_> = [batch_norm::slot::BIAS],
+        statistics: (View<'_>, View<'_>) = [batch_norm::slot::MEAN, batch_norm::slot::SPREAD],
+        inputs: &[View<'_>] = [pointwise::slot::INPUTS],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+        y: ViewMut<'_> = [batch_norm::slot::OUT],
+    )
+}
+
+signature! {
+    ConvThen(
+        x: View<'_> = [conv::slot::X],
+        w: View<'_> = [conv::slot::W],
+        inputs: &[View<'_>] = [pointwise::slot::INPUTS],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+        y: ViewMut<'_> = [conv::slot::Y],
+    )
+}
+
+signature! {
+    MatMulThen(
+        a: View<'_> = [matmul::slot::A],
+        b: View<'_> = [matmul::slot::B],
+        inputs: &[View<'_>] = [pointwise::slot::INPUTS],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+        c: ViewMut<'_> = [matmul::slot::C],
+    )
 }

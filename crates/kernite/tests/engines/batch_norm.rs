@@ -5,6 +5,7 @@ use kernite::{DType, Result, TensorDesc};
 use testkit::reference::{Activation, Statistics};
 use testkit::{Accuracy, Array, Operand, Trial, check};
 
+use crate::formulas::Operands;
 use crate::shapes;
 
 struct Layer {
@@ -102,6 +103,29 @@ impl Layer {
         });
         Ok(())
     }
+}
+
+#[test]
+fn inference_then_an_expression() {
+    check("batch norm epilogue", 80, |trial| {
+        let dtype = trial.random.float_type();
+        let layer = Layer::new(trial, dtype, 0.0, None)?;
+        let [mean, variance, bias] = [("mean", -1.0), ("variance", 0.25), ("bias", -1.0)]
+            .map(|(name, least)| layer.parameter(trial, name, least));
+        let statistics = Statistics::new(&mean.values, &variance.values, layer.epsilon);
+        let result = statistics.forward(&layer.x.values, &layer.scale.values, &bias.values);
+        let (mut operands, y) = (Operands::new(&layer.sizes), trial.output("y", dtype, &layer.sizes)?);
+        let (epilogue, largest) = operands.epilogue(trial, dtype, &result)?;
+        trial.expect(&y, &epilogue.array(&layer.sizes), Accuracy::of_largest(dtype, largest));
+        let operation = layer.norm.inference(&layer.x.desc)?.then(&epilogue.expression, &operands.descs())?;
+        trial.run(&operation.with_output(&y.desc)?, |plan, on| {
+            let [x, scale, bias, mean, variance] =
+                [&layer.x, &layer.scale, &bias, &mean, &variance].map(|it| on.read(it));
+            let (inputs, scalars) = (operands.views(on), &operands.scalars);
+            plan.run_with(on.launch(), x, scale, bias, (mean, variance), &inputs, scalars, on.write(&y))
+        });
+        Ok(())
+    });
 }
 
 #[test]

@@ -5,6 +5,7 @@ use kernite::{DType, Device, PlanOptions, Result, Tensor, TensorDesc, View};
 use testkit::reference::Activation;
 use testkit::{Accuracy, Trial, check};
 
+use crate::formulas::Operands;
 use crate::layers::{self, Layer};
 
 /// The element type, and whether TF32 is allowed.
@@ -40,6 +41,18 @@ fn forward(trial: &mut Trial, layer: &Layer) -> Result<()> {
     let (conv, sums) = (layer.conv.operation().allow_tf32(tf32), layer.conv.forward(&x.values, &w.values));
     let packs = trial.random.chance(0.25);
     let options = options(trial).packed_filter(packs);
+    if trial.random.chance(0.25) {
+        let mut operands = Operands::new(&layer.y());
+        let (epilogue, largest) = operands.epilogue(trial, dtype, &y.blend(&sums))?;
+        trial.expect_stored(&y, epilogue.array(&layer.y()), accuracy.at_least(largest));
+        let operation = conv.forward(&x.desc, &w.desc)?.then(&epilogue.expression, &operands.descs())?;
+        trial.run_with(&operation.with_output(&y.desc)?, &options, |plan, on| {
+            let packed = packs.then(|| plan.pack(owned(plan.device(), on.read(&w))?)).transpose()?;
+            let w = packed.as_ref().map_or(on.read(&w), |packed| packed.view());
+            plan.run_with(on.launch(), on.read(&x), w, &operands.views(on), &operands.scalars, on.write(&y))
+        });
+        return Ok(());
+    }
     if trial.random.chance(0.55) {
         trial.expect(&y, &sums, accuracy);
         trial.run_with(&conv.forward(&x.desc, &w.desc)?.with_output(&y.desc)?, &options, |plan, on| {

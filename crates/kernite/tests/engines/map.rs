@@ -7,7 +7,7 @@ use testkit::{Accuracy, Array, DTYPES, Layout, Operand, Random, Trial, check, re
 use crate::shapes;
 
 /// An input that broadcasts to `sizes`.
-fn broadcast(
+pub fn broadcast(
     trial: &mut Trial,
     name: &'static str,
     dtype: DType,

@@ -4,6 +4,8 @@ use kernite::op::MatMul;
 use kernite::{DType, Result, TensorDesc};
 use testkit::{Accuracy, Layout, Trial, check, reference};
 
+use crate::formulas::Operands;
+
 /// Row-major or transposed as BLAS has them, unless the case's layout is arbitrary.
 fn matrix(trial: &mut Trial, dtype: DType, batch: Option<usize>, rows: usize, columns: usize) -> Result<TensorDesc> {
     let sizes = |rows, columns| batch.into_iter().chain([rows, columns]).collect::<Vec<_>>();
@@ -27,8 +29,18 @@ pub fn batch_of(trial: &mut Trial, [a_batch, b_batch]: [Option<usize>; 2], [m, n
     let c = matrix(trial, dtype, a_batch.max(b_batch), m, n)?;
     let [a, b] = [("a", a), ("b", b)].map(|(name, desc)| trial.generated(name, &desc, |random| random.real(-1.0, 1.0)));
     let c = trial.blended("c", &c);
-    trial.expect(&c, &reference::matmul(&a.values, &b.values), Accuracy::of_products(dtype, k, tf32));
+    let (sums, accuracy) = (reference::matmul(&a.values, &b.values), Accuracy::of_products(dtype, k, tf32));
     let operation = MatMul::new(&a.desc, &b.desc)?.allow_tf32(tf32).with_output(&c.desc)?;
+    if trial.random.chance(0.35) {
+        let mut operands = Operands::new(c.desc.sizes());
+        let (epilogue, largest) = operands.epilogue(trial, dtype, &c.blend(&sums))?;
+        trial.expect_stored(&c, epilogue.array(c.desc.sizes()), accuracy.at_least(largest));
+        trial.run(&operation.then(&epilogue.expression, &operands.descs())?, |plan, on| {
+            plan.run_with(on.launch(), on.read(&a), on.read(&b), &operands.views(on), &operands.scalars, on.write(&c))
+        });
+        return Ok(());
+    }
+    trial.expect(&c, &sums, accuracy);
     trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&a), on.read(&b), on.write(&c)));
     Ok(())
 }

@@ -6,6 +6,8 @@ use kernite::op;
 
 use crate::Random;
 
+const ROOT_OF_2_BY_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
 /// An activation function, with its ceiling, slope or factor if it has one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[expect(missing_docs, reason = "they are those of `op::Activation`")]
@@ -19,11 +21,15 @@ pub enum Activation {
     Gelu,
     Swish(f64),
     Mish,
+    GeluTanh,
+    Softplus,
+    HardSigmoid(f64),
+    HardSwish,
 }
 
 impl Activation {
     /// One of each kind.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 13] = [
         Self::Relu,
         Self::ClippedRelu(0.75),
         Self::LeakyRelu(0.125),
@@ -33,6 +39,10 @@ impl Activation {
         Self::Gelu,
         Self::Swish(1.5),
         Self::Mish,
+        Self::GeluTanh,
+        Self::Softplus,
+        Self::HardSigmoid(0.375),
+        Self::HardSwish,
     ];
 
     /// What a layer might have fused in: none, ReLU, or any.
@@ -53,6 +63,10 @@ impl Activation {
             Self::Gelu => op::Activation::gelu(),
             Self::Swish(beta) => op::Activation::swish(beta),
             Self::Mish => op::Activation::mish(),
+            Self::GeluTanh => op::Activation::gelu_tanh(),
+            Self::Softplus => op::Activation::softplus(),
+            Self::HardSigmoid(slope) => op::Activation::hard_sigmoid(slope),
+            Self::HardSwish => op::Activation::hard_swish(),
         }
     }
 
@@ -69,18 +83,29 @@ impl Activation {
             Self::Gelu => x * normal_share(x),
             Self::Swish(beta) => x * sigmoid(beta * x),
             Self::Mish => x * x.exp().ln_1p().tanh(),
+            Self::GeluTanh => x * (1.0 + (ROOT_OF_2_BY_PI * (x + 0.044715 * x.powi(3))).tanh()) / 2.0,
+            Self::Softplus if x > 100.0 => x,
+            Self::Softplus => x.exp().ln_1p(),
+            Self::HardSigmoid(slope) => (slope * x + 0.5).clamp(0.0, 1.0),
+            Self::HardSwish => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
         }
     }
 
     /// The slope at the input `x`.
     pub fn slope(self, x: f64) -> f64 {
         match self {
-            Self::Gelu => normal_share(x) + x * (-x * x / 2.0).exp() * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0,
+            Self::Gelu => normal_share(x) + x * (-x * x / 2.0).exp() * ROOT_OF_2_BY_PI / 2.0,
             Self::Swish(beta) => sigmoid(beta * x) * (1.0 + beta * x * sigmoid(-beta * x)),
             Self::Mish => {
                 let gate = x.exp().ln_1p().tanh();
                 gate + x * (1.0 - gate * gate) * sigmoid(x)
             }
+            Self::GeluTanh => {
+                let gate = (ROOT_OF_2_BY_PI * (x + 0.044715 * x.powi(3))).tanh();
+                (1.0 + gate + x * (1.0 - gate * gate) * ROOT_OF_2_BY_PI * (1.0 + 3.0 * 0.044715 * x * x)) / 2.0
+            }
+            Self::HardSwish if x.abs() >= 3.0 => f64::from(x > 0.0),
+            Self::HardSwish => (2.0 * x + 3.0) / 6.0,
             _ => self.slope_at_output(self.value(x)).expect("the other outputs determine their slopes"),
         }
     }
@@ -88,7 +113,9 @@ impl Activation {
     /// The slope where the value is `y`, if that determines it.
     pub fn slope_at_output(self, y: f64) -> Option<f64> {
         Some(match self {
-            Self::Gelu | Self::Swish(_) | Self::Mish => return None,
+            Self::Gelu | Self::Swish(_) | Self::Mish | Self::GeluTanh | Self::HardSwish => return None,
+            Self::Softplus => -(-y).exp_m1(),
+            Self::HardSigmoid(slope) => slope * f64::from(0.0 < y && y < 1.0),
             Self::Sigmoid => y * (1.0 - y),
             Self::Tanh => 1.0 - y * y,
             Self::ClippedRelu(ceiling) if y >= ceiling => 0.0,
@@ -105,7 +132,7 @@ fn sigmoid(x: f64) -> f64 {
 }
 
 /// The share of a normal distribution below `x`, by a series whose terms all have one sign.
-fn normal_share(x: f64) -> f64 {
+pub(super) fn normal_share(x: f64) -> f64 {
     let z = (x * FRAC_1_SQRT_2).clamp(-6.5, 6.5);
     let terms = (1..).scan(z, |term, n| Some(std::mem::replace(term, *term * 2.0 * z * z / f64::from(2 * n + 1))));
     let series: f64 = terms.take_while(|term| term.abs() > 1e-19).sum();

@@ -7,8 +7,9 @@ use super::blocks::{Block, Channels};
 use crate::DType;
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
-use crate::op::Activation;
+use crate::cpu::pointwise::Schedule;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
+use crate::op::pointwise::{MAX_INPUTS, Program};
 
 /// How the window moves along one axis: target position `o` and tap `t` meet `origin + o * step + t * dilation`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +96,26 @@ impl Operand {
     }
 }
 
+/// What happens to each sum after the blend.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Epilogue {
+    pub schedule: Schedule,
+    /// Strided as the target is. Those that the schedule lacks have strides of 0.
+    pub inputs: [Operand; MAX_INPUTS],
+}
+
+impl Epilogue {
+    fn new(program: &Program<ConvStrides>) -> Self {
+        let mut inputs = program.inputs().map(|input| Operand::new(input.slot, input.layout));
+        Self { schedule: Schedule::new(program), inputs: from_fn(|_| inputs.next().unwrap_or_default()) }
+    }
+
+    /// With each input's strides rewritten, as the target's are.
+    pub fn laid_out(self, layout: impl Fn(Operand) -> Operand) -> Self {
+        Self { inputs: self.inputs.map(layout), ..self }
+    }
+}
+
 /// `target[g, k, o] = sum over c and t of source[g, c, slide(o, t)] * filter[g, k, c, t]`. The batch is the first axis.
 ///
 /// A data gradient is one of these for each phase of the stride. A filter gradient reads the target and writes the
@@ -111,14 +132,12 @@ pub(super) struct Correlation {
     pub source: Operand,
     pub filter: Operand,
     pub target: Operand,
-    pub bias: Option<Operand>,
-    pub residual: Option<Operand>,
-    pub activation: Option<Activation>,
+    pub epilogue: Option<Epilogue>,
 }
 
 impl Correlation {
     pub fn forward(problem: &ConvProblem) -> Self {
-        let ConvProblem { dtype, groups, channels, filters, geometry, activation, .. } = *problem;
+        let ConvProblem { dtype, groups, channels, filters, geometry, .. } = *problem;
         let slide = |axis: usize| Slide {
             source: geometry.input[axis],
             target: geometry.output[axis],
@@ -127,7 +146,6 @@ impl Correlation {
             dilation: if geometry.window[axis] > 1 { geometry.dilation[axis] } else { 1 },
             origin: -(geometry.pad[axis] as isize),
         };
-        let bias = |channel| Operand { slot: slot::BIAS, group: filters * channel, channel, ..Operand::default() };
         Self {
             dtype,
             groups,
@@ -138,9 +156,7 @@ impl Correlation {
             source: Operand::new(slot::X, problem.x),
             filter: Operand::new(slot::W, problem.w),
             target: Operand::new(slot::Y, problem.y),
-            bias: problem.bias.map(bias),
-            residual: problem.residual.map(|strides| Operand::new(slot::RESIDUAL, strides)),
-            activation,
+            epilogue: problem.epilogue.as_ref().map(Epilogue::new),
         }
     }
 
@@ -188,8 +204,9 @@ impl Correlation {
         for outer in (0..3).rev() {
             let (outer_len, inner_len) = (self.slides[outer].target, self.slides[inner].target);
             let is_plain = |axis: usize| self.slides[axis] == Slide::identity(self.slides[axis].target);
-            let mut images = [Some(&mut self.source), Some(&mut self.target), self.residual.as_mut()];
-            let continues = images.iter().flatten().all(|image| image.axes[outer] == image.axes[inner] * inner_len);
+            let inputs = self.epilogue.iter_mut().flat_map(|epilogue| &mut epilogue.inputs);
+            let mut images: Vec<_> = [&mut self.source, &mut self.target].into_iter().chain(inputs).collect();
+            let continues = images.iter().all(|image| image.axes[outer] == image.axes[inner] * inner_len);
             if is_plain(outer) && outer_len == 1 {
                 continue;
             }
@@ -198,7 +215,7 @@ impl Correlation {
                 continue;
             }
             if inner_len == 1 {
-                images.iter_mut().flatten().for_each(|image| image.axes[inner] = image.axes[outer]);
+                images.iter_mut().for_each(|image| image.axes[inner] = image.axes[outer]);
             }
             (self.slides[outer], self.slides[inner]) = (Slide::identity(1), Slide::identity(outer_len * inner_len));
         }
@@ -225,8 +242,7 @@ impl Correlation {
             source: Operand { axes: [0, 0, 0, self.filter.axes[0]], ..self.filter },
             filter: Operand { group: group(self.source), axes: [self.source.axes[3], 0, 0, 0], ..self.source },
             target: turned(self.target),
-            bias: self.bias.map(turned),
-            residual: self.residual.map(turned),
+            epilogue: self.epilogue.map(|epilogue| epilogue.laid_out(turned)),
             ..*self
         })
     }
@@ -258,7 +274,7 @@ impl Correlation {
     }
 
     pub fn has_epilogue(&self) -> bool {
-        self.bias.is_some() || self.residual.is_some() || self.activation.is_some()
+        self.epilogue.is_some()
     }
 }
 

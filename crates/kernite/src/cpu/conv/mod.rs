@@ -15,7 +15,6 @@ mod planes;
 mod scatter;
 mod stages;
 mod sums;
-mod transfer;
 mod winograd;
 
 use correlation::Correlation;
@@ -24,6 +23,7 @@ use stages::{Costs, Stage, Stages};
 
 use super::gemm::Registers;
 use super::simd::{Isa, dispatch};
+use super::transfer;
 use crate::Algorithm;
 use crate::backend::{Offer, Proposal};
 use crate::op::conv::{ConvProblem, Pass};

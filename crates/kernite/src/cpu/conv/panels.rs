@@ -6,8 +6,8 @@ use super::blocks::{Block, Channels, offsets, row_major};
 use super::correlation::Correlation;
 use super::cost;
 use super::patch::Patch;
-use super::transfer::{Finish, read, write};
-use crate::backend::{Address, Call};
+use super::transfer::{read, write};
+use crate::backend::{Address, Arg, Call};
 use crate::cpu::gemm::{Ahead, Registers};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
@@ -100,12 +100,8 @@ impl FilterMatrix {
     ) {
         let (target, axes) = self.block(call, block, filters, pitch);
         let (dtype, arg) = (self.correlation.dtype, call.args[self.correlation.filter.slot]);
-        let finish =
-            Finish { dtype, target, alpha: arg.alpha, beta: arg.beta, bias: None, residual: None, activation: None };
-        let axes =
-            axes.map(|Axis { size, strides: [scratch, tensor] }| Axis { size, strides: [scratch, tensor, 0, 0] });
-        // SAFETY: the caller's promise.
-        unsafe { write::<V>(from, &finish, axes) }
+        // SAFETY: the axes are the block's, in `from` and in the filter.
+        unsafe { write::<V>(from, dtype, Arg { address: target, ..arg }, axes) }
     }
 
     /// The memory of a block.

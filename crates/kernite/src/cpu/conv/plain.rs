@@ -2,15 +2,14 @@
 
 use std::array::from_fn;
 
-use super::blocks::{Cut, unravel};
+use super::blocks::{Block, Channels, Cut, unravel};
 use super::correlation::{Correlation, Operand};
-use super::transfer::{Finish, write};
+use super::sums::Sums;
 use super::{Costs, Stage, cost};
 use crate::backend::Call;
 use crate::cpu::simd::{Isa, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 use crate::op::conv::Pass;
-use crate::op::nest::Axis;
 
 /// The products in one task, roughly.
 const TASK_PRODUCTS: usize = 1 << 14;
@@ -31,13 +30,15 @@ pub(super) fn plan(correlation: &Correlation, pass: Pass) -> Box<dyn Stage> {
     let sizes = [groups, across, a, b, c, d];
     let results = Cut { len: sizes.iter().product(), size: TASK_PRODUCTS.div_ceil(terms) };
     let compute = dispatch!(Isa::Portable, correlation.dtype, V, S => Plain::compute::<V, S>);
+    let result = Correlation { target: result, ..*correlation };
     Box::new(Plain { correlation: *correlation, pass, result, sizes, results, terms, compute })
 }
 
 struct Plain {
     correlation: Correlation,
     pass: Pass,
-    result: Operand,
+    /// With the operand that this pass writes as its target.
+    result: Correlation,
     /// The result's groups, channels and other axes.
     sizes: [usize; 6],
     results: Cut,
@@ -61,25 +62,18 @@ impl Stage for Plain {
 
 impl Plain {
     unsafe fn compute<V: Vector, S: Stored>(&self, call: &Call, index: usize) {
-        let Correlation { dtype, bias, residual, activation, .. } = self.correlation;
+        let dtype = self.correlation.dtype;
         let [group, channel, position @ ..] = unravel(index, self.sizes);
         let value = |operand: &Operand, channel: usize, position: [usize; 4]| {
             // SAFETY: the caller's promise, and `sum` stays within each operand.
             unsafe { *operand.address(call, dtype, operand.index(group, channel, position)).pointer::<S>() }.to_f64()
         };
         let sum = V::Real::from_f64(self.sum(channel, position, value));
-        let at = |operand: Operand| operand.address(call, dtype, operand.index(group, channel, position));
-        let finish = Finish {
-            dtype,
-            target: at(self.result),
-            alpha: call.args[self.result.slot].alpha,
-            beta: call.args[self.result.slot].beta,
-            bias: bias.map(at),
-            residual: residual.map(|residual| (at(residual), call.args[residual.slot].alpha)),
-            activation,
-        };
-        // SAFETY: the caller's promise.
-        unsafe { write::<V>(&raw const sum, &finish, [Axis { size: 1, strides: [0; 4] }; 6]) }
+        let (block, sums) =
+            (Block { start: position, size: [1; 4] }, Sums { start: &raw const sum, pixels: [0; 4], channel: 0 });
+        let channels = Channels { groups: group..group + 1, channels: channel..channel + 1 };
+        // SAFETY: the block is the one element that `index` names.
+        unsafe { self.result.finish::<V>(call, &block, &channels, &sums, self.result.blend(call)) }
     }
 
     fn sum(&self, own: usize, at: [usize; 4], value: impl Fn(&Operand, usize, [usize; 4]) -> f64) -> f64 {

@@ -1,9 +1,13 @@
 //! Storing a block of sums in the target.
 
+use std::array::from_fn;
+
 use super::blocks::{Block, Channels};
 use super::correlation::{Correlation, Operand};
-use super::transfer::{Finish, write};
-use crate::backend::Call;
+use super::transfer::{AXES, Blend, write, write_through};
+use crate::backend::{Arg, Call};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -15,10 +19,10 @@ pub(super) struct Sums<T> {
 }
 
 impl Correlation {
-    /// `target = activation(alpha * sums + beta * target + bias + residual)` over a block.
+    /// `target = epilogue(alpha * sums + beta * target)` over a block.
     ///
     /// # Safety
-    /// The operands are valid in `call`, and `sums` covers the block.
+    /// The operands are valid in `call`, the block lies in the target and is this thread's alone, and `sums` covers it.
     pub unsafe fn finish<V: Vector>(
         &self,
         call: &Call,
@@ -27,33 +31,54 @@ impl Correlation {
         sums: &Sums<V::Real>,
         (alpha, beta): (f64, f64),
     ) {
-        let start = |operand: Operand| {
-            operand.address(call, self.dtype, operand.index(groups.start, channels.start, block.start))
+        let start = |operand: &Operand| operand.index(groups.start, channels.start, block.start);
+        let sizes = (block.size, channels.len(), groups.len());
+        let scratch = Operand { group: 1, channel: sums.channel, axes: sums.pixels, ..Operand::default() };
+        let Some(epilogue) = &self.epilogue else {
+            let target = Arg { address: self.target.address(call, self.dtype, start(&self.target)), alpha, beta };
+            // SAFETY: the axes are the block's, with the strides of the sums and of the target.
+            return unsafe { write::<V>(sums.start, self.dtype, target, axes(sizes, [&scratch, &self.target])) };
         };
-        let finish = Finish {
-            dtype: self.dtype,
-            target: start(self.target),
-            alpha,
-            beta,
-            bias: self.bias.map(start),
-            residual: self.residual.map(|residual| (start(residual), call.args[residual.slot].alpha)),
-            activation: self.activation,
-        };
-        let (target, bias, residual) = (self.target, self.bias.unwrap_or_default(), self.residual.unwrap_or_default());
-        let axes = std::array::from_fn(|axis| match axis {
-            4 => Axis { size: channels.len(), strides: [sums.channel, target.channel, bias.channel, residual.channel] },
-            5 => Axis { size: groups.len(), strides: [1, target.group, bias.group, residual.group] },
-            _ => Axis {
-                size: block.size[axis],
-                strides: [sums.pixels[axis], target.axes[axis], bias.axes[axis], residual.axes[axis]],
-            },
+        let tensors = from_fn(|tensor| match tensor {
+            RESULT => &scratch,
+            OUT => &self.target,
+            _ => &epilogue.inputs[tensor - INPUTS],
         });
-        // SAFETY: the caller's promise.
-        unsafe { write::<V>(sums.start, &finish, axes) }
+        let evaluator = Evaluator {
+            schedule: &epilogue.schedule,
+            args: &call.args,
+            out: (self.dtype, call.args[self.target.slot].address),
+            blend_before: Blend { alpha, beta },
+            blend_after: Blend::NONE,
+            streams: false,
+        };
+        let mut corner = tensors.map(start);
+        corner[RESULT] = 0;
+        // SAFETY: as above, and each input is broadcast to the target, so it has the block too.
+        unsafe { write_through::<V>(sums.start, &evaluator, corner, axes(sizes, tensors)) }
+    }
+
+    /// The memory that the epilogue reads for a block, but for what is the same at all pixels and so stays in the cache.
+    pub fn epilogue_ahead(&self, call: &Call, block: &Block, channels: &Channels) -> Ahead {
+        let inputs = self.epilogue.iter().flat_map(|epilogue| epilogue.inputs.iter().zip(epilogue.schedule.inputs()));
+        let images = inputs.filter(|(input, _)| input.axes != [0; 4]);
+        images.fold(Ahead::NOTHING, |ahead, (input, (_, dtype))| ahead.and(input.ahead(call, dtype, block, channels)))
     }
 
     /// The caller's `(alpha, beta)` for the target.
     pub fn blend(&self, call: &Call) -> (f64, f64) {
         (call.args[self.target.slot].alpha, call.args[self.target.slot].beta)
     }
+}
+
+#[inline(always)]
+fn axes<const N: usize>(
+    (pixels, channels, groups): ([usize; 4], usize, usize),
+    tensors: [&Operand; N],
+) -> [Axis<N>; AXES] {
+    from_fn(|axis| match axis {
+        4 => Axis { size: channels, strides: tensors.map(|tensor| tensor.channel) },
+        5 => Axis { size: groups, strides: tensors.map(|tensor| tensor.group) },
+        _ => Axis { size: pixels[axis], strides: tensors.map(|tensor| tensor.axes[axis]) },
+    })
 }

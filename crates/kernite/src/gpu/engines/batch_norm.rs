@@ -1,7 +1,7 @@
 //! Batch normalisation.
 
 use super::fold::Fold;
-use super::{Bid, Context};
+use super::{Bid, Context, usual};
 use crate::gpu::launch::Launch;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
 
@@ -10,6 +10,7 @@ const BACKWARD: &str = include_str!("../kernels/portable/batch_norm_backward.cl"
 
 pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid> {
     let BatchNormProblem { x, out, parameters, residual, dy, y, reduced, .. } = *problem;
+    let residual = residual.or(usual::addend(&problem.epilogue, slot::RESIDUAL));
     let (dtype, terms) = (x.dtype(), (x.len() / parameters.len()) as f64);
     let (launch, gathered) = match problem.mode {
         Mode::Training => (forward(problem).scalar("terms", terms), 1),
@@ -24,7 +25,7 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
         .blended("out", dtype, slot::OUT)
         .scalar("epsilon", problem.epsilon)
         .flag("HAS_RESIDUAL", residual.is_some())
-        .activation(problem.activation);
+        .activation(problem.activation.or(usual::activation(&problem.epilogue)));
     let named = [("x", Some(x)), ("out", Some(out)), ("residual", residual), ("dy", dy), ("y", y)];
     let streamed: Vec<_> = named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect();
     let applied = streamed.len();
@@ -36,7 +37,9 @@ fn forward(problem: &BatchNormProblem) -> Launch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
     Launch::new("batch_norm_forward", FORWARD, real)
         .input("bias", real, slot::BIAS)
-        .when(problem.residual.is_some(), |launch| launch.input("residual", dtype, slot::RESIDUAL))
+        .when(usual::addend(&problem.epilogue, slot::RESIDUAL).is_some(), |launch| {
+            launch.input("residual", dtype, slot::RESIDUAL)
+        })
         .when(problem.saves || problem.mode == Mode::Inference, |launch| {
             launch.output("mean", real, slot::MEAN).output("spread", real, slot::SPREAD)
         })

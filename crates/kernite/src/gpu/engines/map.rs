@@ -5,8 +5,9 @@ use super::{Bid, Context, require};
 use crate::TensorDesc;
 use crate::gpu::launch::{Factor, Launch};
 use crate::gpu::recipe::Recipe;
-use crate::op::map::{MapFn, MapProblem, slot};
+use crate::op::map::{MapProblem, slot};
 use crate::op::nest::{Axes, Axis};
+use crate::op::pointwise::{Program, RealFn, RealUnaryFn, Step};
 
 const MAP: &str = include_str!("../kernels/portable/map.cl");
 const TRANSPOSE: &str = include_str!("../kernels/portable/transpose.cl");
@@ -24,8 +25,26 @@ pub(super) fn bids(problem: &MapProblem, context: Context<'_>) -> Vec<Bid> {
 
 /// The output, and then the inputs in the order of their slots.
 fn tensors(problem: &MapProblem) -> Vec<(&'static str, TensorDesc)> {
-    let named = [("out", Some(problem.out)), ("a", problem.a), ("b", problem.b)];
+    let input = |slot| problem.program.inputs().find(|input| input.slot == slot).map(|input| input.layout);
+    let named = [("out", Some(problem.out)), ("a", input(slot::A)), ("b", input(slot::B))];
     named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect()
+}
+
+/// The kernel's name for a program of the slots `A` and `B`.
+pub(super) fn function(program: &Program<TensorDesc>) -> Option<String> {
+    use Step::{Activate, Binary, Constant, Gradient, Integer, IntegerBinary, Load, LoadInteger, Unary};
+    Some(match *program.steps() {
+        [Constant(_) | Integer(_)] => "FILL".into(),
+        [Load(_) | LoadInteger(_)] => "COPY".into(),
+        [Load(_), Unary(RealUnaryFn::Sqrt, _)] => "SQRT".into(),
+        [Constant(1.0), Load(_), Binary(RealFn::Subtract, 0, 1)] => "COMPLEMENT".into(),
+        [Load(_), Load(_), Binary(function, 0, 1)] => format!("{function:?}").to_uppercase(),
+        [LoadInteger(_), LoadInteger(_), IntegerBinary(function, 0, 1)] => format!("{function:?}").to_uppercase(),
+        [Load(_), Activate(..)] => "ACTIVATED".into(),
+        [Load(_), Load(_), Gradient { from_output: true, .. }] => "GRADIENT_FROM_OUTPUT".into(),
+        [Load(_), Load(_), Gradient { .. }] => "GRADIENT".into(),
+        _ => return None,
+    })
 }
 
 fn bytes(desc: &TensorDesc) -> usize {
@@ -47,17 +66,14 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
         Fit::Tight => 4 / tensors.len().saturating_sub(1).max(1),
     };
 
-    let launch = Launch::new("map", MAP, problem.compute_type()).blended("out", problem.out.dtype(), slot::OUT);
-    let (mut launch, function) = match problem.function {
-        MapFn::Fill(value) => (launch.scalar("value", value), "FILL".into()),
-        MapFn::Copy => (launch, "COPY".into()),
-        MapFn::Unary(function) => (launch, format!("{function:?}").to_uppercase()),
-        MapFn::Binary(function) => (launch, format!("{function:?}").to_uppercase()),
-        MapFn::Activate(activation) => (launch.activation(Some(activation)), "ACTIVATED".into()),
-        MapFn::Gradient { activation, from_output } => {
-            (launch.activation(Some(activation)), if from_output { "GRADIENT_FROM_OUTPUT" } else { "GRADIENT" }.into())
-        }
+    let launch = Launch::new("map", MAP, problem.program.real).blended("out", problem.out.dtype(), slot::OUT);
+    let mut launch = match *problem.program.steps() {
+        [Step::Constant(value)] => launch.scalar("value", value),
+        [Step::Integer(value)] => launch.scalar("value", value as f64),
+        [.., Step::Activate(activation, _) | Step::Gradient { activation, .. }] => launch.activation(Some(activation)),
+        _ => launch,
     };
+    let function = function(&problem.program).expect("other programs are declined");
     for ((&(name, desc), &step), slot) in tensors.iter().zip(&steps).skip(1).zip([slot::A, slot::B]) {
         launch = launch
             .input(name, desc.dtype(), slot)
@@ -79,7 +95,7 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
 }
 
 fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, String> {
-    let (MapFn::Copy, Some(a)) = (problem.function, problem.a) else { return Err("only copies".into()) };
+    let a = problem.program.copied().ok_or("only copies")?.layout;
     let mut outer = Walk::new(&tensors(problem), Axes::ALL);
     let (along_o, axes) = (outer.nest.innermost(), &outer.nest.axes);
     let i = axes[..axes.len() - 1].iter().position(|axis| axis.strides[1] == 1).filter(|_| along_o.strides[0] == 1);
@@ -91,7 +107,7 @@ fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, Strin
     }
     require!(along_i.size.min(along_o.size) > 4, "needs more than 4 elements along both contiguous axes");
 
-    let real = problem.compute_type();
+    let real = problem.program.real;
     let padded = |&(i, o): &(usize, usize)| along_i.size.next_multiple_of(i) * along_o.size.next_multiple_of(o);
     let fitting = TILES.into_iter().filter(|&(i, o)| (i + 1) * o * real.size() <= context.device.static_shared);
     // Short runs cost sectors, so a narrow tile must save a good deal.

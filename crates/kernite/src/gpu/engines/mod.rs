@@ -18,6 +18,7 @@ mod softmax;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
 mod training;
+mod usual;
 mod walk;
 
 use super::capabilities::Capabilities;
@@ -52,6 +53,9 @@ impl Bid {
 }
 
 pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
+    if !usual::takes(problem) {
+        return vec![Bid::new("every engine", Err("lacks this expression".into()))];
+    }
     match problem {
         Problem::Conv(problem) => conv::bids(problem, context),
         Problem::MatMul(problem) => conv::matmul_bids(problem, context),

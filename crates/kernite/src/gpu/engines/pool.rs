@@ -5,7 +5,7 @@ use super::{Bid, Context, best, require};
 use crate::DType;
 use crate::gpu::launch::{Launch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
-use crate::op::map::{self, MapFn, MapProblem};
+use crate::op::map::{self, MapProblem};
 use crate::op::nest::Axes;
 use crate::op::pool::{Direction, PoolKind, PoolProblem, slot};
 use crate::op::reduce::{self, ReduceProblem};
@@ -206,7 +206,7 @@ fn global(problem: &PoolProblem, context: Context<'_>) -> Result<Recipe, String>
         (Direction::Backward, PoolKind::Average { .. }) => {
             let share =
                 Binding { alpha: (geometry.taps() as f64).recip().into(), ..Binding::plain(map::slot::A, slot::Y) };
-            let spread = MapProblem { function: MapFn::Copy, a: y.broadcast_to(x.sizes()).ok(), b: None, out: x };
+            let spread = MapProblem::copy(&y, &x);
             (Problem::Map(spread), [share, Binding::operand(map::slot::OUT, slot::X)])
         }
         _ => return Err("takes only averages, and maxima going forward that keep NaN".into()),

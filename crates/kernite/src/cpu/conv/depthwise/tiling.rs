@@ -142,8 +142,7 @@ fn flat(forward: &Correlation, reaches: &[Reach; 4]) -> Correlation {
         slides: reaches.map(|reach| Slide::identity(reach.results())),
         source: merged(source),
         target: merged(target),
-        bias: forward.bias.map(merged),
-        residual: forward.residual.map(merged),
+        epilogue: forward.epilogue.map(|epilogue| epilogue.laid_out(merged)),
         ..*forward
     }
 }

@@ -289,9 +289,11 @@ impl Forward {
         if is_last {
             let [group, piece, block] = unravel(task, self.tiling.grid());
             let target = Channels { groups: shape.groups.get(group), channels: filters.get(piece) };
-            let staged = self.tiling.sums_pitch.map(|_| correlation.target);
-            for operand in staged.into_iter().chain(correlation.residual) {
-                ahead = ahead.and(operand.ahead(call, correlation.dtype, &blocks.get(block), &target));
+            if self.tiling.sums_pitch.is_some() {
+                ahead = ahead.and(correlation.target.ahead(call, correlation.dtype, &blocks.get(block), &target));
+            }
+            if correlation.has_epilogue() {
+                ahead = ahead.and(correlation.epilogue_ahead(call, &blocks.get(block), &target));
             }
         }
         ahead

@@ -5,10 +5,10 @@
 use super::Chunk;
 use super::tiling::Tiling;
 use super::transform::Complex;
-use crate::backend::{Address, Call};
+use crate::backend::{Address, Arg, Call};
 use crate::cpu::conv::blocks::{Cut, unravel};
 use crate::cpu::conv::correlation::Correlation;
-use crate::cpu::conv::transfer::{Finish, read, write};
+use crate::cpu::conv::transfer::{read, write};
 use crate::cpu::simd::{Vector, vectorized};
 use crate::cpu::threads::parallel_for;
 use crate::op::nest::Axis;
@@ -128,15 +128,6 @@ impl<V: Vector> Filter<V> {
             let [block, vector] = unravel(task, counts);
             let (channels, patch) = (blocks.get(block), tiling.patch.reals::<V>(chunk.scratch(worker)));
             let (target, axes) = self.block(tiling, chunk.call, [chunk.group, vector, channels.start], channels.len());
-            let finish = Finish {
-                dtype,
-                target,
-                alpha: arg.alpha,
-                beta: arg.beta,
-                bias: None,
-                residual: None,
-                activation: None,
-            };
             // SAFETY: the patch holds a block's windows, and each task has its own part of the filter.
             unsafe {
                 for (index, channel) in channels.enumerate() {
@@ -146,11 +137,7 @@ impl<V: Vector> Filter<V> {
                         patch.add(index * self.rows * self.columns),
                     );
                 }
-                write::<V>(
-                    patch.cast(),
-                    &finish,
-                    axes.map(|Axis { size, strides: [from, to] }| Axis { size, strides: [from, to, 0, 0] }),
-                );
+                write::<V>(patch.cast(), dtype, Arg { address: target, ..arg }, axes);
             }
         });
     }

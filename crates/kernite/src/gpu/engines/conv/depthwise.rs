@@ -10,7 +10,7 @@ use crate::gpu::launch::Launch;
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;
 use crate::op::conv::{ConvProblem, Pass, slot};
-use crate::op::map::{self, MapFn, MapProblem};
+use crate::op::map::{self, MapProblem};
 
 const DATA: &str = include_str!("../../kernels/portable/depthwise.cl");
 const FILTER: &str = include_str!("../../kernels/portable/depthwise_filter.cl");
@@ -210,7 +210,7 @@ impl<'a> Layer<'a> {
         // Neighbouring threads then want neighbouring channels of each tap.
         if cells.channels_are_inner || tile.lanes > 1 {
             let packed = filter.packed(self.real(), recipe.packed(filter.len() * self.real().size()));
-            let copy = MapProblem { function: MapFn::Copy, a: Some(filter.desc(1)?), b: None, out: packed.desc(1)? };
+            let copy = MapProblem::copy(&filter.desc(1)?, &packed.desc(1)?);
             let bindings = [Binding::plain(map::slot::A, slot::W), Binding::plain(map::slot::OUT, packed.place)];
             recipe.append_to_pack(best(&Problem::Map(copy), self.context)?, &bindings);
             filter = packed;

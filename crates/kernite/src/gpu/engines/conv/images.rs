@@ -1,5 +1,6 @@
 //! The operands of a convolution as batches of images: see `kernels/images.h`.
 
+use crate::gpu::engines::usual;
 use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
 use crate::gpu::engines::{Context, best, require};
 use crate::gpu::launch::{Factor, Launch, Place};
@@ -187,9 +188,13 @@ impl Target {
             Pass::BackwardFilter => slot::W,
         };
         let images = Images::of(problem, slot);
-        let residual = problem.residual.map(|strides| Images { place: slot::RESIDUAL.into(), strides, ..images });
+        let residual = usual::addend(&problem.epilogue, slot::RESIDUAL).map(|strides| Images {
+            place: slot::RESIDUAL.into(),
+            strides,
+            ..images
+        });
         let blend = (Factor::Alpha(slot), Factor::Beta(slot));
-        Self { images, blend, bias: problem.bias, residual, activation: problem.activation }
+        Self { images, blend, bias: usual::bias(problem), residual, activation: usual::activation(&problem.epilogue) }
     }
 
     pub fn depthwise(self, context: Context<'_>) -> Self {

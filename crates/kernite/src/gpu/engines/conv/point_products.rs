@@ -54,7 +54,8 @@ impl Products<'_> {
         let a = if layer.is_filter_gradient { MatrixStrides { row: a.column, column: a.row, ..a } } else { a };
         let (m, n, k) = (operands[2].rows, operands[2].columns, operands[1].rows);
         let (dtype, batch) = (layer.problem.dtype.accumulator(), self.matrices);
-        let recipe = best(&Problem::MatMul(MatMulProblem { dtype, tf32, batch, m, n, k, a, b, c }), context)?;
+        let recipe =
+            best(&Problem::MatMul(MatMulProblem { dtype, tf32, batch, m, n, k, a, b, c, epilogue: None }), context)?;
         let slots = [matmul::slot::A, matmul::slot::B, matmul::slot::C];
         Ok((recipe, std::array::from_fn(|at| Binding::plain(slots[at], operands[at].domain.place))))
     }
@@ -92,9 +93,7 @@ impl Products<'_> {
                 channel: stepped(channels, channel),
                 spatial: [0, stepped(taps, inner), 0],
             },
-            bias: None,
-            residual: None,
-            activation: None,
+            epilogue: None,
             ..self.layer.problem
         };
         let [x, w, y] = [(conv::slot::X, x.domain), (conv::slot::W, self.filter), (conv::slot::Y, y.domain)]

@@ -8,7 +8,7 @@ use crate::gpu::engines::{Bid, Context, best};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
-use crate::op::map::{self, MapFn, MapProblem};
+use crate::op::map::{self, MapProblem};
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     // Depthwise layers have kernels of their own.
@@ -40,7 +40,7 @@ fn merged(problem: &ConvProblem, count: usize, name: &str, context: Context<'_>)
         filters: count * problem.filters,
         x: image(problem.x, problem.channels),
         y: image(problem.y, problem.filters),
-        residual: problem.residual.map(|residual| image(residual, problem.filters)),
+        epilogue: problem.epilogue.map(|program| program.laid_out(|input| image(input, problem.filters))),
         ..*problem
     };
     let (filter, elements) = Layout::of(&wide, slot::W).packed(FILTER_CHANNELS_LAST, 16 / dtype.size());
@@ -68,7 +68,7 @@ fn merged(problem: &ConvProblem, count: usize, name: &str, context: Context<'_>)
         }));
     }
     let out = TensorDesc::new(dtype, &[elements]).map_err(|error| error.to_string())?;
-    let zeroing = best(&Problem::Map(MapProblem { function: MapFn::Fill(0.0), a: None, b: None, out }), context)?;
+    let zeroing = best(&Problem::Map(MapProblem::zeros(&out)), context)?;
     let mut preparation = Recipe::default();
     let place = preparation.packed(bytes);
     preparation.append_to_pack(zeroing, &[Binding::plain(map::slot::OUT, place)]);

@@ -7,7 +7,7 @@ use crate::gpu::launch::Place;
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
-use crate::op::map::{self, MapFn, MapProblem};
+use crate::op::map::{self, MapProblem};
 use crate::{DType, TensorDesc};
 
 type Engines = fn(&ConvProblem, Context<'_>) -> Vec<Bid>;
@@ -151,7 +151,7 @@ pub(super) fn copy(
     context: Context<'_>,
 ) -> Result<Recipe, String> {
     let desc = |strides| TensorDesc::strided(dtype, sizes, strides).map_err(|error| error.to_string());
-    best(&Problem::Map(MapProblem { function: MapFn::Copy, a: Some(desc(from)?), b: None, out: desc(to)? }), context)
+    best(&Problem::Map(MapProblem::copy(&desc(from)?, &desc(to)?)), context)
 }
 
 pub(super) fn copy_slots(from: impl Into<Place>, to: impl Into<Place>) -> [Binding; 2] {

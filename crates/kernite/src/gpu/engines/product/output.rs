@@ -3,6 +3,7 @@
 use super::schedule::Schedule;
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
+use crate::gpu::engines::usual;
 use crate::gpu::launch::{Factor, Launch, Place};
 use crate::gpu::recipe::Recipe;
 use crate::op::Activation;
@@ -100,9 +101,9 @@ impl Output {
             split_stride: 0,
             aligned,
             is_interleaved: false,
-            bias: problem.bias,
-            residual: problem.residual.map(image),
-            activation: problem.activation,
+            bias: usual::bias(problem),
+            residual: usual::addend(&problem.epilogue, slot::RESIDUAL).map(image),
+            activation: usual::activation(&problem.epilogue),
         }
     }
 

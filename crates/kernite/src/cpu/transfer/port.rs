@@ -2,14 +2,15 @@
 //!
 //! Only the usual case is inlined. The rest is a call for each vector, which still comes near to memory speed.
 
-use half::{bf16, f16};
-
-use super::simd::{MAX_LANES, Stored, Vector, order_streams, prefetch, vectorized};
+use super::element::{Lanes, with_element};
+use super::transpose::turn;
+pub(in crate::cpu) use super::{load_integer, store_integer};
 use crate::backend::{Address, Arg};
+use crate::cpu::simd::{MAX_LANES, Stored, Vector, order_streams, prefetch, vectorized};
 use crate::{DType, Element};
 
 /// With an input of its size, an output this large overflows a usual last-level cache.
-pub(super) const STREAMED_BYTES: usize = 16 << 20;
+pub(in crate::cpu) const STREAMED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Access {
@@ -23,9 +24,9 @@ enum Access {
     Converted,
 }
 
-/// An operand as lanes that are `step` elements apart. Offsets count elements, and `count` lanes must be valid.
+/// An operand as lanes that are `step` elements apart. Offsets count elements.
 #[derive(Clone, Copy)]
-pub(super) struct Port<V: Vector> {
+pub(in crate::cpu) struct Port<V: Vector> {
     address: Address,
     dtype: DType,
     access: Access,
@@ -64,9 +65,19 @@ impl<V: Vector> Port<V> {
         if streams { Self { access: Access::Streamed, ..self } } else { self }
     }
 
+    pub fn streams(&self) -> bool {
+        self.access == Access::Streamed
+    }
+
+    /// What an input is to be multiplied by.
+    #[inline(always)]
+    pub fn factor(&self) -> V {
+        V::splat(self.alpha)
+    }
+
     /// Puts streamed stores in order with what the thread does next.
     pub fn finish(&self) {
-        if self.access == Access::Streamed {
+        if self.streams() {
             order_streams();
         }
     }
@@ -113,10 +124,13 @@ impl<V: Vector> Port<V> {
     }
 
     /// The lanes past `count` hold anything.
+    ///
+    /// # Safety
+    /// `count` is from 1 to `V::LANES`, and the operand has that many lanes from `offset`.
     #[inline(always)]
     pub unsafe fn load(&self, offset: usize, count: usize) -> V {
         let own = self.address.pointer::<V::Real>().wrapping_add(offset);
-        // SAFETY: the caller's promise.
+        // SAFETY: `access` is other than `Converted` only for the vector's own type, with the step that it names.
         unsafe {
             if matches!(self.access, Access::Direct | Access::Streamed) {
                 Stored::load_first(own, count)
@@ -128,10 +142,12 @@ impl<V: Vector> Port<V> {
         }
     }
 
+    /// # Safety
+    /// As for [`load`](Self::load). The operand is an output, and no other thread uses those lanes.
     #[inline(always)]
     pub unsafe fn store(&self, offset: usize, count: usize, result: V) {
         let own = self.address.pointer::<V::Real>().wrapping_add(offset);
-        // SAFETY: the caller's promise.
+        // SAFETY: `access` is `Direct` or `Streamed` only for neighbours of the vector's own type.
         unsafe {
             if self.access == Access::Direct {
                 Stored::store_first(result, own, count);
@@ -143,91 +159,56 @@ impl<V: Vector> Port<V> {
         }
     }
 
+    /// # Safety
+    /// As for [`load`](Self::load).
     #[cold]
     #[inline(never)]
     unsafe fn load_converted(&self, offset: usize, count: usize) -> [V::Real; MAX_LANES] {
-        // SAFETY: the caller's promise.
-        vectorized!(V, unsafe { self.widen(offset, count) }.lanes())
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe fn store_converted(&self, offset: usize, count: usize, result: &[V::Real; MAX_LANES]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `T` is the operand's type, and these are the lanes that are asked for.
         vectorized!(V, unsafe {
-            let mut value = V::from_lanes(result) * V::splat(self.alpha);
-            if self.beta != V::Real::default() {
-                value = self.widen(offset, count).mul_add(V::splat(self.beta), value);
-            }
-            self.narrow(offset, count, value);
+            with_element!(self.dtype, T => T::load::<V>(self.address.pointer::<T>().add(offset), self.step, count))
+                .lanes()
         })
     }
 
-    #[inline(always)]
-    unsafe fn widen(&self, offset: usize, count: usize) -> V {
-        let (at, step) = (self.address.plus(offset * self.dtype.size()), self.step);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (self.dtype, step) {
-                (dtype, 1) if dtype == V::Real::DTYPE => V::load_first(at.pointer(), count),
-                (DType::F16, 1) => V::load_f16(at.pointer(), count),
-                (DType::BF16, 1) => V::load_bf16(at.pointer(), count),
-                (DType::F16, _) => V::gather::<f16>(at.pointer(), step, count),
-                (DType::BF16, _) => V::gather::<bf16>(at.pointer(), step, count),
-                (DType::F32, _) => read_each::<V, f32>(at, step, count, f64::from),
-                (DType::F64, _) => read_each::<V, f64>(at, step, count, f64::from),
-                (DType::U8, _) => read_each::<V, u8>(at, step, count, f64::from),
-                (DType::I32, _) => read_each::<V, i32>(at, step, count, f64::from),
-                (DType::I64, _) => read_each::<V, i64>(at, step, count, |value| value as f64),
+    /// # Safety
+    /// As for [`store`](Self::store).
+    #[cold]
+    #[inline(never)]
+    unsafe fn store_converted(&self, offset: usize, count: usize, result: &[V::Real; MAX_LANES]) {
+        // SAFETY: `T` is the operand's type, and the blend reads only the lanes that are written.
+        vectorized!(V, unsafe {
+            let mut value = V::from_lanes(result) * V::splat(self.alpha);
+            if self.beta != V::Real::default() {
+                value = V::from_lanes(&self.load_converted(offset, count)).mul_add(V::splat(self.beta), value);
             }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn narrow(&self, offset: usize, count: usize, value: V) {
-        let (at, step) = (self.address.plus(offset * self.dtype.size()), self.step);
-        // Adding this leaves a small whole number in the lowest bits, which unlike a cast is a vector instruction.
-        const SHIFT: f64 = (3u64 << 51) as f64;
-        let low_bits = |value: f64, least: f64, most: f64| (value.clamp(least, most) + SHIFT).to_bits();
-        let whole = V::select(value.is_nan(), V::zero(), value.round());
-        // SAFETY: the caller's promise.
-        unsafe {
-            match (self.dtype, step) {
-                (dtype, 1) if dtype == V::Real::DTYPE => value.store_first(at.pointer(), count),
-                (DType::F16, 1) => value.store_f16(at.pointer(), count),
-                (DType::BF16, 1) => value.store_bf16(at.pointer(), count),
-                (DType::F16, _) => value.scatter::<f16>(at.pointer(), step, count),
-                (DType::BF16, _) => value.scatter::<bf16>(at.pointer(), step, count),
-                (DType::F32, _) => write_each(value, at, step, count, |value| value as f32),
-                (DType::F64, _) => write_each(value, at, step, count, |value| value),
-                (DType::U8, _) => write_each(whole, at, step, count, |value| low_bits(value, 0.0, 255.0) as u8),
-                (DType::I32, _) => {
-                    write_each(whole, at, step, count, |value| low_bits(value, i32::MIN.into(), i32::MAX.into()) as i32)
-                }
-                (DType::I64, _) => write_each(whole, at, step, count, |value| value as i64),
-            }
-        }
+            with_element!(self.dtype, T => T::store(value, self.address.pointer::<T>().add(offset), self.step, count));
+        })
     }
 }
 
 /// One vector of an operand.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a, V: Vector> {
+pub(in crate::cpu) struct Place<'a, V: Vector> {
     port: &'a Port<V>,
     offset: usize,
     count: usize,
 }
 
 impl<V: Vector> Place<'_, V> {
+    /// # Safety
+    /// As for [`Port::load`], at this place.
     #[inline(always)]
     pub unsafe fn load(self) -> V {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same.
         unsafe { self.port.load(self.offset, self.count) }
     }
 
+    /// # Safety
+    /// As for [`Port::store`], at this place.
     #[inline(always)]
     pub unsafe fn store(self, result: V) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same.
         unsafe { self.port.store(self.offset, self.count, result) }
     }
 
@@ -266,112 +247,60 @@ macro_rules! for_vectors {
     }};
 }
 
-pub(super) use for_vectors;
+pub(in crate::cpu) use for_vectors;
 
+/// # Safety
+/// `to` is valid for writing `count` elements, at most one vector's.
 #[inline(always)]
 unsafe fn store_streamed<V: Vector>(value: V, to: *mut V::Real, count: usize) {
-    // SAFETY: the caller's promise, and the test of alignment.
+    // SAFETY: only a whole and aligned vector is streamed.
     unsafe {
         if count == V::LANES && to.cast::<V>().is_aligned() { value.stream(to) } else { value.store_first(to, count) }
-    }
-}
-
-#[inline(always)]
-unsafe fn read_each<V: Vector, T: Element>(at: Address, step: usize, count: usize, widen: impl Fn(T) -> f64) -> V {
-    let mut lanes = [V::Real::default(); MAX_LANES];
-    // SAFETY: the caller's promise.
-    let read = |offset: usize| V::Real::from_f64(widen(unsafe { *at.pointer::<T>().add(offset) }));
-    if step == 1 && count == V::LANES {
-        (0..V::LANES).for_each(|lane| lanes[lane] = read(lane));
-    } else {
-        (0..count).for_each(|lane| lanes[lane] = read(lane * step));
-    }
-    V::from_lanes(&lanes)
-}
-
-#[inline(always)]
-unsafe fn write_each<V: Vector, T>(value: V, at: Address, step: usize, count: usize, narrow: impl Fn(f64) -> T) {
-    let lanes = value.lanes();
-    // SAFETY: the caller's promise.
-    let write = |lane: usize, offset: usize| unsafe { *at.pointer::<T>().add(offset) = narrow(lanes[lane].to_f64()) };
-    if step == 1 && count == V::LANES {
-        (0..V::LANES).for_each(|lane| write(lane, lane));
-    } else {
-        (0..count).for_each(|lane| write(lane, lane * step));
-    }
-}
-
-/// The element at `offset` of an integer tensor.
-#[inline]
-pub(super) unsafe fn load_integer(address: Address, dtype: DType, offset: usize) -> i64 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match dtype {
-            DType::U8 => (*address.pointer::<u8>().add(offset)).into(),
-            DType::I32 => (*address.pointer::<i32>().add(offset)).into(),
-            _ => *address.pointer::<i64>().add(offset),
-        }
-    }
-}
-
-/// Stores the nearest value that the integer tensor can hold.
-#[inline]
-pub(super) unsafe fn store_integer(address: Address, dtype: DType, offset: usize, value: i64) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match dtype {
-            DType::U8 => *address.pointer::<u8>().add(offset) = value.clamp(0, 255) as u8,
-            DType::I32 => *address.pointer::<i32>().add(offset) = value.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
-            _ => *address.pointer::<i64>().add(offset) = value,
-        }
     }
 }
 
 /// Copies `rows` by `columns` elements. `from` has its lanes along a row, and `to` along a column.
 ///
 /// Each port comes with its first offset and the distance between its lines, which are rows for `from`.
+///
+/// # Safety
+/// Those elements are valid for reading in `from` and for writing in `to`, and the two do not overlap.
 #[inline(never)]
-pub(super) unsafe fn transpose<V: Vector>(
+pub(in crate::cpu) unsafe fn transpose<V: Vector>(
     (from, from_start, from_pitch): (&Port<V>, usize, usize),
     (to, to_start, to_pitch): (&Port<V>, usize, usize),
     [rows, columns]: [usize; 2],
 ) {
-    // SAFETY: the caller's promise.
-    vectorized!(V, unsafe {
-        let (source, target, streams) =
-            (from.direct(), to.direct(), to.access == Access::Streamed && V::LANES * size_of::<V::Real>() == 64);
+    // Streaming a part of a cache line is slow.
+    let is_line = size_of::<V>() == 64;
+    let (from, to) =
+        (*from, if to.access == Access::Streamed && !is_line { Port { access: Access::Direct, ..*to } } else { *to });
+    let are_direct = from.direct().is_some() && to.direct().is_some();
+    vectorized!(V, {
         for (row, height) in vectors::<V>(rows) {
             for (column, width) in vectors::<V>(columns) {
                 let read = from_start + row * from_pitch + column * from.step;
                 let write = to_start + column * to_pitch + row * to.step;
-                let mut block = [V::zero(); MAX_LANES];
-                if let (Some(source), Some(target)) = (source, target) {
-                    // Loops of a fixed length keep the block in registers.
-                    let (across, down) = (V::first(width), V::first(height));
-                    for (line, vector) in block[..V::LANES].iter_mut().enumerate() {
-                        let at = source.add(read + line.min(height - 1) * from_pitch);
-                        prefetch(at.wrapping_add(4 * V::LANES));
-                        *vector = if width == V::LANES { V::load(at) } else { V::load_masked(at, across) };
-                    }
-                    V::transpose(&mut block);
-                    for (line, vector) in block[..V::LANES].iter().enumerate() {
-                        let at = target.wrapping_add(write + line * to_pitch);
-                        match line < width {
-                            true if streams => store_streamed(*vector, at, height),
-                            true if height == V::LANES => vector.store(at),
-                            true => vector.store_masked(at, down),
-                            false => {}
-                        }
-                    }
-                } else {
-                    let mut lines = block;
-                    for (line, vector) in lines[..height].iter_mut().enumerate() {
-                        *vector = from.load(read + line * from_pitch, width);
-                    }
-                    V::transpose(&mut lines);
-                    for (line, &vector) in lines[..width].iter().enumerate() {
-                        to.store(write + line * to_pitch, height, vector);
-                    }
+                macro_rules! square {
+                    ($from:expr, $to:expr, $height:expr, $width:expr) => {
+                        turn::<V>(
+                            [$height, $width],
+                            #[inline(always)]
+                            |line| {
+                                $from.prefetch(read + line * from_pitch + 4 * V::LANES);
+                                // SAFETY: the square is within the rectangle, and `turn` asks only for its rows.
+                                unsafe { $from.load(read + line * from_pitch, $width) }
+                            },
+                            // SAFETY: and gives only its columns.
+                            #[inline(always)]
+                            |line, value| unsafe { $to.store(write + line * to_pitch, $height, value) },
+                        )
+                    };
+                }
+                match (are_direct, height.min(width) == V::LANES) {
+                    (true, true) => square!(from.known_direct(), to.known_direct(), V::LANES, V::LANES),
+                    (true, false) => square!(from.known_direct(), to.known_direct(), height, width),
+                    (false, _) => square!(from, to, height, width),
                 }
             }
         }
@@ -380,6 +309,6 @@ pub(super) unsafe fn transpose<V: Vector>(
 
 /// The start and the lanes of each vector of `len` elements.
 #[inline(always)]
-pub(super) fn vectors<V: Vector>(len: usize) -> impl Iterator<Item = (usize, usize)> {
+pub(in crate::cpu) fn vectors<V: Vector>(len: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..len.div_ceil(V::LANES)).map(move |index| (index * V::LANES, (len - index * V::LANES).min(V::LANES)))
 }

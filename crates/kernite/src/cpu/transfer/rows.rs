@@ -1,0 +1,136 @@
+//! Rectangles of elements, between a tensor and scratch memory.
+
+use super::element::{Lanes, with_element};
+use crate::backend::Address;
+use crate::cpu::simd::{Stored, Vector, vectorized};
+use crate::{DType, Element};
+
+/// Rows of a tensor. `pitch` counts the elements between rows, and `step` those between neighbours in a row.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Strided {
+    pub dtype: DType,
+    pub start: Address,
+    pub pitch: usize,
+    pub step: usize,
+}
+
+impl Strided {
+    /// The same rows from a later corner.
+    #[inline(always)]
+    pub fn from(self, [row, column]: [usize; 2]) -> Self {
+        Self { start: self.start.plus((row * self.pitch + column * self.step) * self.dtype.size()), ..self }
+    }
+
+    /// The rows as they lie, if they are neighbours of the vector's own type.
+    #[inline(always)]
+    pub fn direct<V: Vector>(self) -> Option<Vectors<V::Real>> {
+        (self.dtype == V::Real::DTYPE && self.step == 1).then(|| Vectors::new::<V>(self.start.pointer(), self.pitch))
+    }
+}
+
+/// Rows of vectors. `pitch` and `stride` count the elements between rows and between vectors, and either may be 0.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Vectors<T> {
+    pub start: *mut T,
+    pub pitch: usize,
+    pub stride: usize,
+}
+
+impl<T> Vectors<T> {
+    #[inline(always)]
+    pub fn new<V: Vector>(start: *mut T, pitch: usize) -> Self {
+        Self { start, pitch, stride: V::LANES }
+    }
+
+    /// Whether every vector starts on a multiple of its size, as a streamed store needs.
+    #[inline(always)]
+    pub fn are_aligned<V: Vector>(self) -> bool {
+        self.start.cast::<V>().is_aligned() && self.pitch.is_multiple_of(V::LANES)
+    }
+}
+
+/// A store leaves `alpha * value + beta * old`, and with `beta` 0 does not read.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::cpu) struct Blend {
+    pub alpha: f64,
+    pub beta: f64,
+}
+
+impl Blend {
+    pub const NONE: Self = Self { alpha: 1.0, beta: 0.0 };
+}
+
+/// Copies `rows` of `len` elements to scratch memory. With `whole_vectors`, each row is filled up to a whole vector.
+///
+/// # Safety
+/// `from` is valid for reading those elements, and `to` for writing them in rows that are `pitch` apart.
+#[inline(never)]
+pub(in crate::cpu) unsafe fn widen_rows<V: Vector>(
+    from: Strided,
+    (to, pitch): (*mut V::Real, usize),
+    [rows, len]: [usize; 2],
+    whole_vectors: bool,
+) {
+    let (step, rest) = (from.step, len % V::LANES);
+    let whole = len - rest;
+    // SAFETY: every vector lies in one of the rows, and the last of a row has only the elements that are left.
+    with_element!(from.dtype, T => vectorized!(V, unsafe {
+        for row in 0..rows {
+            let (from, to) = (from.start.pointer::<T>().add(row * from.pitch), to.add(row * pitch));
+            for first in (0..whole).step_by(V::LANES) {
+                T::load::<V>(from.add(first * step), step, V::LANES).store(to.add(first));
+            }
+            if rest > 0 {
+                let value = T::load::<V>(from.add(whole * step), step, rest);
+                Stored::store_first(value, to.add(whole), if whole_vectors { V::LANES } else { rest });
+            }
+        }
+    }))
+}
+
+/// Stores `rows` of `len` elements through a blend. With `streams` they may pass the cache, as for [`Vector::stream`].
+///
+/// # Safety
+/// `from` is valid for reading those elements, and `to` for writing them. The two are the same or do not overlap.
+#[inline(never)]
+pub(in crate::cpu) unsafe fn narrow_rows<V: Vector>(
+    from: Vectors<V::Real>,
+    to: Strided,
+    [rows, len]: [usize; 2],
+    Blend { alpha, beta }: Blend,
+    streams: bool,
+) {
+    let direct = to.direct::<V>().filter(|_| beta == 0.0);
+    // Whole vectors of the arithmetic's own type get a loop with nothing to convert.
+    let done = direct.map_or(0, |_| len / V::LANES);
+    if let Some(to) = direct {
+        let streams = streams && to.are_aligned::<V>();
+        // SAFETY: these vectors lie wholly in the rows, and are aligned if they are streamed.
+        vectorized!(V, unsafe {
+            for row in 0..rows {
+                for vector in 0..done {
+                    let value = V::of(alpha) * V::load(from.start.add(row * from.pitch + vector * from.stride));
+                    let to = to.start.add(row * to.pitch + vector * V::LANES);
+                    if streams { value.stream(to) } else { value.store(to) }
+                }
+            }
+        });
+    }
+    if done * V::LANES == len {
+        return;
+    }
+    // SAFETY: every vector lies in one of the rows, and has only the elements that are left of it.
+    with_element!(to.dtype, T => vectorized!(V, unsafe {
+        for row in 0..rows {
+            for vector in done..len.div_ceil(V::LANES) {
+                let (first, from) = (vector * V::LANES, from.start.add(row * from.pitch + vector * from.stride));
+                let (count, at) = (V::LANES.min(len - first), to.start.pointer::<T>().add(row * to.pitch + first * to.step));
+                let mut value = V::of(alpha) * Stored::load_first(from, count);
+                if beta != 0.0 {
+                    value = V::of(beta).mul_add(T::load(at, to.step, count), value);
+                }
+                T::store(value, at, to.step, count);
+            }
+        }
+    }))
+}
