@@ -81,7 +81,7 @@ pub trait Sample {
         let w = TensorDesc::new(x.dtype(), &filter)?;
         let y = *conv.forward(x, &w)?.output();
         let epilogue = Epilogue::new().bias(&TensorDesc::new(x.dtype(), &filter[..1])?).residual(&y);
-        self.run(&conv.fused(x, &w, &epilogue)?)?;
+        self.run(&conv.fused(x, &w, &epilogue.activation(Activation::silu()))?)?;
         self.run(&conv.backward_data(&y, &w, x)?)?;
         self.run(&conv.backward_filter(x, &y, &w)?)
     }

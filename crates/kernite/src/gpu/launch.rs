@@ -8,7 +8,6 @@ use std::fmt::Display;
 
 use super::tensor_map::TensorMap;
 use crate::DType;
-use crate::op::Activation;
 
 pub(super) type Name = Cow<'static, str>;
 
@@ -170,15 +169,6 @@ impl Launch {
     /// `TensorMap name`, over the memory at `place`.
     pub fn tensor_map(self, name: impl Into<Name>, map: TensorMap, place: impl Into<Place>) -> Self {
         self.argument(name, Argument::TensorMap(Box::new(map), place.into()))
-    }
-
-    /// `ACTIVATE(x)`, `SLOPE(x)` and `SLOPE_FROM_OUTPUT(y)`, which are the identity's for `None`.
-    pub fn activation(self, activation: Option<Activation>) -> Self {
-        let kind = activation.map_or("NONE".into(), |activation| format!("{:?}", activation.kind).to_uppercase());
-        self.header(include_str!("kernels/activation.h"))
-            .define("ACTIVATION", format!("ACTIVATION_{kind}"))
-            .flag("ACTIVATION_KEEPS_NAN", activation.is_none_or(|activation| activation.propagate_nan))
-            .scalar("activation_coefficient", activation.map_or(0.0, |activation| activation.coefficient))
     }
 
     /// `blocks` blocks of `THREADS` threads.

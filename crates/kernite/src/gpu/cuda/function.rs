@@ -12,7 +12,7 @@ use crate::gpu::launch::Launch;
 use crate::gpu::runtime::{Function, Value};
 use crate::gpu::tensor_map::{BoxShape, TensorMap};
 
-const MAX_PARAMETERS: usize = 192;
+const MAX_PARAMETERS: usize = 256;
 const MAX_TENSOR_MAPS: usize = 4;
 
 pub(super) struct CudaFunction {

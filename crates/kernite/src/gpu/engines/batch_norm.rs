@@ -1,7 +1,7 @@
 //! Batch normalisation.
 
 use super::fold::Fold;
-use super::{Bid, Context, usual};
+use super::{Bid, Context, expression};
 use crate::gpu::launch::Launch;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
 
@@ -10,7 +10,6 @@ const BACKWARD: &str = include_str!("../kernels/portable/batch_norm_backward.cl"
 
 pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid> {
     let BatchNormProblem { x, out, parameters, residual, dy, y, reduced, .. } = *problem;
-    let residual = residual.or(usual::addend(&problem.epilogue, slot::RESIDUAL));
     let (dtype, terms) = (x.dtype(), (x.len() / parameters.len()) as f64);
     let (launch, gathered) = match problem.mode {
         Mode::Training => (forward(problem).scalar("terms", terms), 1),
@@ -23,13 +22,13 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
         .input("x", dtype, slot::X)
         .input("scale", parameters.dtype(), slot::SCALE)
         .blended("out", dtype, slot::OUT)
-        .scalar("epsilon", problem.epsilon)
-        .flag("HAS_RESIDUAL", residual.is_some())
-        .activation(problem.activation.or(usual::activation(&problem.epilogue)));
+        .scalar("epsilon", problem.epsilon);
     let named = [("x", Some(x)), ("out", Some(out)), ("residual", residual), ("dy", dy), ("y", y)];
     let streamed: Vec<_> = named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect();
-    let applied = streamed.len();
-    Fold { launch, streamed, others: vec![("small", parameters)], reduced, gathered, applied }
+    let inputs =
+        Vec::from_iter(expression::inputs(problem.epilogue.as_ref()).map(|(name, input)| (name, input.layout)));
+    let applied = streamed.len() + inputs.iter().filter(|(_, desc)| desc.span() >= x.len()).count();
+    Fold { launch, streamed, inputs, others: vec![("small", parameters)], reduced, gathered, applied }
         .bids("batch-norm", context)
 }
 
@@ -37,9 +36,7 @@ fn forward(problem: &BatchNormProblem) -> Launch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
     Launch::new("batch_norm_forward", FORWARD, real)
         .input("bias", real, slot::BIAS)
-        .when(usual::addend(&problem.epilogue, slot::RESIDUAL).is_some(), |launch| {
-            launch.input("residual", dtype, slot::RESIDUAL)
-        })
+        .expression(problem.epilogue.as_ref(), dtype)
         .when(problem.saves || problem.mode == Mode::Inference, |launch| {
             launch.output("mean", real, slot::MEAN).output("spread", real, slot::SPREAD)
         })
@@ -63,6 +60,8 @@ fn backward(problem: &BatchNormProblem) -> Launch {
         .when(has_bias, |launch| launch.input("bias", real, slot::BIAS))
         .when(problem.y.is_some(), |launch| launch.input("y", dtype, slot::Y))
         .when(problem.residual.is_some(), |launch| launch.blended("residual", dtype, slot::RESIDUAL))
+        .slopes(problem.activation)
+        .flag("HAS_RESIDUAL", problem.residual.is_some())
         .flag("HAS_BIAS", has_bias)
         .flag("HAS_OUTPUT", problem.y.is_some())
         .flag("FROZEN", problem.mode == Mode::BackwardFrozen)

@@ -26,6 +26,8 @@ pub(super) struct Fold {
     pub launch: Launch,
     /// The tensors that are moved in vectors. The first sets the order.
     pub streamed: Vec<(&'static str, TensorDesc)>,
+    /// Those of an epilogue, which may also repeat along a vector.
+    pub inputs: Vec<(&'static str, TensorDesc)>,
     /// Tensors that need only an offset, and a stride `name_lane` between the lanes of a vector.
     pub others: Vec<(&'static str, TensorDesc)>,
     pub reduced: Axes,
@@ -106,20 +108,26 @@ impl Fold {
         ]
     }
 
+    fn tensors(&self) -> Vec<(&'static str, TensorDesc)> {
+        [&self.streamed[..], &self.inputs, &self.others].concat()
+    }
+
     fn bytes(&self) -> usize {
         let (_, desc) = &self.streamed[0];
         desc.len() * desc.dtype().size()
     }
 
     fn shape(&self, context: Context<'_>, fit: Fit, may_be_large: bool) -> Shape {
-        let tensors = [&self.streamed[..], &self.others].concat();
+        let tensors = self.tensors();
         let (kept, reduced) = (Walk::new(&tensors, self.reduced.others()), Walk::new(&tensors, self.reduced));
         let kept_is_inner = reduced.len() == 1 || (kept.len() > 1 && kept.steps()[0] < reduced.steps()[0]);
         let (inner, outer) = if kept_is_inner { (kept, reduced) } else { (reduced, kept) };
         let dtype = self.streamed[0].1.dtype();
         let widths = |tensor| dividing(inner.lanes(tensor, fit.lanes(context, dtype)), outer.strides(tensor));
-        let lanes = (0..self.streamed.len()).map(widths).min().unwrap_or(1);
-        let (lane_steps, inner) = (inner.steps(), inner.in_vectors(lanes));
+        let (lane_steps, first_input) = (inner.steps(), self.streamed.len());
+        let moving_inputs = (first_input..first_input + self.inputs.len()).filter(|&input| lane_steps[input] != 0);
+        let lanes = (0..first_input).chain(moving_inputs).map(widths).min().unwrap_or(1);
+        let inner = inner.in_vectors(lanes);
         let (kept, reduced) = if kept_is_inner { (inner, outer) } else { (outer, inner) };
 
         // Few large blocks keep the rows in progress in the cache between the two passes.
@@ -165,7 +173,7 @@ impl Fold {
     fn split(&self, context: Context<'_>) -> Result<Recipe, String> {
         let shape = self.shape(context, Fit::Tight, false).split(context);
         require!(self.gathered > 0 && shape.splits > 1, "has too little to fold for each result");
-        let kept = Walk::new(&[&self.streamed[..], &self.others].concat(), self.reduced.others());
+        let kept = Walk::new(&self.tensors(), self.reduced.others());
         let mut recipe = Recipe::default();
         let partial_bytes = shape.splits * kept.len() * STATE_BYTES;
         let (partials, totals) = (recipe.workspace(partial_bytes), recipe.workspace(kept.len() * STATE_BYTES));
@@ -194,7 +202,11 @@ impl Fold {
 
     fn step(&self, shape: &Shape, Steps { gathers, finishes, applies }: Steps) -> Launch {
         let mut launch = self.launch.clone();
-        for ((name, _), &step) in self.others.iter().zip(&shape.lane_steps[self.streamed.len()..]) {
+        let mut steps = shape.lane_steps[self.streamed.len()..].iter();
+        for ((name, _), &step) in self.inputs.iter().zip(&mut steps) {
+            launch = launch.reads(name, shape.lanes, step, &[]);
+        }
+        for ((name, _), &step) in self.others.iter().zip(steps) {
             launch = launch.index(format!("{name}_lane"), step);
         }
         launch

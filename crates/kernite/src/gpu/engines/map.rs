@@ -1,13 +1,13 @@
 //! Element-wise operations, and copies between layouts.
 
 use super::walk::{Fit, THREADS, Walk, dividing};
-use super::{Bid, Context, require};
-use crate::TensorDesc;
+use super::{Bid, Context, expression, require};
 use crate::gpu::launch::{Factor, Launch};
 use crate::gpu::recipe::Recipe;
 use crate::op::map::{MapProblem, slot};
 use crate::op::nest::{Axes, Axis};
-use crate::op::pointwise::{Program, RealFn, RealUnaryFn, Step};
+use crate::op::pointwise::Input;
+use crate::{DType, TensorDesc};
 
 const MAP: &str = include_str!("../kernels/portable/map.cl");
 const TRANSPOSE: &str = include_str!("../kernels/portable/transpose.cl");
@@ -23,28 +23,10 @@ pub(super) fn bids(problem: &MapProblem, context: Context<'_>) -> Vec<Bid> {
     ]
 }
 
-/// The output, and then the inputs in the order of their slots.
+/// The output, and then the inputs.
 fn tensors(problem: &MapProblem) -> Vec<(&'static str, TensorDesc)> {
-    let input = |slot| problem.program.inputs().find(|input| input.slot == slot).map(|input| input.layout);
-    let named = [("out", Some(problem.out)), ("a", input(slot::A)), ("b", input(slot::B))];
-    named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect()
-}
-
-/// The kernel's name for a program of the slots `A` and `B`.
-pub(super) fn function(program: &Program<TensorDesc>) -> Option<String> {
-    use Step::{Activate, Binary, Constant, Gradient, Integer, IntegerBinary, Load, LoadInteger, Unary};
-    Some(match *program.steps() {
-        [Constant(_) | Integer(_)] => "FILL".into(),
-        [Load(_) | LoadInteger(_)] => "COPY".into(),
-        [Load(_), Unary(RealUnaryFn::Sqrt, _)] => "SQRT".into(),
-        [Constant(1.0), Load(_), Binary(RealFn::Subtract, 0, 1)] => "COMPLEMENT".into(),
-        [Load(_), Load(_), Binary(function, 0, 1)] => format!("{function:?}").to_uppercase(),
-        [LoadInteger(_), LoadInteger(_), IntegerBinary(function, 0, 1)] => format!("{function:?}").to_uppercase(),
-        [Load(_), Activate(..)] => "ACTIVATED".into(),
-        [Load(_), Load(_), Gradient { from_output: true, .. }] => "GRADIENT_FROM_OUTPUT".into(),
-        [Load(_), Load(_), Gradient { .. }] => "GRADIENT".into(),
-        _ => return None,
-    })
+    let inputs = expression::inputs(Some(&problem.program)).map(|(name, input)| (name, input.layout));
+    [("out", problem.out)].into_iter().chain(inputs).collect()
 }
 
 fn bytes(desc: &TensorDesc) -> usize {
@@ -63,26 +45,25 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
     let batch = match fit {
         Fit::Loose => 2,
         Fit::Tight if lanes * problem.out.dtype().size() < 8 => 8,
-        Fit::Tight => 4 / tensors.len().saturating_sub(1).max(1),
+        Fit::Tight => 4 / tensors.len().saturating_sub(1).clamp(1, 4),
     };
 
-    let launch = Launch::new("map", MAP, problem.program.real).blended("out", problem.out.dtype(), slot::OUT);
-    let mut launch = match *problem.program.steps() {
-        [Step::Constant(value)] => launch.scalar("value", value),
-        [Step::Integer(value)] => launch.scalar("value", value as f64),
-        [.., Step::Activate(activation, _) | Step::Gradient { activation, .. }] => launch.activation(Some(activation)),
-        _ => launch,
-    };
-    let function = function(&problem.program).expect("other programs are declined");
-    for ((&(name, desc), &step), slot) in tensors.iter().zip(&steps).skip(1).zip([slot::A, slot::B]) {
-        launch = launch
-            .input(name, desc.dtype(), slot)
-            .scalar(format!("{name}_alpha"), Factor::Alpha(slot))
-            .define(format!("{name}_lanes"), if step == 0 { 1 } else { lanes });
+    let (program, dtype) = (&problem.program, problem.out.dtype());
+    let mut launch =
+        Launch::new("map", MAP, program.real).blended("out", dtype, slot::OUT).expression(Some(program), dtype);
+    for (&(name, _), &step) in tensors.iter().zip(&steps).skip(1) {
+        launch = launch.reads(name, lanes, step, &[]);
+    }
+    if program.steps().last().is_some_and(|step| step.is_integer()) {
+        let (least, most) = match dtype {
+            DType::U8 => (0, u8::MAX.into()),
+            DType::I32 => (i32::MIN.into(), i32::MAX.into()),
+            DType::I64 => (i64::MIN, i64::MAX),
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 => unreachable!("a program gives {dtype} a real"),
+        };
+        launch = launch.define("OUT_LEAST", expression::integer(least)).define("OUT_MOST", expression::integer(most));
     }
     let launch = launch
-        .define("FUNCTION", function)
-        .define("INPUTS", tensors.len() - 1)
         .define("LANES", lanes)
         .define("BATCH", batch)
         .index("count", walk.len())
@@ -95,8 +76,8 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
 }
 
 fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, String> {
-    let a = problem.program.copied().ok_or("only copies")?.layout;
-    let mut outer = Walk::new(&tensors(problem), Axes::ALL);
+    let Input { slot: source, layout: a, .. } = *problem.program.copied().ok_or("only copies")?;
+    let mut outer = Walk::new(&[("out", problem.out), ("a", a)], Axes::ALL);
     let (along_o, axes) = (outer.nest.innermost(), &outer.nest.axes);
     let i = axes[..axes.len() - 1].iter().position(|axis| axis.strides[1] == 1).filter(|_| along_o.strides[0] == 1);
     let i = i.ok_or("needs the input and the output contiguous along different axes")?;
@@ -118,8 +99,8 @@ fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, Strin
     };
     let (tiles_i, tiles_o) = (along_i.size.div_ceil(tile.0), along_o.size.div_ceil(tile.1));
     let launch = Launch::new("transpose", TRANSPOSE, real)
-        .input("a", a.dtype(), slot::A)
-        .scalar("a_alpha", Factor::Alpha(slot::A))
+        .input("a", a.dtype(), source)
+        .scalar("a_alpha", Factor::Alpha(source))
         .blended("out", problem.out.dtype(), slot::OUT)
         .define("TILE_I", tile.0)
         .define("TILE_O", tile.1)

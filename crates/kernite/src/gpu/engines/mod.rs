@@ -5,6 +5,7 @@ mod batch_norm;
 mod compile_tests;
 mod conv;
 pub(super) mod custom;
+mod expression;
 mod fold;
 mod lrn;
 mod map;
@@ -18,7 +19,6 @@ mod softmax;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
 mod training;
-mod usual;
 mod walk;
 
 use super::capabilities::Capabilities;
@@ -53,9 +53,6 @@ impl Bid {
 }
 
 pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
-    if !usual::takes(problem) {
-        return vec![Bid::new("every engine", Err("lacks this expression".into()))];
-    }
     match problem {
         Problem::Conv(problem) => conv::bids(problem, context),
         Problem::MatMul(problem) => conv::matmul_bids(problem, context),

@@ -31,5 +31,6 @@ pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
         .flag("FINDS_POSITION", reduction.finds_position());
     let mut others = vec![("y", y)];
     others.extend(reduction.finds_position().then(|| ("position", positions(&x, axes))));
-    Fold { launch, streamed: vec![("x", x)], others, reduced: axes, gathered: 1, applied: 0 }.bids("reduce", context)
+    Fold { launch, streamed: vec![("x", x)], inputs: Vec::new(), others, reduced: axes, gathered: 1, applied: 0 }
+        .bids("reduce", context)
 }

@@ -24,7 +24,7 @@ pub(super) fn bids(problem: &SoftmaxProblem, context: Context<'_>) -> Vec<Bid> {
         .blended("out", dtype, slot::OUT);
     let streamed: Vec<_> = [("x", at), ("out", out)].into_iter().chain(dy.map(|dy| ("dy", dy))).collect();
     let applied = streamed.len();
-    Fold { launch, streamed, others: Vec::new(), reduced: axes, gathered: applied - 1, applied }
+    Fold { launch, streamed, inputs: Vec::new(), others: Vec::new(), reduced: axes, gathered: applied - 1, applied }
         .bids("softmax", context)
 }
 
@@ -44,5 +44,6 @@ pub(super) fn cross_entropy_bids(problem: &CrossEntropyProblem, context: Context
         ("position", positions(&logits, classes)),
     ];
     let streamed = vec![("x", logits), ("out", gradient)];
-    Fold { launch, streamed, others, reduced: classes, gathered: 1, applied: 2 }.bids("cross-entropy", context)
+    Fold { launch, streamed, inputs: Vec::new(), others, reduced: classes, gathered: 1, applied: 2 }
+        .bids("cross-entropy", context)
 }

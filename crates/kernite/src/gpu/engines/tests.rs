@@ -4,8 +4,8 @@ use super::compile_tests::Compiler;
 use crate::gpu::capabilities::Level;
 use crate::op::Operation;
 use crate::op::{
-    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Fill, Gather, Lrn, Optimizer, Pool,
-    Reduce, Reduction, Softmax,
+    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Expression, Fill, Gather, Lrn,
+    Optimizer, Pointwise, Pool, Reduce, Reduction, Softmax,
 };
 use crate::{DType, Result, TensorDesc};
 
@@ -61,6 +61,58 @@ fn the_small_steps_compile_for_an_old_card() -> Result<()> {
     compiler.check_best(&Dropout::new(&packed, 0.5)?, level);
     compiler.check_best(&Gather::new(&planar.with_dtype(DType::U8), &labels, &planar)?.with_start()?, level);
     compiler.check_best(&Optimizer::adam().step(&planar, &planar)?, level);
+    Ok(())
+}
+
+#[test]
+fn every_function_of_an_expression_compiles() -> Result<()> {
+    let (mut compiler, [a, b]) = (Compiler::new(), [0, 1].map(Expression::input));
+    let unary = [
+        Expression::abs,
+        Expression::floor,
+        Expression::ceil,
+        Expression::round,
+        Expression::trunc,
+        Expression::sqrt,
+        Expression::exp,
+        Expression::exp_m1,
+        Expression::ln,
+        Expression::ln_1p,
+        Expression::erf,
+        Expression::sin,
+        Expression::cos,
+        Expression::tan,
+        Expression::asin,
+        Expression::acos,
+        Expression::atan,
+        Expression::sinh,
+        Expression::cosh,
+        Expression::asinh,
+        Expression::acosh,
+        Expression::atanh,
+    ];
+    let binary = [Expression::pow, Expression::modulo, Expression::minimum, std::ops::Div::div, Expression::atan2];
+    let all = binary.into_iter().fold(a.clone(), |value, function| function(value, b.clone()));
+    let chains = [unary.into_iter().fold(a, |value, function| function(value)).cast(DType::BF16), all];
+    for (chain, dtype) in chains.iter().flat_map(|chain| [DType::F32, DType::F64, DType::I32].map(|it| (chain, it))) {
+        let x = TensorDesc::new(dtype, &[7])?;
+        compiler.check_best(&Pointwise::new(chain, &[x, x], &x)?, Level::Cuda);
+    }
+    Ok(())
+}
+
+#[test]
+fn epilogues_compile_for_each_way_to_store() -> Result<()> {
+    let mut compiler = Compiler::new();
+    let sum = Expression::result() + Expression::input(0) + Expression::input(1);
+    let [packed, planar, _] = images(128, 28)?;
+    let (halves, floats) = (planar.with_dtype(DType::F16), packed.with_dtype(DType::F32));
+    for (x, taps) in [(packed, 3), (packed, 1), (floats, 3), (planar, 3), (planar, 1), (halves, 3)] {
+        let conv =
+            Conv::new().padding([taps / 2; 2]).allow_tf32(true).forward(&x, &x.resized(&[128, 128, taps, taps])?)?;
+        let inputs = [TensorDesc::new(x.dtype(), &[128, 1, 1])?, x];
+        compiler.check_best(&conv.then(&sum.clone().activate(Activation::silu()), &inputs)?, Level::Sm90);
+    }
     Ok(())
 }
 

@@ -7,13 +7,14 @@ use crate::backend::OPERAND_ALIGNMENT;
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::launch::Launch;
 use crate::op::nest::{Axes, Axis, Nest};
+use crate::op::pointwise::MAX_INPUTS;
 use crate::op::window::ImageStrides;
 use crate::{DType, TensorDesc};
 
 pub(super) const THREADS: usize = 256;
 
-/// The most tensors in one walk.
-const TENSORS: usize = 6;
+/// The most tensors in one walk, which a batch norm with an epilogue has.
+const TENSORS: usize = MAX_INPUTS + 3;
 
 /// How closely a kernel is compiled to its problem. Small problems gain nothing from a kernel of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,94 +1,63 @@
-// The activation that the host names in ACTIVATION, and its slope.
-
-#define ACTIVATION_NONE 0
-#define ACTIVATION_RELU 1
-#define ACTIVATION_CLIPPEDRELU 2
-#define ACTIVATION_LEAKYRELU 3
-#define ACTIVATION_ELU 4
-#define ACTIVATION_SIGMOID 5
-#define ACTIVATION_TANH 6
-#define ACTIVATION_GELU 7
-#define ACTIVATION_SWISH 8
-#define ACTIVATION_MISH 9
-
-#define ACTIVATE(x) activate(x, activation_coefficient)
-#define SLOPE(x) slope_at_input(x, activation_coefficient)
-#define SLOPE_FROM_OUTPUT(y) slope_at_output(y, activation_coefficient)
+// The activations. An entry has the name of its `ActivationKind`, and with `k` as the coefficient: its value at `x`,
+// its slope at `x`, and its slope where its value is `y`, or 0 if `y` does not tell.
 
 #if REAL_IS_F64
-#define ROOT_OF_HALF 0.70710678118654752440
-#define NORMAL_PEAK 0.39894228040143267794
+#define REAL(literal) literal
 #else
-#define ROOT_OF_HALF 0.70710678f
-#define NORMAL_PEAK 0.39894228f
+#define REAL(literal) literal##f
 #endif
+#define ROOT_OF_HALF REAL(0.70710678118654752440)
+#define NORMAL_PEAK REAL(0.39894228040143267794)
+#define GELU_CUBIC REAL(0.044715)
 
-DEVICE real logistic(real x) { return 1 / (1 + exp(-x)); }
-
-// tanh(ln(1 + exp(x))), which is 1 to the last bit well before the square overflows.
-DEVICE real tanh_of_softplus(real x) {
-  const real e = exp(x > 20 ? (real)20 : x), n = e * (e + 2);
-  return n / (n + 2);
+#if IS_CUDA && IS_ROUGH && !REAL_IS_F64
+// The logistic function of `k * x` in four instructions. Its error is about that of one more rounding of `x`.
+DEVICE real logistic(real k, real x) {
+  real y = k * -1.44269504f * x;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
 }
-
-DEVICE real activate(real x, real coefficient) {
-#if ACTIVATION == ACTIVATION_RELU || ACTIVATION == ACTIVATION_CLIPPEDRELU
-  x = ACTIVATION_KEEPS_NAN ? (x <= 0 ? 0 : x) : (x > 0 ? x : 0);
-  return ACTIVATION == ACTIVATION_CLIPPEDRELU && x > coefficient ? coefficient : x;
-#elif ACTIVATION == ACTIVATION_LEAKYRELU
-  return x > 0 ? x : coefficient * x;
-#elif ACTIVATION == ACTIVATION_ELU
-  return x > 0 ? x : coefficient * expm1(x);
-#elif ACTIVATION == ACTIVATION_SIGMOID
-  return logistic(x);
-#elif ACTIVATION == ACTIVATION_TANH
-  return tanh(x);
-#elif ACTIVATION == ACTIVATION_GELU
-  return x * erfc(-x * ROOT_OF_HALF) / 2;
-#elif ACTIVATION == ACTIVATION_SWISH
-  return x * logistic(coefficient * x);
-#elif ACTIVATION == ACTIVATION_MISH
-  return x * tanh_of_softplus(x);
 #else
-  return x;
+DEVICE real logistic(real k, real x) { return 1 / (1 + exp(-k * x)); }
 #endif
-}
-
-DEVICE real slope_at_output(real y, real coefficient) {
-#if ACTIVATION == ACTIVATION_RELU
-  return y > 0 ? 1 : 0;
-#elif ACTIVATION == ACTIVATION_CLIPPEDRELU
-  return y > 0 && y < coefficient ? 1 : 0;
-#elif ACTIVATION == ACTIVATION_LEAKYRELU
-  return y > 0 ? 1 : coefficient;
-#elif ACTIVATION == ACTIVATION_ELU
-  return y > 0 ? 1 : y + coefficient;
-#elif ACTIVATION == ACTIVATION_SIGMOID
-  return y * (1 - y);
-#elif ACTIVATION == ACTIVATION_TANH
-  return 1 - y * y;
-#else
-  return 1;
-#endif
-}
-
-DEVICE real slope_at_input(real x, real coefficient) {
-#if ACTIVATION == ACTIVATION_ELU
-  return x > 0 ? 1 : coefficient * exp(x);
-#elif ACTIVATION == ACTIVATION_SIGMOID || ACTIVATION == ACTIVATION_TANH
-  return slope_at_output(activate(x, coefficient), coefficient);
-#elif ACTIVATION == ACTIVATION_GELU
-  return erfc(-x * ROOT_OF_HALF) / 2 + x * NORMAL_PEAK * exp(-x * x / 2);
-#elif ACTIVATION == ACTIVATION_SWISH
-  const real s = logistic(coefficient * x);
-  return s * (1 + coefficient * x * (1 - s));
-#elif ACTIVATION == ACTIVATION_MISH
-  const real t = tanh_of_softplus(x);
-  return t + x * (1 - t * t) * logistic(x);
-#else
-  return slope_at_output(x, coefficient);
-#endif
-}
 
 // A gradient times a slope. Where the slope is 0 nothing gets through, not even a NaN.
 DEVICE real through_slope(real gradient, real slope) { return slope == 0 ? 0 : gradient * slope; }
+
+DEVICE real logistic_slope(real y) { return y * (1 - y); }
+DEVICE real tanh_slope(real y) { return 1 - y * y; }
+DEVICE real rectified(real x, bool keeps_nan) { return keeps_nan ? (x <= 0 ? 0 : x) : (x > 0 ? x : 0); }
+DEVICE real at_most(real x, real most) { return x > most ? most : x; }
+DEVICE real normal_below(real x) { return erfc(-x * ROOT_OF_HALF) / 2; }
+DEVICE real roughly_normal_below(real x) { return logistic(4 * NORMAL_PEAK, x + GELU_CUBIC * x * x * x); }
+DEVICE real ramp(real x) { return (x < -0.5f ? -0.5f : at_most(x, 0.5f)) + 0.5f; }
+
+// tanh(ln(1 + exp(x))), which is 1 to the last bit well before the square overflows.
+DEVICE real tanh_of_softplus(real x) {
+  const real e = exp(at_most(x, 20)), n = e * (e + 2);
+  return n / (n + 2);
+}
+
+#define ACTIVATION(kind, value, slope, slope_from_value) \
+  DEVICE real value_of_##kind(real x, real k, bool keeps_nan) { return value; } \
+  DEVICE real slope_of_##kind(real x, real k) { return slope; } \
+  DEVICE real slope_from_value_of_##kind(real y, real k) { return slope_from_value; }
+
+// clang-format off
+ACTIVATION(Identity, x, 1, 1)
+ACTIVATION(Relu, rectified(x, keeps_nan), x > 0 ? 1 : 0, y > 0 ? 1 : 0)
+ACTIVATION(ClippedRelu, at_most(rectified(x, keeps_nan), k), x > 0 && x < k ? 1 : 0, y > 0 && y < k ? 1 : 0)
+ACTIVATION(LeakyRelu, x > 0 ? x : k * x, x > 0 ? 1 : k, y > 0 ? 1 : k)
+ACTIVATION(Elu, x > 0 ? x : k * expm1(x), x > 0 ? 1 : k * exp(x), y > 0 ? 1 : y + k)
+ACTIVATION(Sigmoid, logistic(1, x), logistic_slope(logistic(1, x)), logistic_slope(y))
+ACTIVATION(Tanh, tanh(x), tanh_slope(tanh(x)), tanh_slope(y))
+ACTIVATION(Gelu, x * normal_below(x), normal_below(x) + x * NORMAL_PEAK * exp(-x * x / 2), 0)
+ACTIVATION(GeluTanh, x * roughly_normal_below(x),
+           roughly_normal_below(x) + through_slope(4 * NORMAL_PEAK * x * (1 + 3 * GELU_CUBIC * x * x),
+                                                   logistic_slope(roughly_normal_below(x))), 0)
+ACTIVATION(Swish, x * logistic(k, x), logistic(k, x) * (1 + k * x * (1 - logistic(k, x))), 0)
+ACTIVATION(Mish, x * tanh_of_softplus(x), tanh_of_softplus(x) + x * tanh_slope(tanh_of_softplus(x)) * logistic(1, x), 0)
+ACTIVATION(Softplus, rectified(x, true) + log1p(exp(-fabs(x))), logistic(1, x), -expm1(-y))
+ACTIVATION(HardSigmoid, ramp(k * x), fabs(k * x) < 0.5f ? k : 0, y > 0 && y < 1 ? k : 0)
+ACTIVATION(HardSwish, x * ramp(x * (1 / (real)6)), x <= -3 ? 0 : x >= 3 ? 1 : x * (1 / (real)3) + 0.5f, 0)
+// clang-format on

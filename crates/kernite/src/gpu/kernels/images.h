@@ -12,29 +12,25 @@
   top = top * tile_step_h + phase_h; \
   left = left * tile_step_w + phase_w
 
-#if HAS_BIAS
-#define BIAS_AT(group, channel) +LOAD(bias, ((group) * out_channels + (channel)) * bias_step)
-#else
-#define BIAS_AT(group, channel)
-#endif
-#if HAS_RESIDUAL
-#define RESIDUAL_AT(group, image, channel, row, column) \
-  +residual_scale* LOAD(residual, ORIGIN(residual, group, image, channel) + (row) * residual_h + (column) * residual_w)
-#else
-#define RESIDUAL_AT(group, image, channel, row, column)
-#endif
+#define FETCH_AT_PIXEL(p) \
+  FETCH_INPUT(p, \
+              p##_has_pixels ? ORIGIN(p, group_, image_, channel_) + row_ * p##_h + column_ * p##_w \
+                             : group_ * p##_g + channel_ * p##_c, \
+              OUT_CHANNELS > 1 ? p##_c : p##_w, fetched_)
 
-// Blends, finishes and stores OUT_CHANNELS neighbouring channels or OUT_COLUMNS neighbouring columns, if they exist.
+// Blends, evaluates and stores OUT_CHANNELS neighbouring channels or OUT_COLUMNS neighbouring columns, if they exist.
 #define STORE_RESULTS(group, image, channel, row, column, values) \
   do { \
     if ((row) < out_rows && (column) < out_columns) { \
+      const index_t group_ = (group), image_ = (image), channel_ = (channel), row_ = (row), column_ = (column); \
+      const Constants constants_ = CONSTANTS; \
+      Fetched fetched_; \
+      EACH_INPUT(FETCH_AT_PIXEL); \
       GLOBAL out_t* out_row_ = out + (ORIGIN(out, group, image, channel) + (row) * out_h); \
       GLOBAL out_t* out = out_row_; \
       const index_t at_ = (column) * out_w; \
       BLENDED_VECTOR(out, at_, OUT_CHANNELS * OUT_COLUMNS, values); \
-      EACH(r_, OUT_CHANNELS * OUT_COLUMNS) \
-        (values)[r_] = ACTIVATE((values)[r_] BIAS_AT(group, (channel) + r_ % OUT_CHANNELS) RESIDUAL_AT( \
-            group, image, (channel) + r_ % OUT_CHANNELS, row, (column) + r_ % OUT_COLUMNS)); \
+      EACH(r_, OUT_CHANNELS * OUT_COLUMNS) (values)[r_] = evaluate(&constants_, &fetched_, r_, (values)[r_]); \
       STORE_VECTOR(out, at_, OUT_CHANNELS * OUT_COLUMNS, values); \
     } \
   } while (0)

@@ -1,56 +1,40 @@
-// Where a convolution's sums go, and what happens to them on the way. Rows are numbered by four digits.
+// Where a product's sums go, through the blend and then the epilogue. Rows are numbered by four digits.
+
+// `step` is the stride between the lanes of a vector.
+#define DECLARE_LAYOUT(p) \
+  struct { \
+    GLOBAL const p##_t* start; \
+    index_t step, column_stride, stride[4], group_stride; \
+  } p;
+#define DECLARE_OFFSET(p) index_t p;
 
 typedef struct {
   GLOBAL out_t* out;
-  real alpha, beta, activation_coefficient;
-  index_t rows, columns, column_stride, stride[4];
+  real alpha, beta;
+  index_t rows, columns, group, column_stride, stride[4];
   Divisor size[3];
-#if HAS_BIAS
-  GLOBAL const bias_t* bias;
-  index_t bias_stride;
-#endif
-#if HAS_RESIDUAL
-  GLOBAL const residual_t* residual;
-  real residual_scale;
-  index_t residual_column, residual_stride[4];
-#endif
+  Constants constants;
+  EACH_INPUT(DECLARE_LAYOUT)
 } Output;
 
-// `out` is negative for a row that does not exist.
+// The offset of a row in each tensor. `out` is negative for a row that does not exist, and the others are then 0.
 typedef struct {
-  index_t out, residual;
+  index_t out;
+  EACH_INPUT(DECLARE_OFFSET)
 } Row;
 
-#if HAS_BIAS
-#define BIAS_OF(group) , bias + (group) * columns *bias_stride, bias_stride
-#else
-#define BIAS_OF(group)
-#endif
-#if HAS_RESIDUAL
-#define RESIDUAL_OF(group) \
-  , residual + (group) * residual_group, residual_scale, residual_column, { \
-    residual_row0, residual_row1, residual_row2, residual_row3 \
-  }
-#else
-#define RESIDUAL_OF(group)
-#endif
+// clang-format off
+#define LAYOUT(p) , {p, p##_step, p##_column, {p##_row0, p##_row1, p##_row2, p##_row3}, p##_group}
 #define OUTPUT_OF(group, split) \
-  {out + (group) * out_group + (split) * out_split, \
-   out_alpha, \
-   out_beta, \
-   activation_coefficient, \
-   rows, \
-   columns, \
-   out_column, \
-   {out_row0, out_row1, out_row2, out_row3}, \
-   {row_size1, row_size2, row_size3} BIAS_OF(group) RESIDUAL_OF(group)}
+  {out + (group) * out_group + (split) * out_split, out_alpha, out_beta, rows, columns, group, out_column, \
+   {out_row0, out_row1, out_row2, out_row3}, {row_size1, row_size2, row_size3}, CONSTANTS EACH_INPUT(LAYOUT)}
+// clang-format on
+
+#define ROW_OFFSET(stride) (d0 * (stride)[0] + d1 * (stride)[1] + d2 * (stride)[2] + d3 * (stride)[3])
+#define INPUT_OFFSET(p) , exists&& p##_has_rows ? ROW_OFFSET(o->p.stride) : 0
 
 DEVICE Row row_at(const Output* o, index_t d0, index_t d1, index_t d2, index_t d3, int exists) {
-  Row row = {exists ? d0 * o->stride[0] + d1 * o->stride[1] + d2 * o->stride[2] + d3 * o->stride[3] : -1, 0};
-#if HAS_RESIDUAL
-  row.residual =
-      d0 * o->residual_stride[0] + d1 * o->residual_stride[1] + d2 * o->residual_stride[2] + d3 * o->residual_stride[3];
-#endif
+  const Row row = {exists ? ROW_OFFSET(o->stride) : -1 EACH_INPUT(INPUT_OFFSET)};
   return row;
 }
 
@@ -61,32 +45,28 @@ DEVICE Row row_numbered(const Output* o, index_t number) {
   return row_at(o, number, d1, d2, d3, exists);
 }
 
-// The blend's share of the old value.
-DEVICE real old_share(const Output* o, Row row, index_t column) {
-  return o->beta * DECODE(out, o->out[row.out + column * o->column_stride]);
-}
+// The stride between columns is known where they are the lanes of a whole vector.
+#define INPUT_AT(o, p, row, column) \
+  ((o)->p.start + ((o)->group * (o)->p.group_stride + (row).p + \
+                   (column) * (!OUT_ALONG_ROWS && p##_is_whole && p##_lanes > 1 ? 1 : (o)->p.column_stride)))
+#define FETCH_AT_ROW(p) \
+  { \
+    GLOBAL const p##_t* p = INPUT_AT(o, p, row, column); \
+    FETCH_INPUT(p, 0, o->p.step, *fetched) \
+  }
 
-// Everything that follows the blend.
-DEVICE real fused(const Output* o, Row row, index_t column, real value) {
-#if HAS_BIAS
-  value += DECODE(bias, o->bias[column * o->bias_stride]);
-#endif
-#if HAS_RESIDUAL
-  value += o->residual_scale * DECODE(residual, o->residual[row.residual + column * o->residual_column]);
-#endif
-  return activate(value, o->activation_coefficient);
-}
+// What the epilogue reads for one vector of sums. `column` must exist.
+DEVICE void fetch_inputs(const Output* o, Row row, index_t column, Fetched* fetched) { EACH_INPUT(FETCH_AT_ROW); }
 
 // Stores OUT_VECTOR sums that are neighbours in memory, if they exist.
 DEVICE void store_sums(const Output* o, Row row, index_t column, real* sums) {
   if (row.out < 0 || column >= o->columns) return;
+  Fetched fetched;
+  fetch_inputs(o, row, column, &fetched);
   GLOBAL out_t* out = o->out;
   const real out_alpha = o->alpha, out_beta = o->beta;
   const index_t at = row.out + column * o->column_stride;
   BLENDED_VECTOR(out, at, OUT_VECTOR, sums);
-  EACH(i, OUT_VECTOR) {
-    const Row own = {row.out, row.residual + (OUT_ALONG_ROWS ? i : 0)};
-    sums[i] = fused(o, own, column + (OUT_ALONG_ROWS ? 0 : i), sums[i]);
-  }
+  EACH(i, OUT_VECTOR) sums[i] = evaluate(&o->constants, &fetched, i, sums[i]);
   STORE_VECTOR(out, at, OUT_VECTOR, sums);
 }

@@ -7,7 +7,7 @@ mod program;
 
 pub use epilogue::{BatchNormThen, ConvThen, MatMulThen};
 pub use expression::Expression;
-pub(crate) use program::{IntegerFn, MAX_INPUTS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value};
+pub(crate) use program::{Input, IntegerFn, MAX_INPUTS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value};
 
 use super::map::{self, MapProblem};
 use super::spec::{Parameters, Role, Spec, operation};

@@ -190,6 +190,10 @@ impl<L: Copy> Program<L> {
         self.inputs.iter().map_while(Option::as_ref)
     }
 
+    pub fn layouts_mut(&mut self) -> impl Iterator<Item = &mut L> {
+        self.inputs.iter_mut().flatten().map(|input| &mut input.layout)
+    }
+
     /// The same program with each input's strides rewritten, as an engine rewrites the output's.
     pub fn laid_out<M>(&self, layout: impl Fn(L) -> M) -> Program<M> {
         self.placed(|input| layout(input.layout))

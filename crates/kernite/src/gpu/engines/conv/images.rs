@@ -1,15 +1,15 @@
 //! The operands of a convolution as batches of images: see `kernels/images.h`.
 
-use crate::gpu::engines::usual;
 use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
-use crate::gpu::engines::{Context, best, require};
+use crate::gpu::engines::{Context, best, expression, require};
 use crate::gpu::launch::{Factor, Launch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 use crate::op::nest::Axes;
+use crate::op::pointwise::Program;
 use crate::op::reduce::{self, ReduceProblem};
 use crate::op::window::ImageStrides;
-use crate::op::{Activation, Problem, Reduction};
+use crate::op::{Problem, Reduction};
 use crate::{DType, TensorDesc};
 
 pub(super) fn require_two_dimensions(problem: &ConvProblem) -> Result<(), String> {
@@ -175,9 +175,7 @@ pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> La
 pub(super) struct Target {
     pub images: Images,
     pub blend: (Factor, Factor),
-    bias: Option<usize>,
-    residual: Option<Images>,
-    activation: Option<Activation>,
+    epilogue: Option<Program<ConvStrides>>,
 }
 
 impl Target {
@@ -187,19 +185,14 @@ impl Target {
             Pass::BackwardData => slot::X,
             Pass::BackwardFilter => slot::W,
         };
-        let images = Images::of(problem, slot);
-        let residual = usual::addend(&problem.epilogue, slot::RESIDUAL).map(|strides| Images {
-            place: slot::RESIDUAL.into(),
-            strides,
-            ..images
-        });
         let blend = (Factor::Alpha(slot), Factor::Beta(slot));
-        Self { images, blend, bias: usual::bias(problem), residual, activation: usual::activation(&problem.epilogue) }
+        Self { images: Images::of(problem, slot), blend, epilogue: problem.epilogue }
     }
 
     pub fn depthwise(self, context: Context<'_>) -> Self {
-        let residual = self.residual.map(|residual| residual.depthwise(context));
-        Self { images: self.images.depthwise(context), residual, ..self }
+        let as_one_group = |strides| Images { strides, ..self.images }.depthwise(context).strides;
+        let epilogue = self.epilogue.map(|program| program.laid_out(as_one_group));
+        Self { images: self.images.depthwise(context), epilogue, ..self }
     }
 
     /// Workspace for `splits` partial sums of a filter gradient. Split `s` of group `g` is group `s * groups + g`.
@@ -224,17 +217,16 @@ impl Target {
         let Images { dtype, place, .. } = self.images;
         let mut launch = (self.images.shape("out", launch).output("out", dtype, place))
             .blend_factors("out", self.blend.0, self.blend.1)
-            .activation(self.activation)
+            .expression(self.epilogue.as_ref(), dtype)
             .define("OUT_CHANNELS", channels)
-            .define("OUT_COLUMNS", columns)
-            .flag("HAS_BIAS", self.bias.is_some())
-            .flag("HAS_RESIDUAL", self.residual.is_some());
-        if let Some(step) = self.bias {
-            launch = launch.input("bias", dtype, slot::BIAS).index("bias_step", step);
+            .define("OUT_COLUMNS", columns);
+        for (name, input) in expression::inputs(self.epilogue.as_ref()) {
+            let ConvStrides { outer, group, channel, spatial: [d, h, w] } = input.layout;
+            let (step, across) = if channels > 1 { (channel, w) } else { (w, channel) };
+            launch = (Images { strides: input.layout, ..self.images }.shape(name, launch))
+                .flag(format!("{name}_has_pixels"), [outer, d, h, w] != [0; 4])
+                .reads(name, channels * columns, step, &[outer, group, d, h, across]);
         }
-        match self.residual {
-            Some(residual) => residual.bind("residual", launch).scalar("residual_scale", Factor::Alpha(slot::RESIDUAL)),
-            None => launch,
-        }
+        launch
     }
 }

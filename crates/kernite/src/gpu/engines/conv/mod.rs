@@ -44,7 +44,11 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 
 pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<Bid> {
     let mut bids = dense(&problem.as_conv(), context);
-    if problem.a.row == 1 && problem.b.column == 1 && uses_tensor_cores(&problem.as_conv(), context) {
+    if problem.a.row == 1
+        && problem.b.column == 1
+        && problem.epilogue.is_none()
+        && uses_tensor_cores(&problem.as_conv(), context)
+    {
         let slots = [
             Binding::operand(slot::Y, slot::X),
             Binding::operand(slot::X, slot::W),

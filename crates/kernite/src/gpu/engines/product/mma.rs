@@ -68,6 +68,10 @@ pub(in crate::gpu) fn with_fragments(launch: Launch, output: &Output) -> Launch 
     output
         .bind(launch, access)
         .header(include_str!("../../kernels/sm80/fragments.h"))
+        .header(match output.epilogue {
+            Some(_) => include_str!("../../kernels/sm80/fused_fragments.h"),
+            None => include_str!("../../kernels/sm80/bare_fragments.h"),
+        })
         .flag("OUT_IS_BF16", output.dtype == DType::BF16)
 }
 

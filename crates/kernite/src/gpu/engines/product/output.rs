@@ -3,14 +3,18 @@
 use super::schedule::Schedule;
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
-use crate::gpu::engines::usual;
+use crate::gpu::engines::expression;
+use crate::gpu::engines::walk::dividing;
 use crate::gpu::launch::{Factor, Launch, Place};
 use crate::gpu::recipe::Recipe;
-use crate::op::Activation;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
+use crate::op::pointwise::Program;
 
 /// A store that fills part of a sector makes the cache fetch the rest.
 const INTERLEAVED_STORE_CYCLES: f64 = 2.5;
+
+/// Of a unit's 128 lanes, since few warps store at a time.
+const EPILOGUE_INSTRUCTIONS_PER_CYCLE: f64 = 96.0;
 
 /// The strides of a matrix for each group, in elements.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,9 +39,7 @@ pub(in crate::gpu) struct Output {
     pub aligned: bool,
     /// Whether neighbouring results of a kernel are apart in memory, with another stride phase's between them.
     pub is_interleaved: bool,
-    pub bias: Option<usize>,
-    pub residual: Option<Strides>,
-    pub activation: Option<Activation>,
+    pub epilogue: Option<Program<Strides>>,
 }
 
 /// How a kernel stores: `vector` elements at a time, which are neighbouring rows or neighbouring columns.
@@ -101,9 +103,7 @@ impl Output {
             split_stride: 0,
             aligned,
             is_interleaved: false,
-            bias: usual::bias(problem),
-            residual: usual::addend(&problem.epilogue, slot::RESIDUAL).map(image),
-            activation: usual::activation(&problem.epilogue),
+            epilogue: problem.epilogue.map(|program| program.laid_out(image)),
         }
     }
 
@@ -130,7 +130,8 @@ impl Output {
         let widest = if self.aligned { widest } else { 1 };
         let others = [group, self.split_stride, self.place.bytes / self.dtype.size()].map(|stride| stride as isize);
         let vector = if along_rows {
-            let widest = self.residual.map_or(widest, |residual| vector_width(widest, &digits(&residual), []));
+            let runs = expression::inputs(self.epilogue.as_ref()).map(|(_, input)| self.even_rows(&input.layout).0);
+            let widest = dividing(widest, runs);
             vector_width(widest, &digits(&self.strides), others.into_iter().chain([column as isize]))
         } else {
             vector_width(widest, &[(self.columns, column as isize)], others.into_iter().chain(rows.map(|s| s as isize)))
@@ -138,15 +139,37 @@ impl Output {
         Access { along_rows, vector }
     }
 
+    /// The rows that one step of `digit` passes.
+    fn rows_within(&self, digit: usize) -> usize {
+        self.row_sizes[digit + 1..].iter().product()
+    }
+
+    /// How many neighbouring rows are evenly spaced under `strides`, and by how much.
+    fn even_rows(&self, strides: &Strides) -> (usize, usize) {
+        let mut digits = self.row_sizes.into_iter().zip(strides.rows).rev().filter(|&(size, _)| size > 1);
+        let (mut run, step) = digits.next().unwrap_or((1, 0));
+        for (size, stride) in digits {
+            if stride != run * step {
+                break;
+            }
+            run *= size;
+        }
+        (run, step)
+    }
+
     /// A unit's cycles for each element that it stores from tensor-core fragments.
     pub fn cycles_to_store_fragments(&self) -> f64 {
         let (size, access) = (self.dtype.size(), self.access(16 / self.dtype.size()));
-        match (access.along_rows, access.vector * size) {
+        let moving = match (access.along_rows, access.vector * size) {
             (true, _) if self.is_interleaved => INTERLEAVED_STORE_CYCLES,
             (false, 16) => size as f64 / 40.0,
             (true, 16) if size == 4 => 0.12,
             _ => 0.28,
-        }
+        };
+        // An input that differs from row to row costs as much to read as the output does to write.
+        let read = expression::inputs(self.epilogue.as_ref()).filter(|(_, input)| input.layout.rows != [0; 4]).count();
+        let evaluating = self.epilogue.as_ref().map_or(0.0, expression::instructions) / EPILOGUE_INSTRUCTIONS_PER_CYCLE;
+        moving * (1 + read) as f64 + evaluating
     }
 
     /// A unit's cycles for each element that a kernel on plain multiply-adds stores.
@@ -161,10 +184,8 @@ impl Output {
         };
         let mut launch = (1..4)
             .fold(launch, |launch, digit| launch.divisor(format!("row_size{digit}"), self.row_sizes[digit]))
-            .activation(self.activation)
+            .expression(self.epilogue.as_ref(), self.dtype)
             .header(include_str!("../../kernels/output.h"))
-            .flag("HAS_BIAS", self.bias.is_some())
-            .flag("HAS_RESIDUAL", self.residual.is_some())
             .flag("OUT_ALONG_ROWS", access.along_rows)
             .define("OUT_VECTOR", access.vector)
             .output("out", self.dtype, self.place)
@@ -174,15 +195,22 @@ impl Output {
             .index("out_column", self.strides.column)
             .index("out_group", self.strides.group)
             .index("out_split", self.split_stride);
-        if let Some(stride) = self.bias {
-            launch = launch.input("bias", self.dtype, slot::BIAS).index("bias_stride", stride);
-        }
-        if let Some(Strides { rows, column, group }) = self.residual {
-            launch = per_digit(launch, "residual_row", rows)
-                .input("residual", self.dtype, slot::RESIDUAL)
-                .scalar("residual_scale", Factor::Alpha(slot::RESIDUAL))
-                .index("residual_column", column)
-                .index("residual_group", group);
+        for (name, input) in expression::inputs(self.epilogue.as_ref()) {
+            let Strides { rows, column, group } = input.layout;
+            let (step, others) = match access.along_rows {
+                true => {
+                    let (run, step) = self.even_rows(&input.layout);
+                    let outer = rows.into_iter().enumerate().filter(|&(digit, _)| self.rows_within(digit) >= run);
+                    (step, Vec::from_iter(outer.map(|(_, stride)| stride).chain([column, group])))
+                }
+                false => (column, Vec::from_iter(rows.into_iter().chain([group]))),
+            };
+            launch = per_digit(launch, &format!("{name}_row"), rows)
+                .index(format!("{name}_column"), column)
+                .index(format!("{name}_group"), group)
+                .index(format!("{name}_step"), step)
+                .flag(format!("{name}_has_rows"), rows != [0; 4])
+                .reads(name, access.vector, step, &others);
         }
         per_digit(launch, "out_row", self.strides.rows)
     }
@@ -201,9 +229,15 @@ impl Output {
 
     /// The same output with its columns as rows and its rows as columns, if its rows are evenly spaced.
     pub fn transposed(&self) -> Option<Self> {
-        let column = flat_stride(self.row_sizes.into_iter().zip(self.strides.rows))?;
-        let strides = Strides { rows: [0, 0, 0, self.strides.column], column, ..self.strides };
-        Some(Self { row_sizes: [1, 1, 1, self.columns], columns: self.rows(), strides, ..*self })
+        let turned = |strides: Strides| {
+            let column = flat_stride(self.row_sizes.into_iter().zip(strides.rows))?;
+            Some(Strides { rows: [0, 0, 0, strides.column], column, ..strides })
+        };
+        let (strides, mut epilogue) = (turned(self.strides)?, self.epilogue);
+        for layout in epilogue.iter_mut().flat_map(Program::layouts_mut) {
+            *layout = turned(*layout)?;
+        }
+        Some(Self { row_sizes: [1, 1, 1, self.columns], columns: self.rows(), strides, epilogue, ..*self })
     }
 
     /// Adds the launch that `product` makes for an output, and if there are several splits, the one that sums them.
@@ -227,7 +261,7 @@ impl Output {
         let (inner, outer) = if access.along_rows { (rows, columns) } else { (columns, rows) };
         let (row, column) = if access.along_rows { (1, rows) } else { (columns, 1) };
         let stepped = |size: usize, stride: usize| if size > 1 { stride } else { 0 };
-        let digit = |i: usize| stepped(self.row_sizes[i], row * self.row_sizes[i + 1..].iter().product::<usize>());
+        let digit = |i: usize| stepped(self.row_sizes[i], row * self.rows_within(i));
         let partials = Self {
             dtype: real,
             place: recipe.workspace(self.len() * splits * real.size()),
@@ -240,9 +274,7 @@ impl Output {
             split_stride: self.len(),
             aligned: true,
             is_interleaved: false,
-            bias: None,
-            residual: None,
-            activation: None,
+            epilogue: None,
             ..*self
         };
         recipe.run.push(product(&partials), seconds - Capabilities::LAUNCH_SECONDS);

@@ -20,6 +20,7 @@ DEVICE State combine(State a, State b) {
 }
 
 #define SMALL(s) (small_kept + (s) * small_lane)
+#define FETCH(p) FETCH_INPUT(p, p##_kept + p##_reduced, 0, fetched[u])
 
 KERNEL {
   BEGIN_FOLD;
@@ -84,19 +85,19 @@ KERNEL {
 #endif
 
 #if APPLIES
+  const Constants constants = CONSTANTS;
   real gains[STATES], biases[STATES];
   EACH(s, STATES) {
     gains[s] = inverses[s] * scale[SMALL(s)];
     biases[s] = bias[SMALL(s)];
   }
   EACH_BATCH_BACKWARDS {
-    RAW_VECTOR(x, LANES) xs[BATCH], residuals[BATCH];
+    RAW_VECTOR(x, LANES) xs[BATCH];
+    Fetched fetched[BATCH];
     EACH(u, BATCH) {
       LOCATE_ITEM(u);
       LOAD_RAW(x, AT(x), xs[u]);
-#if HAS_RESIDUAL
-      LOAD_RAW(residual, AT(residual), residuals[u]);
-#endif
+      EACH_INPUT(FETCH);
     }
     EACH(u, BATCH) {
       LOCATE_ITEM(u);
@@ -104,7 +105,7 @@ KERNEL {
       EACH(l, LANES) {
         const int s = STATE_OF(l);
         const real normal = fma(DECODE(x, xs[u].lane[l]) - centres[s], gains[s], biases[s]);
-        results[l] = ACTIVATE(HAS_RESIDUAL ? normal + DECODE(x, residuals[u].lane[l]) : normal);
+        results[l] = evaluate(&constants, &fetched[u], l, normal);
       }
       if (EXISTS(u)) BLEND_VECTOR(out, AT(out), LANES, results);
     }

@@ -66,11 +66,9 @@ KERNEL {
         index_t image = job.panel + first_panel + THREAD_ID % 128 / 32;
         const index_t pixel = take_digit(&image, image_panels) * 32 + own_quad();
         const Row row = row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows);
-        EACH(i, TILE_N / 4) {
-          const f32 *low = sums[0] + i / 2 * 4 + i % 2, *high = sums[ROWS - 1] + i / 2 * 4 + i % 2;
-          real quad[4] = {low[0], low[2], high[0], high[2]};
-          store_sums(&output, row, column_at(job.column, i), quad);
-        }
+        real quads[TILE_N];
+        EACH(i, TILE_N) quads[i] = sums[i % 4 / 2 * (ROWS - 1)][i / 8 * 4 + i / 4 % 2 + i % 2 * 2];
+        store_vectors<TILE_N / 4>(output, [&](int i) { return Place{row, column_at(job.column, i)}; }, columns, quads);
       } else {
         EACH(row, ROWS) {
           index_t image = job.panel + first_panel + 2 * row + own_row() / 32;
