@@ -22,6 +22,7 @@
 extern crate self as kernite;
 
 mod access;
+pub mod arena;
 mod backend;
 mod cache;
 mod cpu;

@@ -20,6 +20,8 @@ use crate::{Device, Element, Result, Stream, TensorDesc, View, ViewMut};
 pub struct Tensor {
     desc: TensorDesc,
     allocation: Arc<Allocation>,
+    /// In bytes. Only an alias starts past its allocation's start.
+    offset: usize,
     device: Device,
 }
 
@@ -27,7 +29,7 @@ impl Tensor {
     /// A tensor of zeros.
     pub fn zeros(device: &Device, desc: &TensorDesc) -> Result<Self> {
         let allocation = Allocation::zeroed(device.backend(), desc.span_bytes())?;
-        Ok(Self { desc: *desc, allocation, device: device.clone() })
+        Ok(Self { desc: *desc, allocation, offset: 0, device: device.clone() })
     }
 
     /// A tensor to be overwritten on the device's default stream, or on `stream`. Its first contents are unspecified.
@@ -37,7 +39,12 @@ impl Tensor {
     pub fn unfilled(device: &Device, desc: &TensorDesc, stream: Option<&Stream>) -> Result<Self> {
         let stream = stream.unwrap_or(device.stream());
         ensure!(stream.belongs_to(device), "the tensor is for {}, but the stream is not", device.name());
-        Ok(Self { desc: *desc, allocation: Allocation::unfilled(stream, desc.span_bytes())?, device: device.clone() })
+        Ok(Self {
+            desc: *desc,
+            allocation: Allocation::unfilled(stream, desc.span_bytes())?,
+            offset: 0,
+            device: device.clone(),
+        })
     }
 
     /// A tensor that holds `values`, which are in row-major order whatever the strides of `desc`.
@@ -46,6 +53,21 @@ impl Tensor {
         let mut tensor = if has_gaps { Self::zeros(device, desc) } else { Self::unfilled(device, desc, None) }?;
         tensor.view_mut().write(values)?;
         Ok(tensor)
+    }
+
+    /// A tensor of any type in this one's memory, from `offset` bytes into it, such as a block of an
+    /// [arena](crate::arena). The memory lives as long as either.
+    ///
+    /// # Safety
+    /// Borrows no longer keep the two apart. While a run or a transfer writes some bytes through one tensor, neither it
+    /// nor any other thread uses them through another.
+    #[allow(unsafe_code)]
+    pub unsafe fn alias(&self, desc: &TensorDesc, offset: usize) -> Result<Self> {
+        let fits = offset.checked_add(desc.span_bytes()).is_some_and(|end| end <= self.desc.span_bytes());
+        ensure!(fits, "{desc} at byte {offset} reaches past the end of {}", self.desc);
+        let offset = self.offset + offset;
+        ensure!(offset.is_multiple_of(desc.dtype().size()), "byte {offset} is not aligned to one {}", desc.dtype());
+        Ok(Self { desc: *desc, allocation: self.allocation.clone(), offset, device: self.device.clone() })
     }
 
     /// The shape and layout.
@@ -75,7 +97,7 @@ impl Tensor {
 
     fn region(&self) -> Region<'_> {
         let owner = Owner::Tensor(&self.device, &self.allocation);
-        Region { desc: self.desc, address: self.allocation.address, owner }
+        Region { desc: self.desc, address: self.allocation.address.plus(self.offset), owner }
     }
 }
 

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod arena;
 mod custom;
 mod files;
 mod matrix;
