@@ -1,5 +1,7 @@
 //! The `kernite` command.
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod allocator;
 mod bench;
 mod cluster;
 mod devices;
@@ -37,6 +39,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    allocator::fit_to_limit();
     let outcome = match Command::parse() {
         Command::Devices => devices::run(),
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use kernite::Device;
-use kernite_nn::{Blueprint, Guess, Loss, Model, Precision, Prediction, Predictor};
+use kernite_nn::{Blueprint, Guess, Loss, Model, Precision, Prediction, Predictor, find_pictures};
 use serde_json::json;
 
 /// The pictures that are decoded and run together.
@@ -16,7 +16,7 @@ pub struct Arguments {
     /// A run's folder, a timm model's folder or a Hugging Face id
     #[arg(long)]
     model: String,
-    /// JPEG, PNG, WebP, GIF or BMP files
+    /// JPEG, PNG, WebP, GIF, BMP, TIFF or PPM files, or folders of them
     #[arg(required = true, value_name = "PICTURE")]
     pictures: Vec<PathBuf>,
     /// Print one JSON object for each picture
@@ -37,7 +37,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> crate::Result {
-    let (device, pictures) = (Device::open(&arguments.device)?, &arguments.pictures);
+    let (device, pictures) = (Device::open(&arguments.device)?, pictures(&arguments.pictures)?);
     let (model, weights) = Blueprint::find(&arguments.model)?.load()?;
     // Even batches leave the least of the last one empty.
     let batch = pictures.len().div_ceil(pictures.len().div_ceil(BATCH));
@@ -56,6 +56,19 @@ pub fn run(arguments: &Arguments) -> crate::Result {
         }
     }
     if unread == 0 { Ok(()) } else { Err(format!("{unread} of {} pictures could not be read", pictures.len()).into()) }
+}
+
+/// The files, with each folder's pictures in its place.
+fn pictures(paths: &[PathBuf]) -> crate::Result<Vec<PathBuf>> {
+    let mut pictures = Vec::new();
+    for path in paths {
+        let found = if path.is_dir() { find_pictures(path)? } else { vec![path.clone()] };
+        if found.is_empty() {
+            return Err(format!("{} has no pictures", path.display()).into());
+        }
+        pictures.extend(found);
+    }
+    Ok(pictures)
 }
 
 fn describe(arguments: &Arguments, model: &Model, path: &Path, prediction: &Prediction) -> String {

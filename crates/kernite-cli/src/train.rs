@@ -167,8 +167,12 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
         // Peers may stop only together, which the trainer arranges within an epoch.
         let stops_alone = environment.peers.is_none() && interruption.has_come() && done + 1 < epochs;
         if !is_whole || stops_alone {
-            let advice =
-                format!("interrupted; the run is saved, and `kernite train --resume --out {folder}` continues it");
+            let advice = match run.has_earlier_run() {
+                true => format!("interrupted within the first epoch; the earlier run is still in {folder}"),
+                false => {
+                    format!("interrupted; the run is saved, and `kernite train --resume --out {folder}` continues it")
+                }
+            };
             return if speaks { Err(advice.into()) } else { Ok(()) };
         }
     }

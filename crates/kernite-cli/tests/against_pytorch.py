@@ -64,15 +64,15 @@ def made_up(folder: Path, count: int, side: int, classes: int) -> tuple[torch.Te
     return pixels, labels
 
 
-def timm_folder(folder: Path, model: nn.Module, architecture: str, side: int) -> None:
+def timm_folder(folder: Path, model: nn.Module, architecture: str, side: int, **model_args: object) -> None:
     pictures = {"input_size": [3, side, side], "interpolation": "bicubic", "crop_pct": 1.0, "mean": MEAN, "std": STD}
     config = {"architecture": architecture, "num_classes": model.num_classes, "pretrained_cfg": pictures}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"model_args": model_args}))
     save_file(model.state_dict(), folder / "model.safetensors")
 
 
-def compare_logits(name: str, folder: Path, model: nn.Module, architecture: str) -> None:
-    timm_folder(folder, model, architecture, 224)
+def compare_logits(name: str, folder: Path, model: nn.Module, architecture: str, **model_args: object) -> None:
+    timm_folder(folder, model, architecture, 224, **model_args)
     pixels = torch.randint(256, (1, 224, 224, 3), dtype=torch.uint8)
     Image.fromarray(pixels[0].numpy()).save(folder / "noise.png")
     found = torch.tensor(predict(folder, folder / "noise.png")[0]["output"])
@@ -108,15 +108,22 @@ def compare_steps(
 
 
 def logits(folder: Path) -> None:
-    for architecture in ["resnet18", "resnet50"]:
-        model = timm.create_model(architecture, zero_init_last=False)
+    small = {"layers": [1, 2, 2, 2], "channels": [16, 32, 32, 48]}
+    models: list[tuple[str, dict]] = [
+        ("resnet18", {}),
+        ("resnet50", {}),
+        ("resnet18", small | {"output_stride": 8, "act_layer": "silu", "global_pool": "max"}),
+        ("resnet50", small | {"output_stride": 16, "act_layer": "leaky_relu", "cardinality": 4, "base_width": 24}),
+    ]
+    for architecture, model_args in models:
+        model = timm.create_model(architecture, zero_init_last=False, **model_args)
         with torch.no_grad():
             for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
                 norm.momentum = 1.0
                 norm.weight.uniform_(0.2, 1.0)
                 norm.bias.uniform_(-0.3, 0.3)
             model(torch.randn(4, 3, 224, 224))  # for running statistics that fit the weights
-        compare_logits(f"seeded {architecture}", folder, model, architecture)
+        compare_logits(f"seeded {architecture} {model_args}", folder, model, architecture, **model_args)
 
 
 def photographs(folder: Path) -> None:

@@ -47,6 +47,16 @@ impl Error {
     pub(crate) fn within(self, place: impl fmt::Display) -> Self {
         Self::new(self.kind, format_args!("{place}: {self}"))
     }
+
+    /// Says what to do about it.
+    pub(crate) fn advising(self, advice: &str) -> Self {
+        Self::new(self.kind, format_args!("{self}; {advice}"))
+    }
+
+    /// Says which file has the faulty contents. A failure to read it says so already.
+    pub(crate) fn in_file(self, file: impl fmt::Display) -> Self {
+        if self.kind == ErrorKind::Io { self } else { self.within(file) }
+    }
 }
 
 impl From<kernite::Error> for Error {

@@ -22,8 +22,10 @@ mod data;
 mod error;
 mod exec;
 mod files;
+mod format;
 pub mod layer;
 mod model;
+mod peers;
 mod predict;
 mod random;
 mod room;
@@ -32,12 +34,13 @@ mod settings;
 mod train;
 mod weights;
 
-pub use data::{Dataset, Examples, Interpolation, Preprocess};
+pub use data::{Dataset, Examples, Interpolation, Preprocess, find_pictures};
 pub use error::{Error, ErrorKind, Result};
-pub use model::{Blueprint, Loss, Model};
+pub use model::{Blueprint, Model};
+pub use peers::Peers;
 pub use predict::{Evaluation, Guess, Prediction, Predictor, Verdict};
-pub use settings::{Optimizer, Precision, Schedule, Settings};
-pub use train::{Epoch, LayerProfile, Peers, Progress, State, Trainer};
+pub use settings::{Loss, Optimizer, Precision, Schedule, Settings};
+pub use train::{Epoch, LayerProfile, Progress, State, Trainer};
 pub use weights::{Array, Weights};
 
 /// The channels, height and width of one example. A vector of `n` features is `[n, 1, 1]`.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use kernite::{Device, Recording};
 
-use crate::data::{Loader, channels_last, in_parallel, len, picture};
+use crate::data::{Crop, Formats, Loader, channels_last, in_parallel, len, picture};
 use crate::error::{Result, ensure};
 use crate::exec::{Mode, Packed, Parameters, Pass, Pool, Slot, Tape, stages};
 use crate::model::{folded, image_desc};
@@ -81,22 +81,23 @@ impl Predictor {
         ensure!(Settings: (1..=MAX_BATCH).contains(&batch), "the batch size is {batch}; expected 1 to {MAX_BATCH}");
         let (graph, weights) = folded(model, weights)?;
         let (parameters, stages) = (Parameters::new(device, &graph, precision, &weights)?, stages(&graph, false));
-        let (mut pool, mut packed) = (Pool::new(device), Packed::new());
-        let input = pool.take(&image_desc(precision.dtype(), batch, model.input)?)?;
-        let mut queue = || {
-            let mut pass = Pass::new(
-                device,
-                &graph,
-                &parameters,
-                precision,
-                Mode::Predicting(&mut packed),
-                &mut pool,
-                input.clone(),
-            );
+        drop(weights);
+        let input = image_desc(precision.dtype(), batch, model.input)?;
+        let (input, mut packed) = (Slot::zeros(device, input.dtype(), &[input.len()])?.seen_as(input), Packed::new());
+        let mut queue = |pool: &mut Pool| {
+            let mode = Mode::Predicting(&mut packed);
+            let mut pass = Pass::new(device, &graph, &parameters, precision, mode, pool, input.clone());
             (0..stages.len()).try_for_each(|index| pass.forward(&stages, index, &mut Tape::default()))?;
             Ok::<_, crate::Error>(pass.output())
         };
-        let mut output = queue()?;
+        let layout = Pool::measure(device, |pool| queue(pool).map(drop))?;
+        let mut pool = Pool::new(device, [&layout])?;
+        let mut queue = || {
+            pool.begin(&layout);
+            queue(&mut pool)
+        };
+        queue()?;
+        let mut output = input.clone();
         let pass = device.stream().record(|| queue().map(|recorded| output = recorded))?;
         Ok(Self { model: model.clone(), batch, input, output, pass })
     }
@@ -113,8 +114,13 @@ impl Predictor {
         let (shape, preprocess, mut predictions) = (self.model.input, &self.model.preprocess, Vec::new());
         picture::check_channels(shape)?;
         for paths in pictures.chunks(self.batch) {
+            self.require_room()?;
             let inputs = in_parallel(paths, |path| {
-                Ok(preprocess.normalised(&preprocess.fit(&picture::read(path.as_ref())?, shape, None)))
+                Ok(preprocess.normalised(&preprocess.fit(
+                    &picture::read(path.as_ref(), Formats::All)?,
+                    shape,
+                    Crop::Central,
+                )))
             });
             let outputs = self.run_batch(&inputs.iter().flatten().map(Vec::as_slice).collect::<Vec<_>>().concat())?;
             let mut outputs = outputs.chunks(len(self.model.output()));
@@ -132,11 +138,11 @@ impl Predictor {
 
     /// The loss and the accuracy on examples with answers.
     pub fn evaluate(&mut self, examples: &Examples) -> Result<Evaluation> {
-        examples.check(&self.model)?;
+        self.model.check_examples(examples)?;
         let (shape, preprocess, source) = (self.model.input, self.model.preprocess.clone(), examples.clone());
         let batches = (0..examples.len()).collect::<Vec<_>>().chunks(self.batch).map(Vec::from).collect();
-        let loader = Loader::start(batches, move |index| source.input(index, shape, &preprocess));
-        let (targets, width, mut verdicts) = (examples.targets(&self.model), len(self.model.output()), Vec::new());
+        let loader = Loader::start(batches, len(shape), move |index| source.input(index, shape, &preprocess))?;
+        let (target, width, mut verdicts) = (self.model.target_shape(examples), len(self.model.output()), Vec::new());
         while verdicts.len() < examples.len() {
             let inputs = loader.next()?;
             for (input, output) in inputs.chunks(len(shape)).zip(self.run_batch(&inputs)?.chunks(width)) {
@@ -144,8 +150,8 @@ impl Predictor {
                 verdicts.push(match examples.labels.as_ref().filter(|_| self.model.loss == Loss::CrossEntropy) {
                     Some(labels) => classify(output, labels[index] as usize),
                     None => {
-                        let target = targets.as_ref().map_or(input, |targets| &targets[index * width..]);
-                        Verdict { loss: squared_error(output, target), classified: None }
+                        let target = target.map(|shape| examples.targets(index..index + 1, shape)).transpose()?;
+                        Verdict { loss: squared_error(output, target.as_deref().unwrap_or(input)), classified: None }
                     }
                 });
             }
@@ -158,6 +164,11 @@ impl Predictor {
         );
         let count = verdicts.len() as f64;
         Ok(Evaluation { loss: loss / count, accuracy: right.map(|right| right / count), verdicts })
+    }
+
+    /// For the inputs and outputs on the host.
+    pub(crate) fn require_room(&self) -> Result<()> {
+        Loader::<f32>::require_room(self.input.desc.len() + self.output.desc.len())
     }
 
     /// The outputs for at most a batch of inputs, both channels-last.

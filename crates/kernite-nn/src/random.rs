@@ -3,6 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// One stream of numbers. Stored runs resume with these, so they never change.
+#[derive(Clone)]
 pub(crate) struct Random {
     key: u64,
     draws: u64,

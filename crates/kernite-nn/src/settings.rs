@@ -61,6 +61,17 @@ pub(crate) fn keyword(text: &str) -> String {
 }
 
 named! {
+    /// What training minimises. Both are means over the batch.
+    Loss, "loss" {
+        /// Softmax cross-entropy between the outputs and each example's label.
+        #[default]
+        CrossEntropy = "cross-entropy",
+        /// The mean squared difference from each example's target, which is its input unless it has another.
+        SquaredError = "squared-error",
+    }
+}
+
+named! {
     /// The arithmetic of a network.
     Precision, "precision" {
         /// Strict single precision.
@@ -194,7 +205,7 @@ pub struct Settings {
     epochs: usize,
     warmup: f64,
     pub(crate) accumulate: usize,
-    pub(crate) augment: bool,
+    pub(crate) augment: Option<bool>,
     pub(crate) replay: bool,
     pub(crate) profile: bool,
     pub(crate) peers: Option<Arc<dyn Peers>>,
@@ -221,7 +232,7 @@ impl Settings {
             epochs: 1,
             warmup: 0.0,
             accumulate: 1,
-            augment: true,
+            augment: None,
             replay: true,
             profile: false,
             peers: None,
@@ -278,9 +289,10 @@ impl Settings {
         Self { accumulate: batches, ..self }
     }
 
-    /// Whether pictures from files are cropped and flipped at random. They are by default.
+    /// Whether pictures from files are cropped and flipped at random. They are by default, unless they have
+    /// [targets](crate::Examples::with_targets) that cannot move with them.
     pub fn augment(self, augment: bool) -> Self {
-        Self { augment, ..self }
+        Self { augment: Some(augment), ..self }
     }
 
     /// Whether a step is recorded once and replayed, as by default, or planned and run anew each time.

@@ -8,7 +8,8 @@ use kernite::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 
 use crate::error::{Result, ensure, error};
-use crate::files;
+use crate::format::Format;
+use crate::{files, room};
 
 /// PyTorch's one integer among a batch norm's state.
 pub(crate) const BATCH_COUNT: &str = "num_batches_tracked";
@@ -52,13 +53,12 @@ impl Weights {
     /// Reads a safetensors file of f32, f64, f16 or bf16.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_bytes(&files::read(path)?).map_err(|error| error.within(path.display()))
+        Self::read(path).map_err(|error| error.in_file(path.display()))
     }
 
     /// Writes a safetensors file of f32, atomically.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let named = self.iter().map(|(name, array)| (name.to_owned(), array));
-        files::replace(path.as_ref(), &encode(named.collect(), ("format", "pt"))?)
+        files::replace(path.as_ref(), &self.to_bytes()?)
     }
 
     /// The array of this name.
@@ -88,6 +88,26 @@ impl Weights {
         Ok(&array.values)
     }
 
+    /// The size of all the values.
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.values().map(|array| size_of_val(array.values())).sum()
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        room::require(self.bytes(), "a copy of the weights").map(|()| self.clone())
+    }
+
+    /// As [`load`](Self::load), without naming the file in an error of its contents.
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        ensure!(Model: !path.is_dir(), "it is a folder; give it to --model, or name the safetensors file in it");
+        Format::Safetensors.expect(path)?;
+        Self::from_bytes(&files::read(path)?)
+    }
+
+    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
+        encode(self.iter().map(|(name, array)| (name.to_owned(), array)).collect(), ("format", "pt"))
+    }
+
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let file = SafeTensors::deserialize(bytes).map_err(|cause| error!(Model, "not whole safetensors: {cause}"))?;
         let mut weights = Self::default();
@@ -112,9 +132,16 @@ fn decode<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f32) -> Vec<f
 
 /// A safetensors file. It has one entry of metadata, since the order of several would vary from run to run.
 pub(crate) fn encode(arrays: Vec<(String, &Array)>, (key, note): (&str, &str)) -> Result<Vec<u8>> {
+    require_room_to_encode(arrays.iter().map(|(_, array)| *array))?;
     let stored = arrays.iter().map(|(name, array)| (name, Stored { array, is_count: name.ends_with(BATCH_COUNT) }));
     safetensors::serialize(stored, Some([(key.into(), note.into())].into()))
         .map_err(|cause| error!(Io, "cannot encode the weights: {cause}"))
+}
+
+/// For the file, and the bytes of one array beside it.
+pub(crate) fn require_room_to_encode<'a>(arrays: impl Iterator<Item = &'a Array>) -> Result<()> {
+    let sizes: Vec<_> = arrays.map(|array| size_of_val(array.values())).collect();
+    room::require(sizes.iter().sum::<usize>() + sizes.iter().max().unwrap_or(&0), "saving the weights")
 }
 
 struct Stored<'a> {

@@ -39,8 +39,6 @@ static int is_file(int fd) {
 CHANGE(ssize_t, write, (int fd, const void* bytes, size_t len), (fd, bytes, len), is_file(fd), 1)
 CHANGE(ssize_t, writev, (int fd, const struct iovec* parts, int count), (fd, parts, count), is_file(fd), 1)
 CHANGE(int, ftruncate64, (int fd, off64_t len), (fd, len), 1, 1)
-CHANGE(int, fsync, (int fd), (fd), 1, 1)
-CHANGE(int, fdatasync, (int fd), (fd), 1, 1)
 CHANGE(int, mkdir, (const char* path, mode_t mode), (path, mode), 1, 1)
 CHANGE(int, linkat, (int a, const char* from, int b, const char* to, int flags), (a, from, b, to, flags), 1, 1)
 CHANGE(int, rename, (const char* from, const char* to), (from, to), 1, 0)
@@ -48,6 +46,10 @@ CHANGE(int, renameat, (int a, const char* from, int b, const char* to), (a, from
 CHANGE(int, unlink, (const char* path), (path), 1, 0)
 CHANGE(int, unlinkat, (int folder, const char* path, int flags), (folder, path, flags), 1, 0)
 CHANGE(int, rmdir, (const char* path), (path), 1, 0)
+
+// Only a power cut would show a real sync, which takes most of a trial's time.
+int fsync(int fd) { return -fails("fsync", 1); }
+int fdatasync(int fd) { return -fails("fdatasync", 1); }
 
 int open64(const char* path, int flags, ...) {
   va_list rest;

@@ -1,10 +1,14 @@
 //! `kernite train` and `kernite predict`, as a user runs them.
 
+#[cfg(target_os = "linux")]
+mod failures;
 mod hub;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod resume;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Output};
@@ -23,14 +27,18 @@ layers = [
   { type = "dropout", probability = 0.1 }, { type = "linear" },
 ]"#;
 
-/// A folder with `small.toml`, and `pictures` of two colours in mixed sizes.
 fn workshop() -> TempDir {
+    workshop_of(20)
+}
+
+/// A folder with `small.toml`, and so many `pictures` of each of two colours, in mixed sizes.
+fn workshop_of(count: u32) -> TempDir {
     let folder = tempdir().unwrap();
     fs::write(folder.path().join("small.toml"), SMALL_MODEL).unwrap();
     for (channel, class) in ["red", ODD_CLASS].into_iter().enumerate() {
         let class = folder.path().join("pictures").join(class);
         fs::create_dir_all(&class).unwrap();
-        for number in 0..20 {
+        for number in 0..count {
             let pixel =
                 |x, y| Rgb([0, 1, 2].map(|index| ((x * 3 + y * number) % 90) as u8 + 150 * u8::from(index == channel)));
             RgbImage::from_fn(14 + number, 30 - number, pixel).save(class.join(format!("{number}.png"))).unwrap();
@@ -73,6 +81,19 @@ fn metrics(run: &Path) -> Vec<Value> {
     json_lines(&fs::read_to_string(run.join("metrics.jsonl")).unwrap())
 }
 
+/// The files in a folder, if it is there, without hidden ones.
+fn files_of(folder: &Path) -> BTreeMap<OsString, Vec<u8>> {
+    let entries = fs::read_dir(folder).into_iter().flatten().map(Result::unwrap);
+    let shown = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    shown.map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap())).collect()
+}
+
+fn copy_run(from: &Path, to: &Path) {
+    _ = fs::remove_dir_all(to);
+    fs::create_dir(to).unwrap();
+    files_of(from).into_iter().for_each(|(name, bytes)| fs::write(to.join(name), bytes).unwrap());
+}
+
 #[test]
 fn the_built_in_sample_trains_to_80_percent_in_a_fresh_folder() {
     let folder = tempdir().unwrap();
@@ -104,6 +125,12 @@ fn a_picture_folder_gives_a_model_that_predicts() {
     );
     let [best, other] = [0, 1].map(|place| line["top"][place]["probability"].as_f64().unwrap());
     assert!(best > 0.9 && (best + other - 1.0).abs() < 1e-9, "{line}");
+
+    fs::write(folder.path().join("pictures/red/Thumbs.db"), "junk").unwrap();
+    let lines =
+        json_lines(&succeeds(&mut kernite(folder.path(), "predict --model run --json pictures pictures/red/3.png")));
+    assert_eq!((lines.len(), &lines[0]["file"], &lines[40]["file"]), (41, &"pictures/red/0.png".into(), &line["file"]));
+    fails(&mut kernite(folder.path(), "predict --model run run"), &["run has no pictures"]);
 }
 
 #[test]
@@ -152,4 +179,13 @@ fn faults_are_one_line_and_leave_nothing_behind() {
         fails(&mut kernite(folder.path(), &format!("train {options}")), words);
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn ranks_that_slurm_starts_through_pmix_do_not_train_apart() {
+    let folder = workshop();
+    let mut rank = kernite(folder.path(), "train --model small.toml --data pictures --epochs 1");
+    succeeds(rank.env("SLURM_STEP_NUM_TASKS", "4").env("SLURM_LOCALID", "1"));
+    fails(rank.env("PMIX_RANK", "1"), &["4 processes", "--features mpi"]);
 }

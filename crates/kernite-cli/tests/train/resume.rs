@@ -1,11 +1,11 @@
-//! A run outlives signals, divergence and a failing disk.
+//! A run outlives signals, divergence and mistaken commands.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Stdio};
 
-use crate::{fails, kernite, metrics, succeeds, workshop};
+use crate::{copy_run, fails, files_of, kernite, metrics, succeeds, workshop};
 
 const TRAIN: &str = "train --model small.toml --data pictures --batch-size 3 --rate 0.0001";
 
@@ -75,19 +75,76 @@ fn an_earlier_run_is_kept_until_told_otherwise() {
     fails(&mut train("--resume"), &["data has changed"]);
     fs::rename(folder.join("0.png"), folder.join("pictures/red/0.png")).unwrap();
 
-    // A folder in the way makes the write fail, as a full disk would.
-    fs::create_dir(folder.join("run/checkpoint.safetensors.partial")).unwrap();
-    fails(&mut train("--resume --epochs 2"), &["cannot write", "last good checkpoint"]);
-    assert!(read(folder, "run/checkpoint.safetensors") == saved);
-    fs::remove_dir(folder.join("run/checkpoint.safetensors.partial")).unwrap();
-
     assert!(succeeds(&mut train("--resume --epochs 1")).contains("finished with epoch 1"));
     succeeds(&mut train("--resume --epochs 2"));
     fails(&mut train("--resume --epochs 1"), &["epochs is 1", "finished 2"]);
 
     fs::write(folder.join("run/checkpoint.safetensors"), &saved[..saved.len() - 1]).unwrap();
     fails(&mut train("--resume"), &["checkpoint.safetensors"]);
+
+    fs::remove_file(folder.join("run/checkpoint.safetensors")).unwrap();
+    let left = files_of(&folder.join("run"));
+    fails(&mut train("--resume"), &["no checkpoint.safetensors", "--model run"]);
+    assert!(files_of(&folder.join("run")) == left);
     succeeds(&mut train("--overwrite --epochs 1 --seed 1"));
+}
+
+#[test]
+fn a_run_that_diverges_leaves_the_one_that_it_was_to_overwrite() {
+    let workshop = workshop();
+    let (folder, run) = (workshop.path(), workshop.path().join("run"));
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out run --epochs 1")));
+    let old = files_of(&run);
+    let overwrite =
+        |options: &str| kernite(folder, &format!("{TRAIN} --out run --overwrite --optimizer sgd {options}"));
+    for model in ["run", "small.toml"] {
+        fails(&mut overwrite(&format!("--model {model} --rate 1e30")), &["epoch 1", "earlier run is still in run"]);
+        assert!(files_of(&run) == old);
+    }
+    for _ in 0..2 {
+        fails(&mut overwrite("--model run --schedule step:2:1e35"), &["epoch 3", ".replaced"]);
+        assert!(files_of(&run.join(".replaced")) == old);
+    }
+    succeeds(&mut overwrite("--model run/.replaced --epochs 2"));
+    assert!(!run.join(".replaced").exists());
+}
+
+#[test]
+fn a_second_process_cannot_overwrite_a_run_in_progress() {
+    let workshop = workshop();
+    let mut child = running(workshop.path(), &format!("{TRAIN} --out run"), 2);
+    fails(&mut kernite(workshop.path(), &format!("{TRAIN} --out run --overwrite")), &["another run"]);
+    succeeds(&mut kernite(workshop.path(), "predict --model run pictures/red/0.png"));
+    child.kill().unwrap();
+    child.wait().unwrap();
+}
+
+#[cfg(unix)]
+#[test]
+fn an_overwrite_that_is_interrupted_in_its_first_epoch_keeps_the_old_run() {
+    let workshop = workshop();
+    let folder = workshop.path();
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out run --epochs 1")));
+    let old = files_of(&folder.join("run"));
+    let child = running(folder, "train --batch-size 1 --out run --overwrite", 1);
+    succeeds(std::process::Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    assert!(String::from_utf8_lossy(&child.wait_with_output().unwrap().stderr).contains("earlier run is still in"));
+    assert!(files_of(&folder.join("run")) == old);
+}
+
+/// Earlier releases left these formats out, so their runs have the fingerprint of the other pictures alone.
+#[test]
+fn a_run_goes_on_without_the_pictures_that_could_not_be_read_when_it_began() {
+    let workshop = workshop();
+    let folder = workshop.path();
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out run --epochs 1")));
+    copy_run(&folder.join("run"), &folder.join("alone"));
+    succeeds(&mut kernite(folder, "train --resume --out alone --epochs 2"));
+    for name in ["new.tiff", "new.ppm"] {
+        image::RgbImage::new(9, 9).save(folder.join("pictures/red").join(name)).unwrap();
+    }
+    succeeds(&mut kernite(folder, "train --resume --out run --epochs 2"));
+    assert!(read(folder, "run/model.safetensors") == read(folder, "alone/model.safetensors"));
 }
 
 #[test]

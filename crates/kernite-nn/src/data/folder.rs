@@ -4,16 +4,20 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{Dataset, Examples, in_parallel, picture};
+use super::{Dataset, Examples, Formats, in_parallel, picture};
 use crate::error::{Result, cannot, ensure, error};
 use crate::random::Random;
 
 /// Files that are meant as pictures, so that one that cannot be read deserves a warning.
-const EXTENSIONS: [&str; 15] =
-    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"];
+const EXTENSIONS: [&str; 18] = [
+    "avif", "bmp", "gif", "heic", "heif", "jfif", "jpe", "jpeg", "jpg", "pam", "pbm", "pgm", "png", "pnm", "ppm",
+    "tif", "tiff", "webp",
+];
 const TRAIN_FOLDERS: [&str; 2] = ["train", "training"];
 /// In order of preference.
 const TEST_FOLDERS: [&str; 5] = ["val", "valid", "validation", "test", "testing"];
+/// Alone in a test folder, these hold pictures of every class.
+const UNLABELLED_FOLDERS: [&str; 4] = ["images", "unknown", "unlabeled", "unlabelled"];
 const HELD_OUT: f64 = 0.2;
 
 /// The readable pictures of each class. Without labels there is one class, with no name.
@@ -28,27 +32,24 @@ pub(super) fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// The files at any depth of a folder that are named as pictures, in order, without hidden ones.
+pub fn find_pictures(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+    let mut pictures = Vec::new();
+    collect(folder.as_ref(), &mut HashSet::new(), &mut pictures).map(|()| pictures)
+}
+
 pub(super) fn open(
     folder: &Path,
     entries: &[PathBuf],
     is_labelled: bool,
     seed: u64,
+    formats: Formats,
     warn: &mut dyn FnMut(String),
 ) -> Result<Dataset> {
-    let find = |names: &[&str]| {
-        names
-            .iter()
-            .find_map(|wanted| entries.iter().find(|path| path.is_dir() && name(path).eq_ignore_ascii_case(wanted)))
-    };
-    // Alone among other folders, `train` is a class, as in a set of vehicles.
-    let folders = entries.iter().filter(|path| path.is_dir()).count();
-    let (train_folder, test_folder) = match (find(&TRAIN_FOLDERS), find(&TEST_FOLDERS)) {
-        (Some(train), test) if test.is_some() || folders == 1 => (&**train, test),
-        _ => (folder, None),
-    };
-    let mut train = scan(train_folder, is_labelled, warn)?;
+    let (train_folder, test_folder) = split(folder, entries, is_labelled, warn)?;
+    let mut train = scan(train_folder, is_labelled, formats, warn)?;
     let test = match test_folder {
-        Some(test_folder) => scan(test_folder, is_labelled, warn)?,
+        Some(test_folder) => scan(test_folder, is_labelled, formats, warn)?,
         None => train.iter_mut().map(|(class, paths)| (class.clone(), hold_out(paths, seed, class))).collect(),
     };
     ensure!(Data: test.values().any(|paths| !paths.is_empty()), "{} has too few pictures to hold any out for testing", folder.display());
@@ -71,6 +72,52 @@ pub(super) fn open(
     })
 }
 
+/// The folder to train on, and the one to test on unless a share is to be held out.
+fn split<'a>(
+    folder: &'a Path,
+    entries: &'a [PathBuf],
+    is_labelled: bool,
+    warn: &mut dyn FnMut(String),
+) -> Result<(&'a Path, Option<&'a Path>)> {
+    let folders: Vec<_> = entries.iter().map(PathBuf::as_path).filter(|path| path.is_dir()).collect();
+    let named = |wanted: &str| folders.iter().copied().find(|path| name(path).eq_ignore_ascii_case(wanted));
+    let Some(train) = TRAIN_FOLDERS.into_iter().find_map(named) else { return Ok((folder, None)) };
+    let tests: Vec<_> = TEST_FOLDERS.into_iter().filter_map(named).collect();
+    if tests.is_empty() && folders.len() > 1 {
+        // Alone among other folders, `train` is a class, as in a set of vehicles.
+        if is_labelled && filled_folders(train)?.len() > 1 {
+            warn(format!(
+                "taking {} as one class; if its folders are the classes, give it as the data",
+                train.display()
+            ));
+        }
+        return Ok((folder, None));
+    }
+    for &test in &tests {
+        let is_catch_all = |class: &str| {
+            let is_named_so = UNLABELLED_FOLDERS.iter().chain([&&*name(test)]).any(|it| class.eq_ignore_ascii_case(it));
+            is_named_so && !train.join(class).exists()
+        };
+        if !is_labelled || filled_folders(test)?.iter().any(|class| !is_catch_all(class)) {
+            return Ok((train, Some(test)));
+        }
+    }
+    if let Some(test) = tests.first() {
+        let (test, train) = (test.display(), train.display());
+        warn(format!("{test} has no folders of classes, so a fifth of {train} is held out to test on"));
+    }
+    Ok((train, None))
+}
+
+/// The names of the subfolders that have pictures.
+fn filled_folders(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in entries(folder)?.iter().filter(|entry| entry.is_dir()) {
+        names.extend(find_pictures(entry)?.first().map(|_| name(entry)));
+    }
+    Ok(names)
+}
+
 /// Takes a share of a class away, and leaves at least one picture.
 fn hold_out(paths: &mut Vec<PathBuf>, seed: u64, class: &str) -> Vec<PathBuf> {
     Random::new(seed, &format!("split {class}")).shuffle(paths);
@@ -80,7 +127,7 @@ fn hold_out(paths: &mut Vec<PathBuf>, seed: u64, class: &str) -> Vec<PathBuf> {
     held
 }
 
-fn scan(folder: &Path, is_labelled: bool, warn: &mut dyn FnMut(String)) -> Result<Classes> {
+fn scan(folder: &Path, is_labelled: bool, formats: Formats, warn: &mut dyn FnMut(String)) -> Result<Classes> {
     let (mut found, mut loose) = (Vec::new(), Vec::new());
     for entry in entries(folder)? {
         let mut paths = Vec::new();
@@ -96,7 +143,7 @@ fn scan(folder: &Path, is_labelled: bool, warn: &mut dyn FnMut(String)) -> Resul
     loose.iter().for_each(|path| warn(format!("skipping {}: it is in no class's folder", path.display())));
 
     let mut classes = Classes::new();
-    let outcomes = in_parallel(&found, |(_, path)| picture::read(path).map(drop));
+    let outcomes = in_parallel(&found, |(_, path)| picture::read(path, formats).map(drop));
     for ((class, path), outcome) in found.into_iter().zip(outcomes) {
         match outcome {
             Ok(()) => classes.entry(class).or_default().push(path),

@@ -8,18 +8,23 @@ mod preprocess;
 mod resample;
 
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
+pub use folder::find_pictures;
 pub(crate) use loader::{Loader, in_parallel};
-pub use preprocess::{Interpolation, Preprocess};
+pub(crate) use picture::Formats;
+pub(crate) use preprocess::Crop;
+pub use preprocess::Preprocess;
+pub use resample::Interpolation;
 
 use crate::error::{Result, ensure};
 use crate::random::Random;
 use crate::weights::transposed;
-use crate::{Loss, Model, Shape};
+use crate::{Loss, Shape, room};
 
 /// Inputs, with a label or a target for each. Clones share their memory.
 #[derive(Clone)]
@@ -76,6 +81,10 @@ impl Examples {
     }
 
     /// Gives each example an output to aim for, in row-major order, for [`Loss::SquaredError`].
+    ///
+    /// For a picture file, a target with rows and columns lies over the central crop, as a mask does. If its sides are
+    /// whole multiples or fractions of the input's, it is cropped and flipped with the picture, to the nearest value.
+    /// With other targets, such as coordinates, pictures stay still unless [`augment`](crate::Settings::augment) is set.
     #[must_use]
     pub fn with_targets(self, targets: Vec<f32>) -> Self {
         Self { targets: Some(targets.into()), ..self }
@@ -107,9 +116,9 @@ impl Examples {
         Self { inputs, labels: None, targets: None }
     }
 
-    /// Refuses examples that the model cannot be trained or tested on.
-    pub(crate) fn check(&self, model: &Model) -> Result<()> {
-        let (count, input, output) = (self.len(), model.input, model.output());
+    /// Refuses examples that cannot become inputs of this shape.
+    pub(crate) fn check_inputs(&self, input: Shape) -> Result<()> {
+        let count = self.len();
         ensure!(Data: (1..1 << 30).contains(&count), "there are {count} examples; expected 1 to 2^30");
         match self.inputs {
             Inputs::Values(shape, _) => {
@@ -118,45 +127,35 @@ impl Examples {
             Inputs::Pixels(shape, _) if shape == input => {}
             _ => self.shape().into_iter().chain([input]).try_for_each(picture::check_channels)?,
         }
-        match (model.loss, &self.labels, &self.targets) {
-            (Loss::CrossEntropy, labels, _) => {
-                let greatest = labels.as_ref().and_then(|labels| labels.iter().max());
-                ensure!(Data: greatest.is_some(), "cross-entropy needs labels, but the examples have none");
-                model.check_classes(greatest.map_or(0, |&label| label as usize + 1))?;
-            }
-            (Loss::SquaredError, _, Some(targets)) => ensure!(
-                Data: targets.len() == count * len(output),
-                "there are {} target values; expected {output:?} for each of {count} examples", targets.len()
-            ),
-            (Loss::SquaredError, _, None) => {
-                ensure!(Model: output == input, "{} gives {output:?}, but an autoencoder must give its input's shape, {input:?}", model.graph.last())
-            }
-        }
         Ok(())
     }
 
-    /// All targets, channels-last, if the model's loss reads them.
-    pub(crate) fn targets(&self, model: &Model) -> Option<Vec<f32>> {
-        let [channels, height, width] = model.output();
-        let targets = self.targets.as_ref().filter(|_| model.loss == Loss::SquaredError)?;
-        Some(transposed(targets, channels, height * width).into())
+    pub(crate) fn has_targets(&self) -> bool {
+        self.targets.is_some()
     }
 
-    /// One example as a channels-last picture of the model's input shape. `random` crops and flips one from a file.
-    pub(crate) fn pixels(
-        &self,
-        index: usize,
-        shape: Shape,
-        preprocess: &Preprocess,
-        random: Option<Random>,
-    ) -> Result<Vec<u8>> {
+    /// Refuses targets of another shape.
+    pub(crate) fn check_targets(&self, shape: Shape) -> Result<()> {
+        let (count, Some(values)) = (self.len(), self.targets.as_ref().map(|all| all.len())) else { return Ok(()) };
+        ensure!(Data: values == count * len(shape), "there are {values} target values; expected {shape:?} for each of {count} examples");
+        Ok(())
+    }
+
+    /// The targets of these examples, channels-last.
+    pub(crate) fn targets(&self, examples: Range<usize>, shape: Shape) -> Result<Vec<f32>> {
+        let all = self.targets.as_deref().map_or(&[][..], Vec::as_slice);
+        channels_last(shape, &all[examples.start * len(shape)..examples.end * len(shape)])
+    }
+
+    /// One example as a channels-last picture of the model's input shape. Only one from a file takes the `crop`.
+    pub(crate) fn pixels(&self, index: usize, shape: Shape, preprocess: &Preprocess, crop: Crop) -> Result<Vec<u8>> {
         match &self.inputs {
             Inputs::Pixels(own, pixels) if *own == shape => Ok(row(pixels, shape, index).into()),
             Inputs::Pixels(own, pixels) => {
                 let picture = picture::Picture { shape: *own, pixels: row(pixels, *own, index).into() };
-                Ok(preprocess.fit(&picture, shape, None))
+                Ok(preprocess.fit(&picture, shape, Crop::Central))
             }
-            Inputs::Files(paths) => Ok(preprocess.fit(&picture::read(&paths[index])?, shape, random)),
+            Inputs::Files(paths) => Ok(preprocess.fit(&picture::read(&paths[index], Formats::All)?, shape, crop)),
             Inputs::Values(_, values) => Ok(preprocess.restore(row(values, shape, index))),
         }
     }
@@ -165,7 +164,7 @@ impl Examples {
     pub(crate) fn input(&self, index: usize, shape: Shape, preprocess: &Preprocess) -> Result<Vec<f32>> {
         match &self.inputs {
             Inputs::Values(_, values) => Ok(row(values, shape, index).into()),
-            _ => Ok(preprocess.normalised(&self.pixels(index, shape, preprocess, None)?)),
+            _ => Ok(preprocess.normalised(&self.pixels(index, shape, preprocess, Crop::Central)?)),
         }
     }
 
@@ -206,6 +205,7 @@ fn row<T>(all: &[T], shape: Shape, index: usize) -> &[T] {
 
 pub(crate) fn channels_last<T: Copy>(shape: Shape, values: &[T]) -> Result<Vec<T>> {
     ensure!(Data: len(shape) > 0 && values.len().is_multiple_of(len(shape)), "{} values are not a whole number of {shape:?}", values.len());
+    room::require(size_of_val(values), "a copy of the examples")?;
     Ok(transposed(values, shape[0], len(shape) / shape[0]).into())
 }
 
@@ -234,11 +234,20 @@ impl Dataset {
     /// For [`Loss::SquaredError`] the pictures need no subfolders. Without `train` and `val` or `test` folders, `seed`
     /// picks a fifth of each class to test on. Each picture is decoded once here; `warn` hears of those left out.
     pub fn open(folder: impl AsRef<Path>, loss: Loss, seed: u64, warn: &mut dyn FnMut(String)) -> Result<Self> {
-        let folder = folder.as_ref();
+        Self::read(folder.as_ref(), loss, seed, Formats::All, warn)
+    }
+
+    pub(crate) fn read(
+        folder: &Path,
+        loss: Loss,
+        seed: u64,
+        formats: Formats,
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Self> {
         let entries = folder::entries(folder)?;
         match idx::open(folder, &entries)? {
             Some(data) => Ok(data),
-            None => folder::open(folder, &entries, loss == Loss::CrossEntropy, seed, warn),
+            None => folder::open(folder, &entries, loss == Loss::CrossEntropy, seed, formats, warn),
         }
     }
 

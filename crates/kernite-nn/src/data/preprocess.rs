@@ -3,25 +3,33 @@
 use serde::{Deserialize, Serialize};
 
 use super::picture::Picture;
-use super::resample::{Span, resample};
+use super::resample::{Interpolation, Span, resample};
 use crate::Shape;
 use crate::error::{Result, ensure};
 use crate::random::Random;
-use crate::settings::named;
 
 /// The least share of the largest possible crop that a random one covers.
 const LEAST_AREA: f64 = 0.5;
 /// The most that a random crop is stretched.
 const MOST_STRETCH: f64 = 4.0 / 3.0;
 
-named! {
-    /// The filter that scales a picture. Both widen when it shrinks, as Pillow's do.
-    Interpolation, "interpolation" {
-        /// A triangle.
-        #[default]
-        Bilinear = "bilinear",
-        /// The Catmull-Rom spline.
-        Bicubic = "bicubic",
+/// The part of a picture that becomes the input.
+pub(crate) enum Crop {
+    Central,
+    /// A random one, which may be flipped.
+    Anywhere(Random),
+    /// The same, but within the central one, over which a target lies.
+    Within(Random),
+}
+
+impl Crop {
+    /// The part of a channels-last target that lies over this crop of an `input`.
+    pub fn of_target(self, target: Vec<f32>, [channels, height, width]: Shape, input: Shape) -> Vec<f32> {
+        let Self::Within(random) = self else { return target };
+        let spans = part_of([Span::whole(height), Span::whole(width)], sides(input), random);
+        let [rows, columns] = [spans[0].nearest(height, height), spans[1].nearest(width, width)];
+        let pixels = rows.iter().flat_map(|row| columns.iter().map(move |column| row * width + column));
+        pixels.flat_map(|pixel| &target[pixel * channels..][..channels]).copied().collect()
     }
 }
 
@@ -34,6 +42,8 @@ pub struct Preprocess {
     std: Vec<f64>,
     crop: f64,
     interpolation: Interpolation,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    squash: bool,
 }
 
 impl Default for Preprocess {
@@ -45,7 +55,7 @@ impl Default for Preprocess {
 impl Preprocess {
     /// The largest crop that fits, with values from 0 to 1.
     pub fn new() -> Self {
-        Self { mean: vec![0.0], std: vec![1.0], crop: 1.0, interpolation: Interpolation::default() }
+        Self { mean: vec![0.0], std: vec![1.0], crop: 1.0, interpolation: Interpolation::default(), squash: false }
     }
 
     /// One value for each channel, or one for all.
@@ -61,6 +71,11 @@ impl Preprocess {
     /// The filter.
     pub fn interpolation(self, interpolation: Interpolation) -> Self {
         Self { interpolation, ..self }
+    }
+
+    /// Whether the central crop takes the same share of both sides, stretched to the input's proportions.
+    pub(crate) fn squash(self, squash: bool) -> Self {
+        Self { squash, ..self }
     }
 
     pub(crate) fn check(&self, channels: usize) -> Result<()> {
@@ -94,10 +109,14 @@ impl Preprocess {
         values.iter().zip(self.statistics()).map(|(value, (mean, std))| (value * std + mean).round() as u8).collect()
     }
 
-    /// The channels-last bytes of the central crop, or of a random one that may be flipped.
-    pub(crate) fn fit(&self, picture: &Picture, [channels, height, width]: Shape, random: Option<Random>) -> Vec<u8> {
-        let (from, to) = ([1, 2].map(|axis| picture.shape[axis] as f64), [height as f64, width as f64]);
-        let spans = random.map_or_else(|| self.central(from, to), |random| anywhere(from, to, random));
+    /// The channels-last bytes of a crop.
+    pub(crate) fn fit(&self, picture: &Picture, shape @ [channels, height, width]: Shape, crop: Crop) -> Vec<u8> {
+        let (from, to) = (sides(picture.shape), sides(shape));
+        let spans = match crop {
+            Crop::Central => self.central(from, to),
+            Crop::Anywhere(random) => anywhere(from, to, random),
+            Crop::Within(random) => part_of(self.central(from, to), to, random),
+        };
         let pixels = resample(picture, spans, [height, width], self.interpolation);
         let luma = |&[red, green, blue]: &[u8; 3]| {
             (0.299 * f32::from(red) + 0.587 * f32::from(green) + 0.114 * f32::from(blue) + 0.5) as u8
@@ -114,11 +133,25 @@ impl Preprocess {
         let least = to.map(|side| (side / self.crop).floor());
         let tight = usize::from(least[1] * from[0] > least[0] * from[1]);
         [0, 1].map(|axis| {
-            let scaled = (least[tight] * from[axis] / from[tight]).floor().max(to[axis]);
+            let scaled = if self.squash { least[axis] } else { (least[tight] * from[axis] / from[tight]).floor() };
+            let scaled = scaled.max(to[axis]);
             let (margin, step) = (((scaled - to[axis]) / 2.0).round_ties_even(), from[axis] / scaled);
             Span { start: margin * step, len: to[axis] * step }
         })
     }
+}
+
+fn sides([_, height, width]: Shape) -> [f64; 2] {
+    [height as f64, width as f64]
+}
+
+/// A random part of a frame that has the input's proportions. The same numbers pick the same part of any frame.
+fn part_of(frame: [Span; 2], input: [f64; 2], random: Random) -> [Span; 2] {
+    let part = anywhere(input, input, random);
+    [0, 1].map(|axis| {
+        let step = frame[axis].len / input[axis];
+        Span { start: frame[axis].start + part[axis].start * step, len: part[axis].len * step }
+    })
 }
 
 fn anywhere(from: [f64; 2], to: [f64; 2], mut random: Random) -> [Span; 2] {
@@ -140,21 +173,28 @@ mod tests {
     fn the_central_crop_of_a_wide_picture_is_its_middle() {
         let picture = Picture { shape: [1, 2, 6], pixels: (0..12).collect() };
         for filter in [Interpolation::Bilinear, Interpolation::Bicubic] {
-            assert_eq!(Preprocess::new().interpolation(filter).fit(&picture, [1, 2, 2], None), [2, 3, 8, 9]);
+            assert_eq!(Preprocess::new().interpolation(filter).fit(&picture, [1, 2, 2], Crop::Central), [2, 3, 8, 9]);
         }
+    }
+
+    #[test]
+    fn a_squashed_picture_keeps_its_sides() {
+        let picture = Picture { shape: [1, 2, 6], pixels: (0..12).collect() };
+        let squashed = Preprocess::new().interpolation(Interpolation::Nearest).squash(true);
+        assert_eq!(squashed.fit(&picture, [1, 2, 2], Crop::Central), [1, 4, 7, 10]);
     }
 
     #[test]
     fn shrinking_averages_fine_stripes() {
         let picture = Picture { shape: [1, 64, 64], pixels: [0, 200].repeat(64 * 32) };
         // The picture's edges cut the outer windows short. PyTorch's anti-aliased scaling gives the same values.
-        assert_eq!(Preprocess::new().fit(&picture, [1, 4, 4], None), [98, 100, 100, 102].repeat(4));
+        assert_eq!(Preprocess::new().fit(&picture, [1, 4, 4], Crop::Central), [98, 100, 100, 102].repeat(4));
     }
 
     #[test]
     fn random_crops_vary_and_half_are_flipped() {
         let ramp = Picture { shape: [1, 50, 50], pixels: (0..2500).map(|index| (index % 50 * 5) as u8).collect() };
-        let crop = |index| Preprocess::new().fit(&ramp, [1, 8, 8], Some(Random::new(1, "crop").fork(index)));
+        let crop = |index| Preprocess::new().fit(&ramp, [1, 8, 8], Crop::Anywhere(Random::new(1, "crop").fork(index)));
         let crops: std::collections::HashSet<_> = (0..200).map(crop).collect();
         assert!(crops.len() > 100);
         let flipped = crops.iter().filter(|crop| crop[0] > crop[7]).count() as f64 / crops.len() as f64;

@@ -1,7 +1,26 @@
 //! Cropping and scaling in one pass, with the anti-aliasing filters that PyTorch's users train with.
 
-use super::Interpolation;
+use std::f64::consts::PI;
+
 use super::picture::Picture;
+use crate::settings::named;
+
+named! {
+    /// The filter that scales a picture. All but `Nearest` widen when it shrinks, as Pillow's do.
+    Interpolation, "interpolation" {
+        /// A triangle.
+        #[default]
+        Bilinear = "bilinear",
+        /// The Catmull-Rom spline.
+        Bicubic = "bicubic",
+        /// A sinc of three lobes.
+        Lanczos = "lanczos",
+        /// The mean of the pixels that are covered.
+        Box = "box",
+        /// The nearest pixel.
+        Nearest = "nearest",
+    }
+}
 
 /// The stretch of one axis that the result covers, in the picture's pixels. A negative length mirrors it.
 #[derive(Clone, Copy)]
@@ -10,12 +29,33 @@ pub(super) struct Span {
     pub len: f64,
 }
 
+impl Span {
+    pub fn whole(len: usize) -> Self {
+        Self { start: 0.0, len: len as f64 }
+    }
+
+    /// The input position under the middle of each output position.
+    pub fn nearest(self, inputs: usize, outputs: usize) -> Vec<usize> {
+        let step = self.len / outputs as f64;
+        (0..outputs).map(|output| ((self.start + (output as f64 + 0.5) * step) as usize).min(inputs - 1)).collect()
+    }
+}
+
 /// For each output position, the first input position that it draws on and the weights from there.
 fn taps(span: Span, inputs: usize, outputs: usize, filter: Interpolation) -> Vec<(usize, Vec<f32>)> {
     let step = span.len / outputs as f64;
-    let (width, reach) = (step.abs().max(1.0), if filter == Interpolation::Bicubic { 2.0 } else { 1.0 });
+    let reach = match filter {
+        Interpolation::Nearest => return span.nearest(inputs, outputs).into_iter().map(|at| (at, vec![1.0])).collect(),
+        Interpolation::Box => 0.5,
+        Interpolation::Bilinear => 1.0,
+        Interpolation::Bicubic => 2.0,
+        Interpolation::Lanczos => 3.0,
+    };
+    let (width, sinc) = (step.abs().max(1.0), |x: f64| if x == 0.0 { 1.0 } else { (PI * x).sin() / (PI * x) });
     let kernel = |x: f64| match filter {
+        Interpolation::Box | Interpolation::Nearest => 1.0,
         _ if x >= reach => 0.0,
+        Interpolation::Lanczos => sinc(x) * sinc(x / reach),
         Interpolation::Bilinear => 1.0 - x,
         Interpolation::Bicubic if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
         Interpolation::Bicubic => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,

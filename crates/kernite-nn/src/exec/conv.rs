@@ -2,14 +2,15 @@
 
 use std::collections::hash_map::Entry;
 
+use kernite::PlanOptions;
 use kernite::op::{self, Convert, Epilogue, Reduce, Reduction};
-use kernite::{PlanOptions, Tensor};
 
 use super::pass::{Backward, Mode, Pass};
+use super::plans::{CachedPlans, PLANS};
 use super::{Slot, Stage};
 use crate::layer::Conv;
 use crate::model::image_desc;
-use crate::{Precision, Result};
+use crate::{Precision, Result, room};
 
 /// The weight, or its gradient, as a channels-last filter.
 fn as_filter(weight: Slot) -> Result<Slot> {
@@ -46,14 +47,18 @@ impl<'a> Pass<'a> {
             plan.run(x.read().view(), w, bias, addend, y.write().view())
         };
         match &mut self.mode {
-            Mode::Training(_) => run(&self.device.plan(&fused)?, w.read().view())?,
+            Mode::Training(_) => run(&self.device.cached_plan(&fused)?, w.read().view())?,
+            // Packing waits for the device, which a recording cannot.
+            Mode::Predicting(_) if self.pool.is_measuring() => {}
             Mode::Predicting(packed) => {
                 let (plan, filter) = match packed.entry(stage.output) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => {
-                        let plan = self.device.plan_with(&fused, &PlanOptions::new().packed_filter(true))?;
-                        let mut filter = Tensor::zeros(self.device, &w.desc)?;
-                        self.device.plan(&Convert::new(&w.desc, &w.desc)?)?.run(w.read().view(), filter.view_mut())?;
+                        let plan = PLANS.plan_with(self.device, &fused, &PlanOptions::new().packed_filter(true))?;
+                        let mut filter = room::zeros(self.device, &w.desc)?;
+                        self.device
+                            .cached_plan(&Convert::new(&w.desc, &w.desc)?)?
+                            .run(w.read().view(), filter.view_mut())?;
                         let filter = plan.pack(filter)?;
                         entry.insert((plan, filter))
                     }
@@ -67,7 +72,7 @@ impl<'a> Pass<'a> {
             let dy = operand(&gradient)?;
             if let Some((activation, y)) = activated {
                 let slope = activation.backward_from_output(&y.desc, &dy.desc)?.with_output(&dy.desc)?;
-                pass.device.plan(&slope)?.run_in_place(y.read().view(), dy.write().view())?;
+                pass.device.cached_plan(&slope)?.run_in_place(y.read().view(), dy.write().view())?;
             }
             pass.bias_gradient(stage, &dy)?;
             pass.filter_gradient(stage, &conv, &x, &dy)?;
@@ -98,7 +103,7 @@ impl<'a> Pass<'a> {
             pass.filter_gradient(stage, &conv, &dy, &x)?;
             if pass.wants(stage.input) {
                 let (dx, beta) = pass.target(stage.input)?;
-                let plan = pass.device.plan(&conv.forward(&dy.desc, &w.desc)?.with_output(&dx.desc)?)?;
+                let plan = pass.device.cached_plan(&conv.forward(&dy.desc, &w.desc)?.with_output(&dx.desc)?)?;
                 plan.run(dy.read().view(), w.read().view(), dx.write().view().blend(1.0, beta))?;
             }
             Ok(())
@@ -113,7 +118,7 @@ impl<'a> Pass<'a> {
 
     fn filter_gradient(&self, stage: Stage<'a>, conv: &op::Conv, x: &Slot, dy: &Slot) -> Result<()> {
         if let Some(dw) = self.parameters.gradient(&stage.node.parameters[0])?.map(as_filter).transpose()? {
-            let plan = self.device.plan(&conv.backward_filter(&x.desc, &dy.desc, &dw.desc)?)?;
+            let plan = self.device.cached_plan(&conv.backward_filter(&x.desc, &dy.desc, &dw.desc)?)?;
             plan.run(x.read().view(), dy.read().view(), dw.write().view())?;
         }
         Ok(())
@@ -125,7 +130,7 @@ impl<'a> Pass<'a> {
             && let Some(dbias) = self.parameters.gradient(bias)?
         {
             let (dy, dbias) = (dy.rows(dy.desc.len() / bias.len())?, dbias.rows(1)?);
-            let plan = self.device.plan(&Reduce::new(Reduction::Sum, &dy.desc, &dbias.desc)?)?;
+            let plan = self.device.cached_plan(&Reduce::new(Reduction::Sum, &dy.desc, &dbias.desc)?)?;
             plan.run(dy.read().view(), dbias.write().view())?;
         }
         Ok(())
@@ -134,6 +139,6 @@ impl<'a> Pass<'a> {
 
 /// The data gradient, which is also the transposed convolution.
 fn transpose(pass: &Pass<'_>, conv: &op::Conv, small: &Slot, w: &Slot, large: &Slot, beta: f64) -> Result<()> {
-    let plan = pass.device.plan(&conv.backward_data(&small.desc, &w.desc, &large.desc)?)?;
+    let plan = pass.device.cached_plan(&conv.backward_data(&small.desc, &w.desc, &large.desc)?)?;
     Ok(plan.run(small.read().view(), w.read().view(), large.write().view().blend(1.0, beta))?)
 }

@@ -4,6 +4,7 @@ use kernite::op::{self, Binary, BinaryFn};
 use kernite::{TensorDesc, View, ViewMut};
 
 use super::pass::{Backward, Mode, Pass};
+use super::plans::CachedPlans;
 use super::{Slot, Stage};
 use crate::layer::{Custom, Kind, Parameter};
 use crate::model::image_desc;
@@ -26,29 +27,41 @@ impl<'a> Pass<'a> {
     pub(super) fn activation(&mut self, stage: Stage<'a>, activation: op::Activation, x: Slot) -> Step<'a> {
         let y = self.fresh(stage.node.to)?;
         self.device
-            .plan(&activation.forward(&x.desc)?.with_output(&y.desc)?)?
+            .cached_plan(&activation.forward(&x.desc)?.with_output(&y.desc)?)?
             .run(x.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&activation.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(x.read().view(), dy, dx)
+            device.cached_plan(&activation.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(
+                x.read().view(),
+                dy,
+                dx,
+            )
         });
         Ok((y, backward))
     }
 
     pub(super) fn lrn(&mut self, stage: Stage<'a>, lrn: op::Lrn, x: Slot) -> Step<'a> {
         let y = self.fresh(stage.node.to)?;
-        self.device.plan(&lrn.forward(&x.desc)?.with_output(&y.desc)?)?.run(x.read().view(), y.write().view())?;
+        self.device
+            .cached_plan(&lrn.forward(&x.desc)?.with_output(&y.desc)?)?
+            .run(x.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&lrn.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(x.read().view(), dy, dx)
+            device.cached_plan(&lrn.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(x.read().view(), dy, dx)
         });
         Ok((y, backward))
     }
 
     pub(super) fn softmax(&mut self, stage: Stage<'a>, x: Slot) -> Step<'a> {
         let (softmax, y) = (op::Softmax::over([1]), self.fresh(stage.node.to)?);
-        self.device.plan(&softmax.forward(&x.desc)?.with_output(&y.desc)?)?.run(x.read().view(), y.write().view())?;
+        self.device
+            .cached_plan(&softmax.forward(&x.desc)?.with_output(&y.desc)?)?
+            .run(x.read().view(), y.write().view())?;
         let output = y.clone();
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&softmax.backward(&y.desc, dy.desc())?.with_output(dx.desc())?)?.run(y.read().view(), dy, dx)
+            device.cached_plan(&softmax.backward(&y.desc, dy.desc())?.with_output(dx.desc())?)?.run(
+                y.read().view(),
+                dy,
+                dx,
+            )
         });
         Ok((output, backward))
     }
@@ -60,16 +73,26 @@ impl<'a> Pass<'a> {
         if is_undone || (matches!(stage.node.kind, Kind::MaxPool(_)) && self.wants(stage.input)) {
             let forward = pool.with_indices(&x.desc)?.with_output(&y.desc)?;
             let indices = self.pool.take(forward.indices())?;
-            self.device.plan(&forward)?.run(x.read().view(), y.write().view(), indices.write().view())?;
+            self.device.cached_plan(&forward)?.run(x.read().view(), y.write().view(), indices.write().view())?;
             self.indices.insert(stage.output, indices.clone());
             let backward = through(stage, move |device, dy, dx| {
-                device.plan(&pool.unpool(dy.desc(), &indices.desc, dx.desc())?)?.run(dy, indices.read().view(), dx)
+                device.cached_plan(&pool.unpool(dy.desc(), &indices.desc, dx.desc())?)?.run(
+                    dy,
+                    indices.read().view(),
+                    dx,
+                )
             });
             return Ok((y, backward));
         }
-        self.device.plan(&pool.forward(&x.desc)?.with_output(&y.desc)?)?.run(x.read().view(), y.write().view())?;
+        self.device
+            .cached_plan(&pool.forward(&x.desc)?.with_output(&y.desc)?)?
+            .run(x.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&pool.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(x.read().view(), dy, dx)
+            device.cached_plan(&pool.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(
+                x.read().view(),
+                dy,
+                dx,
+            )
         });
         Ok((y, backward))
     }
@@ -79,10 +102,10 @@ impl<'a> Pass<'a> {
         let (pool, indices) =
             (self.graph.maker(pooled).kind.pool().expect("with a pool"), self.indices[&pooled].clone());
         let y = self.fresh(stage.node.to)?;
-        let plan = self.device.plan(&pool.unpool(&x.desc, &indices.desc, &y.desc)?)?;
+        let plan = self.device.cached_plan(&pool.unpool(&x.desc, &indices.desc, &y.desc)?)?;
         plan.run(x.read().view(), indices.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&pool.select(dy.desc(), &indices.desc)?.with_output(dx.desc())?)?.run(
+            device.cached_plan(&pool.select(dy.desc(), &indices.desc)?.with_output(dx.desc())?)?.run(
                 dy,
                 indices.read().view(),
                 dx,
@@ -93,10 +116,10 @@ impl<'a> Pass<'a> {
 
     pub(super) fn upsample(&mut self, stage: Stage<'a>, factors: [usize; 2], x: Slot) -> Step<'a> {
         let y = self.fresh(stage.node.to)?;
-        let plan = self.device.plan(&op::Upsample::new(&x.desc, factors)?.with_output(&y.desc)?)?;
+        let plan = self.device.cached_plan(&op::Upsample::new(&x.desc, factors)?.with_output(&y.desc)?)?;
         plan.run(x.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
-            device.plan(&op::UpsampleBackward::new(dy.desc(), factors)?.with_output(dx.desc())?)?.run(dy, dx)
+            device.cached_plan(&op::UpsampleBackward::new(dy.desc(), factors)?.with_output(dx.desc())?)?.run(dy, dx)
         });
         Ok((y, backward))
     }
@@ -108,14 +131,14 @@ impl<'a> Pass<'a> {
         let y = self.fresh(stage.node.to)?;
         let dropout = op::Dropout::new(&x.desc, probability)?.with_output(&y.desc)?;
         let (mask, state) = (self.pool.take(dropout.mask())?, &states[&stage.output]);
-        self.device.plan(&dropout)?.run(
+        self.device.cached_plan(&dropout)?.run(
             x.read().view(),
             state.write().view(),
             y.write().view(),
             mask.write().view(),
         )?;
         let backward = through(stage, move |device, dy, dx| {
-            let plan = device.plan(&Binary::new(BinaryFn::Multiply, dy.desc(), &mask.desc, dx.desc())?)?;
+            let plan = device.cached_plan(&Binary::new(BinaryFn::Multiply, dy.desc(), &mask.desc, dx.desc())?)?;
             plan.run(dy.scaled(op::Dropout::kept_scale(probability)), mask.read().view(), dx)
         });
         Ok((y, backward))
@@ -148,7 +171,7 @@ impl<'a> Pass<'a> {
     /// A residual that no layer before it could take in.
     pub(super) fn sum(&mut self, stage: Stage<'a>, x: Slot, addend: Slot) -> Step<'a> {
         let y = self.fresh(stage.node.to)?;
-        let plan = self.device.plan(&Binary::new(BinaryFn::Add, &x.desc, &addend.desc, &y.desc)?)?;
+        let plan = self.device.cached_plan(&Binary::new(BinaryFn::Add, &x.desc, &addend.desc, &y.desc)?)?;
         plan.run(x.read().view(), addend.read().view(), y.write().view())?;
         let backward = move |pass: &mut Self, dy: Slot| {
             if let Some(addend) = stage.addend.filter(|&addend| pass.wants(addend)) {
@@ -163,9 +186,15 @@ impl<'a> Pass<'a> {
     pub(super) fn custom(&mut self, stage: Stage<'a>, custom: &'a dyn Custom, x: Slot) -> Step<'a> {
         let values = stage.node.parameters.iter().map(|parameter| self.parameters.value(parameter));
         let (values, y) = (values.collect::<Result<Vec<_>>>()?, self.fresh(stage.node.to)?);
-        with_views(&values, |values| custom.forward(self.device, x.read().view(), values, y.write().view()))?;
+        // A user's code sees no slot that has no memory of its own.
+        if !self.pool.is_measuring() {
+            with_views(&values, |values| custom.forward(self.device, x.read().view(), values, y.write().view()))?;
+        }
         let backward = move |pass: &mut Self, dy: Slot| {
             let (dx, gradients) = (pass.fresh(stage.node.from)?, pass.parameter_gradients(&stage.node.parameters)?);
+            if pass.pool.is_measuring() {
+                return pass.hand_on(stage.input, dx);
+            }
             with_views(&values, |values| {
                 let mut first = gradients.first().map(Slot::write);
                 let gradients = first.as_mut().map(|first| first.with(&gradients[1..])).unwrap_or_default();

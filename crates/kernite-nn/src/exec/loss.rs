@@ -3,6 +3,7 @@
 use kernite::TensorDesc;
 use kernite::op::{Binary, BinaryFn, CrossEntropy, Reduce, Reduction};
 
+use super::plans::CachedPlans;
 use super::{Pass, Slot};
 use crate::{Loss, Result};
 
@@ -13,7 +14,7 @@ impl Pass<'_> {
         let gradient = self.target(self.graph.last().output)?.0.rows(batch)?;
         let losses = losses.part(0, &[batch])?;
         match loss {
-            Loss::CrossEntropy => self.device.plan(&CrossEntropy::new(&output.desc, &targets.desc)?)?.run(
+            Loss::CrossEntropy => self.device.cached_plan(&CrossEntropy::new(&output.desc, &targets.desc)?)?.run(
                 output.read().view(),
                 targets.read().view(),
                 losses.write().view().blend(1.0, 1.0),
@@ -21,8 +22,12 @@ impl Pass<'_> {
             )?,
             Loss::SquaredError => {
                 let (targets, slope) = (targets.rows(batch)?, 2.0 / output.desc.len() as f64);
-                let plan =
-                    self.device.plan(&Binary::new(BinaryFn::Subtract, &output.desc, &targets.desc, &gradient.desc)?)?;
+                let plan = self.device.cached_plan(&Binary::new(
+                    BinaryFn::Subtract,
+                    &output.desc,
+                    &targets.desc,
+                    &gradient.desc,
+                )?)?;
                 plan.run(output.read().view(), targets.read().view(), gradient.write().view().blend(slope, 0.0))?;
                 self.add_mean_squares(&gradient, slope.powi(-2), &losses)?;
             }
@@ -36,9 +41,9 @@ impl Pass<'_> {
         let (x, sums) = (x.rows(rows)?, sums.rows(rows)?);
         let norms = self.pool.take(&TensorDesc::new(sums.desc.dtype(), &[rows, 1])?)?;
         self.device
-            .plan(&Reduce::new(Reduction::Norm2, &x.desc, &norms.desc)?)?
+            .cached_plan(&Reduce::new(Reduction::Norm2, &x.desc, &norms.desc)?)?
             .run(x.read().view(), norms.write().view())?;
-        let plan = self.device.plan(&Binary::new(BinaryFn::Multiply, &norms.desc, &norms.desc, &sums.desc)?)?;
+        let plan = self.device.cached_plan(&Binary::new(BinaryFn::Multiply, &norms.desc, &norms.desc, &sums.desc)?)?;
         let factor = factor / x.desc.sizes()[1] as f64;
         Ok(plan.run(norms.read().view(), norms.read().view(), sums.write().view().blend(factor, 1.0))?)
     }

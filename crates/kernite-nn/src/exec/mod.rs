@@ -1,18 +1,22 @@
 //! Running a model's graph on a device.
 //!
-//! A pass is ordinary code that plans and runs one operation after another. It is called once, inside a recording, so
+//! A pass is ordinary code that plans and runs one operation after another. It is called inside a recording, so
 //! its planning and its choice of buffers cost nothing at each step.
 
 mod conv;
 mod layers;
 mod loss;
-mod memory;
 mod norm;
 mod parameters;
 mod pass;
+mod plans;
+mod pool;
+mod slot;
 mod stage;
 
-pub(crate) use memory::{Pool, Slot};
 pub(crate) use parameters::{Group, Parameters};
 pub(crate) use pass::{Mode, Packed, Pass, Tape};
+pub(crate) use plans::CachedPlans;
+pub(crate) use pool::{Layout, Pool};
+pub(crate) use slot::Slot;
 pub(crate) use stage::{Stage, stages};

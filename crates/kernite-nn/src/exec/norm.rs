@@ -3,6 +3,7 @@
 use kernite::op;
 
 use super::pass::{Backward, Pass};
+use super::plans::CachedPlans;
 use super::{Slot, Stage};
 use crate::Result;
 use crate::layer::BatchNorm;
@@ -29,8 +30,9 @@ impl<'a> Pass<'a> {
             let (x, scale, bias) = (x.view(), scale.view(), bias.view());
             if stage.node.learns() {
                 let saved = (self.pool.take(&mean.desc)?, self.pool.take(&mean.desc)?);
-                let plan =
-                    self.device.plan(&norm.training(x.desc())?.with_output(&y.desc)?.with_running_statistics())?;
+                let plan = self
+                    .device
+                    .cached_plan(&norm.training(x.desc())?.with_output(&y.desc)?.with_running_statistics())?;
                 let (mut running, share) = (mean.write(), options.momentum);
                 let (mean, variance) = running.and(&variance);
                 let running = (mean.blend(share, 1.0 - share), variance.blend(share, 1.0 - share));
@@ -45,7 +47,7 @@ impl<'a> Pass<'a> {
                 )?;
                 saved
             } else {
-                let plan = self.device.plan(&norm.inference(x.desc())?.with_output(&y.desc)?)?;
+                let plan = self.device.cached_plan(&norm.inference(x.desc())?.with_output(&y.desc)?)?;
                 plan.run(x, scale, bias, (mean.read().view(), variance.read().view()), addend, y.write().view())?;
                 (mean, variance)
             }
@@ -62,7 +64,7 @@ impl<'a> Pass<'a> {
             } else {
                 norm.backward_frozen(&x.desc, &dy.desc)?
             };
-            let plan = pass.device.plan(&operation.with_output(&x.desc)?.with_forward_output(&x.desc)?)?;
+            let plan = pass.device.cached_plan(&operation.with_output(&x.desc)?.with_forward_output(&x.desc)?)?;
             let [dscale, dbias] = <[Slot; 2]>::try_from(pass.parameter_gradients(&stage.node.parameters[..2])?)
                 .ok()
                 .expect("one for each");

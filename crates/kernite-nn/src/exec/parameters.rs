@@ -8,7 +8,7 @@ use super::Slot;
 use crate::layer::{Parameter, Role};
 use crate::model::Graph;
 use crate::weights::transposed;
-use crate::{Array, Optimizer, Precision, Result, Weights};
+use crate::{Array, Optimizer, Precision, Result, Weights, room};
 
 /// Each parameter starts on a multiple of this many elements. The gaps hold zeros, which no optimiser moves.
 const ALIGNMENT: usize = 64;
@@ -104,6 +104,7 @@ impl Parameters {
 impl Group {
     /// Fills `target`, a buffer laid out as this group, from arrays in PyTorch's layouts.
     pub fn import(&self, weights: &Weights, target: &Slot) -> Result<()> {
+        self.require_room(target)?;
         let mut flat = vec![0.0; self.master.desc.len()];
         for (parameter, offset) in &self.members {
             let (channels, pixels) = parameter.block();
@@ -115,6 +116,7 @@ impl Group {
 
     /// The reverse of [`import`](Self::import).
     pub fn export(&self, source: &Slot, weights: &mut Weights) -> Result<()> {
+        self.require_room(source)?;
         let flat = source.download()?;
         for (parameter, offset) in &self.members {
             let (channels, pixels) = parameter.block();
@@ -122,5 +124,10 @@ impl Group {
             weights.insert(&parameter.name, Array::new(&parameter.sizes, values.into())?);
         }
         Ok(())
+    }
+
+    /// For the buffer in the device's order, and for its arrays or its values in their own type.
+    fn require_room(&self, buffer: &Slot) -> Result<()> {
+        room::require(self.master.desc.len() * (4 + buffer.desc.dtype().size().max(4)), "a copy of the weights")
     }
 }

@@ -16,7 +16,7 @@ pub(crate) type Packed = HashMap<usize, (Plan<ConvFused>, PackedFilter)>;
 pub(crate) enum Mode<'a> {
     /// With the random state of each dropout layer, by its output.
     Training(&'a HashMap<usize, Slot>),
-    /// The first pass, which cannot be recorded, packs the filters.
+    /// The first pass that runs, which cannot be recorded, packs the filters.
     Predicting(&'a mut Packed),
 }
 

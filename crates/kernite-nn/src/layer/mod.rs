@@ -85,6 +85,10 @@ pub(crate) enum Kind {
     Gelu {},
     Silu {},
     Mish {},
+    HardSwish {},
+    HardSigmoid {
+        slope: Option<f64>,
+    },
     /// As a node of a model it is the sum alone, and holds no layers.
     Residual {
         #[serde(skip)]
@@ -108,6 +112,8 @@ impl Kind {
             Self::Gelu {} => Activation::gelu(),
             Self::Silu {} => Activation::silu(),
             Self::Mish {} => Activation::mish(),
+            Self::HardSwish {} => Activation::hard_swish(),
+            Self::HardSigmoid { slope } => Activation::hard_sigmoid(slope.unwrap_or(1.0 / 6.0)),
             _ => return None,
         })
     }
@@ -221,6 +227,16 @@ impl Layer {
     /// `x * tanh(ln(1 + exp(x)))`.
     pub fn mish() -> Self {
         Self::of(Kind::Mish {})
+    }
+
+    /// `x * min(max(x / 6 + 1 / 2, 0), 1)`.
+    pub fn hard_swish() -> Self {
+        Self::of(Kind::HardSwish {})
+    }
+
+    /// `min(max(slope * x + 1 / 2, 0), 1)`. PyTorch's slope is 1/6.
+    pub fn hard_sigmoid(slope: f64) -> Self {
+        Self::of(Kind::HardSigmoid { slope: Some(slope) })
     }
 
     /// `body(x) + shortcut(x)`. An empty shortcut is `x` itself.

@@ -1,60 +1,51 @@
 //! Finding a model by name, and fitting it to data.
 
+use std::borrow::Cow;
 use std::path::Path;
 
-use super::{DESCRIPTION_FILE, Loss, Model, WEIGHTS_FILE, hub, timm, zoo};
+use super::description::Description;
+use super::{DESCRIPTION_FILE, Model, WEIGHTS_FILE, hub, text, timm};
 use crate::error::{Result, ensure, error};
-use crate::layer::{Kind, Layer, Linear, Parameter};
-use crate::{Dataset, Preprocess, Shape, Weights, files};
+use crate::format::Format;
+use crate::layer::Parameter;
+use crate::{Dataset, Loss, Shape, Weights, files};
 
 const BUILT_IN: &str = "cnn, alexnet, resnet18, resnet34, resnet50, resnet101, resnet152, autoencoder";
 
 /// A model before it meets data: its input and its number of classes may be open, and it may come with weights.
 #[derive(Clone, Debug)]
 pub struct Blueprint {
-    pub(super) layers: Layers,
-    pub(super) input: Option<Shape>,
-    /// The side that pictures are brought to if nothing else says.
-    pub(super) side: usize,
-    pub(super) loss: Loss,
-    pub(super) classes: Vec<String>,
-    pub(super) preprocess: Preprocess,
-    pub(super) weights: Option<Weights>,
-}
-
-#[derive(Clone, Debug)]
-pub(super) enum Layers {
-    Listed(Vec<Layer>),
-    /// Its decoder depends on the input's shape.
-    Autoencoder,
+    description: Description,
+    weights: Option<Weights>,
 }
 
 impl Blueprint {
-    pub(super) fn of(layers: Layers) -> Self {
-        let (loss, preprocess) = Default::default();
-        Self { layers, input: None, side: 64, loss, classes: Vec::new(), preprocess, weights: None }
-    }
-
     /// Looks `name` up as a built-in network, a model file, the folder of a run or of a timm model, or a Hugging Face id.
     ///
     /// An id is downloaded unless it is in the cache.
     pub fn find(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        if let Some(built_in) = Self::built_in(name) {
-            Ok(built_in)
+        if let Some(description) = Description::built_in(name) {
+            Ok(Self { description, weights: None })
         } else if path.is_dir() {
             Self::from_folder(path)
         } else if path.exists() || name.ends_with(".toml") {
             Self::from_file(path)
         } else if hub::is_id(name) {
             // The small file first, so that an unknown architecture costs no download.
-            timm::read(&hub::fetch(name, timm::CONFIG_FILE)?)?.with_weights(hub::fetch(name, WEIGHTS_FILE)?)
+            let config = hub::fetch(name, timm::CONFIG_FILE, timm::Config::read)?;
+            Self::from_timm(config, hub::fetch(name, WEIGHTS_FILE, Weights::read)?)
         } else {
             Err(error!(
                 Model,
                 "no model is named {name:?}; expected {BUILT_IN}, a TOML file, a folder or a Hugging Face id"
             ))
         }
+    }
+
+    /// Reads the text of a model file.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        Ok(Self { description: text::read(text)?, weights: None })
     }
 
     /// Starts from the weights in a safetensors file.
@@ -64,7 +55,7 @@ impl Blueprint {
 
     /// What training it minimises.
     pub fn loss(&self) -> Loss {
-        self.loss
+        self.description.loss
     }
 
     /// Whether it comes with weights.
@@ -74,7 +65,8 @@ impl Blueprint {
 
     /// The input that it takes from a folder of pictures, or with pictures of this side.
     pub fn picture_input(&self, side: Option<usize>) -> Shape {
-        sized(self.input.unwrap_or([3, self.side, self.side]), side)
+        let Description { input, side: usual, .. } = self.description;
+        sized(input.unwrap_or([3, usual, usual]), side)
     }
 
     /// A trained model as it is.
@@ -83,8 +75,10 @@ impl Blueprint {
         let weights = weights.ok_or_else(|| {
             error!(Model, "the model has no weights; expected the folder of a run or a Hugging Face id")
         })?;
+        let is_headless = weights.get("fc.weight").is_some_and(|head| head.values.is_empty());
+        ensure!(Model: !is_headless, "num_classes is 0, so the model has no classifier; training gives it one");
         let model = self.described()?;
-        model.check_weights(&weights)?;
+        let weights = model.adopt(Cow::Owned(weights))?.into_owned();
         Ok((model, weights))
     }
 
@@ -97,20 +91,18 @@ impl Blueprint {
 
     /// As [`fit`](Self::fit), and whether the last layer is new.
     pub(crate) fn fit_head(mut self, data: &Dataset, side: Option<usize>, seed: u64) -> Result<(Model, Weights, bool)> {
-        let input = sized(self.input.or(data.train().shape()).unwrap_or(self.picture_input(None)), side);
-        let is_classifier = self.loss == Loss::CrossEntropy;
+        let input = sized(self.description.input.or(data.train().shape()).unwrap_or(self.picture_input(None)), side);
+        let is_classifier = self.loss() == Loss::CrossEntropy;
         let classes = if is_classifier { data.classes().to_vec() } else { Vec::new() };
         ensure!(Data: !is_classifier || classes.len() > 1, "a classifier needs at least two classes, but the data has {}", classes.len());
-        let has_other_classes = self.is_trained() && !self.classes.is_empty() && self.classes != classes;
-        if has_other_classes
-            && let Layers::Listed(layers) = &mut self.layers
-            && let Some(head) = head(layers)
-        {
-            head.features = None;
+        let known = &self.description.classes;
+        let has_other_classes = self.is_trained() && !known.is_empty() && *known != classes;
+        if has_other_classes {
+            self.description.open_head();
         }
-        let model = self.model(input, classes)?;
+        let model = self.description.model(input, classes)?;
         model.check_room()?;
-        let Some(mut weights) = self.weights else {
+        let Some(mut weights) = self.weights.map(|weights| model.unwrapped(weights)) else {
             let weights = model.initial_weights(seed);
             return Ok((model, weights, false));
         };
@@ -124,77 +116,46 @@ impl Blueprint {
             weights.insert(&parameter.name, parameter.draw(seed, position));
         }
         let is_new = head.is_some();
-        model.check_weights(&weights)?;
+        let weights = model.adopt(Cow::Owned(weights))?.into_owned();
         Ok((model, weights, is_new))
     }
 
     /// The model as its file describes it.
     pub(crate) fn described(&self) -> Result<Model> {
-        self.model(self.picture_input(None), self.classes.clone())
+        self.description.model(self.picture_input(None), self.description.classes.clone())
+    }
+
+    pub(crate) fn is_built_in(name: &str) -> bool {
+        Description::built_in(name).is_some()
     }
 
     fn from_file(path: &Path) -> Result<Self> {
-        Self::from_toml(&files::read_text(path)?).map_err(|error| error.within(path.display()))
-    }
-
-    /// The model for this input and these classes.
-    fn model(&self, input: Shape, classes: Vec<String>) -> Result<Model> {
-        let mut layers = match &self.layers {
-            Layers::Listed(layers) => layers.clone(),
-            Layers::Autoencoder => zoo::autoencoder(input),
-        };
-        if let Some(head) = head(&mut layers).filter(|_| !classes.is_empty()) {
-            head.features.get_or_insert(classes.len());
-        }
-        let model = Model::new(input, layers)?.with_loss(self.loss).with_preprocess(self.preprocess.clone())?;
-        if self.loss == Loss::CrossEntropy { model.with_classes(classes) } else { Ok(model) }
-    }
-
-    pub(crate) fn built_in(name: &str) -> Option<Self> {
-        Some(match name.to_lowercase().as_str() {
-            "cnn" => Self::of(Layers::Listed(zoo::cnn())),
-            "alexnet" => Self { input: Some([3, 224, 224]), ..Self::of(Layers::Listed(zoo::alexnet())) },
-            "autoencoder" => Self { loss: Loss::SquaredError, ..Self::of(Layers::Autoencoder) },
-            name => Self { side: 224, ..Self::of(Layers::Listed(zoo::resnet(name)?)) },
-        })
+        let text = Format::Toml.expect(path).and_then(|()| files::read_text(path));
+        text.and_then(|text| Self::from_toml(&text)).map_err(|error| error.in_file(path.display()))
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {
-        let blueprint = match [DESCRIPTION_FILE, timm::CONFIG_FILE].map(|name| folder.join(name)) {
-            [description, _] if description.exists() => Self::from_file(&description)?,
-            [_, config] if config.exists() => timm::read(&config)?,
-            _ => {
-                return Err(error!(
-                    Model,
-                    "{} has neither {DESCRIPTION_FILE} nor {}",
-                    folder.display(),
-                    timm::CONFIG_FILE
-                ));
-            }
+        let weights = || {
+            let pickle = folder.join("pytorch_model.bin");
+            // Reading it says how to convert it.
+            let is_pickled = pickle.exists() && !files::is_saved(folder, WEIGHTS_FILE);
+            files::read_saved(folder, WEIGHTS_FILE, |path| Weights::load(if is_pickled { &pickle } else { path }))
         };
-        blueprint.with_weights(folder.join(WEIGHTS_FILE))
+        if files::is_saved(folder, DESCRIPTION_FILE) {
+            let Self { description, .. } = files::read_saved(folder, DESCRIPTION_FILE, Self::from_file)?;
+            return Ok(Self { description, weights: Some(weights()?) });
+        }
+        let config = folder.join(timm::CONFIG_FILE);
+        ensure!(Model: config.exists(), "{} has neither {DESCRIPTION_FILE} nor {}", folder.display(), timm::CONFIG_FILE);
+        Self::from_timm(timm::Config::read(&config).map_err(|error| error.in_file(config.display()))?, weights()?)
+    }
+
+    fn from_timm(config: timm::Config, mut weights: Weights) -> Result<Self> {
+        config.adapt(&mut weights)?;
+        Ok(Self { description: config.description, weights: Some(weights) })
     }
 }
 
 fn sized(shape: Shape, side: Option<usize>) -> Shape {
     side.map_or(shape, |side| [shape[0], side, side])
-}
-
-/// The last layer with weights, if it is linear.
-fn head(layers: &mut [Layer]) -> Option<&mut Linear> {
-    let has_weights = |kind: &Kind| {
-        matches!(
-            kind,
-            Kind::Conv(_)
-                | Kind::ConvTranspose(_)
-                | Kind::Linear(_)
-                | Kind::BatchNorm(_)
-                | Kind::Residual { .. }
-                | Kind::Custom(_)
-        )
-    };
-    match &mut layers.iter_mut().rfind(|layer| has_weights(&layer.kind))?.kind {
-        Kind::Linear(linear) => Some(linear),
-        _ => None,
-    }
 }

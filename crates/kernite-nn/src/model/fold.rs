@@ -1,13 +1,16 @@
 //! Folding batch norms into the layers before them, for prediction.
 
+use std::borrow::Cow;
+
 use super::{Graph, Model};
 use crate::error::Result;
 use crate::layer::{Init, Kind, Parameter};
-use crate::{Array, Weights};
+use crate::{Array, Weights, room};
 
 /// The model's graph and weights, frozen, without each batch norm that follows a convolution or a linear layer.
 pub(crate) fn folded(model: &Model, weights: &Weights) -> Result<(Graph, Weights)> {
-    model.check_weights(weights)?;
+    let weights = &*model.adopt(Cow::Borrowed(weights))?;
+    room::require(2 * weights.bytes(), "folding batch norms")?;
     let (mut nodes, mut result) = (Vec::new(), weights.clone());
     let mut remaining = model.graph.nodes.iter().cloned().enumerate();
     while let Some((index, mut node)) = remaining.next() {

@@ -1,6 +1,8 @@
 //! Models: layers checked against each other, and where they come from.
 
+mod adopt;
 mod blueprint;
+mod description;
 mod fold;
 mod graph;
 mod hub;
@@ -15,9 +17,8 @@ pub(crate) use graph::{Graph, Node, image_desc};
 use crate::error::{Result, ensure, error};
 use crate::layer::{Layer, Role};
 use crate::room::has_room;
-use crate::settings::{named, not_negative};
-use crate::weights::BATCH_COUNT;
-use crate::{Preprocess, Shape, Weights};
+use crate::settings::not_negative;
+use crate::{Examples, Loss, Preprocess, Shape, Weights};
 
 /// The names of a model's two files in a folder.
 pub(crate) const DESCRIPTION_FILE: &str = "model.toml";
@@ -25,17 +26,6 @@ pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
 
 /// The first weights, the trainer's with their gradient and two moments, and a checkpoint's arrays and bytes, in f32.
 const HOST_BYTES_PER_PARAMETER: usize = 4 * (1 + 4 + 2 * 3);
-
-named! {
-    /// What training minimises. Both are means over the batch.
-    Loss, "loss" {
-        /// Softmax cross-entropy between the outputs and each example's label.
-        #[default]
-        CrossEntropy = "cross-entropy",
-        /// The mean squared difference from each example's target, which is its input unless it has another.
-        SquaredError = "squared-error",
-    }
-}
 
 /// A sequence of layers whose shapes fit, with its loss and the preparation of its input. It holds no weights.
 #[derive(Clone, Debug)]
@@ -132,14 +122,25 @@ impl Model {
         Ok(())
     }
 
-    /// Refuses weights that lack an array, or have one too many, since those are another model's.
-    pub(crate) fn check_weights(&self, weights: &Weights) -> Result<()> {
-        self.graph
-            .parameters()
-            .try_for_each(|parameter| weights.values(&parameter.name, &parameter.sizes).map(drop))?;
-        let is_used = |name: &str| name.ends_with(BATCH_COUNT) || self.graph.parameters().any(|used| used.name == name);
-        let unused = weights.iter().find(|(name, _)| !is_used(name));
-        unused.map_or(Ok(()), |(name, _)| Err(error!(Model, "the weights have {name}, but no layer of the model does")))
+    /// Refuses examples that it cannot be trained or tested on.
+    pub(crate) fn check_examples(&self, examples: &Examples) -> Result<()> {
+        let (input, output) = (self.input, self.output());
+        examples.check_inputs(input)?;
+        if self.loss == Loss::CrossEntropy {
+            let greatest = examples.labels.as_ref().and_then(|labels| labels.iter().max());
+            ensure!(Data: greatest.is_some(), "cross-entropy needs labels, but the examples have none");
+            return self.check_classes(greatest.map_or(0, |&label| label as usize + 1));
+        }
+        ensure!(
+            Model: examples.has_targets() || output == input,
+            "{} gives {output:?}, but an autoencoder must give its input's shape, {input:?}", self.graph.last()
+        );
+        examples.check_targets(output)
+    }
+
+    /// The shape of the targets that its loss reads from these examples, if it reads any.
+    pub(crate) fn target_shape(&self, examples: &Examples) -> Option<Shape> {
+        (self.loss == Loss::SquaredError && examples.has_targets()).then(|| self.output())
     }
 
     /// Refuses an output that is not a score for each of `classes`.

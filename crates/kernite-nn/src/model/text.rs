@@ -4,12 +4,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
-use super::blueprint::{Blueprint, Layers};
-use super::{Loss, Model};
-use crate::Preprocess;
+use super::Model;
+use super::description::Description;
 use crate::error::{Result, ensure, error};
 use crate::layer::{Kind, Layer, Tuning};
 use crate::settings::keyword;
+use crate::{Loss, Preprocess};
 
 const VERSION: i64 = 1;
 
@@ -27,21 +27,18 @@ struct File {
     layers: Vec<Table>,
 }
 
-impl Blueprint {
-    /// Reads the text of a model file.
-    pub fn from_toml(text: &str) -> Result<Self> {
-        let table: Table = text.parse().map_err(|cause: toml::de::Error| {
-            let line =
-                cause.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
-            error!(Model, "line {line}: {}", cause.message())
-        })?;
-        let version = table.get("version").and_then(Value::as_integer).unwrap_or(VERSION);
-        ensure!(Model: version == VERSION, "version is {version}, but this release reads version {VERSION}");
-        let File { input, loss, classes, preprocess, layers, .. } = typed(table.into())?;
-        let input = input.map(<[usize; 3]>::try_from).transpose();
-        let input = input.map_err(|input| error!(Model, "input is {input:?}; expected [channels, height, width]"))?;
-        Ok(Self { input, loss, classes, preprocess, ..Self::of(Layers::Listed(read_layers(layers, ("", ""))?)) })
-    }
+pub(super) fn read(text: &str) -> Result<Description> {
+    let table: Table = text.parse().map_err(|cause: toml::de::Error| {
+        let line =
+            cause.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
+        error!(Model, "line {line}: {}", cause.message())
+    })?;
+    let version = table.get("version").and_then(Value::as_integer).unwrap_or(VERSION);
+    ensure!(Model: version == VERSION, "version is {version}, but this release reads version {VERSION}");
+    let File { input, loss, classes, preprocess, layers, .. } = typed(table.into())?;
+    let input = input.map(<[usize; 3]>::try_from).transpose();
+    let input = input.map_err(|input| error!(Model, "input is {input:?}; expected [channels, height, width]"))?;
+    Ok(Description { input, loss, classes, preprocess, ..Description::of(read_layers(layers, ("", ""))?) })
 }
 
 impl Model {

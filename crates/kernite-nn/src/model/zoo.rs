@@ -39,46 +39,93 @@ pub(super) fn alexnet() -> Vec<Layer> {
     .concat()
 }
 
-pub(super) fn resnet(name: &str) -> Option<Vec<Layer>> {
-    let (depths, has_bottlenecks) = match name {
-        "resnet18" => ([2, 2, 2, 2], false),
-        "resnet34" => ([3, 4, 6, 3], false),
-        "resnet50" => ([3, 4, 6, 3], true),
-        "resnet101" => ([3, 4, 23, 3], true),
-        "resnet152" => ([3, 8, 36, 3], true),
-        _ => return None,
-    };
-    let mut layers = normalised(["conv1", "bn1"], (64, 7, 2)).to_vec();
-    layers.extend([Layer::relu(), Layer::max_pool(Pool::new(3).stride(2).padding(1)).named("maxpool")]);
-    let mut inputs = 64;
-    for (stage, depth) in depths.into_iter().enumerate() {
-        for block in 0..depth {
-            let (width, stride) = (64 << stage, if stage > 0 && block == 0 { 2 } else { 1 });
-            let (convs, outputs) = match has_bottlenecks {
-                true => (vec![(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)], 4 * width),
-                false => (vec![(width, 3, stride), (width, 3, 1)], width),
-            };
-            let mut body = Vec::new();
-            for (number, conv) in (1..).zip(convs) {
-                body.extend((number > 1).then(Layer::relu));
-                body.extend(normalised([&format!("conv{number}"), &format!("bn{number}")], conv));
-            }
-            let shortcut =
-                (inputs != outputs).then(|| normalised(["downsample.0", "downsample.1"], (outputs, 1, stride)));
-            let name = format!("layer{}.{block}", stage + 1);
-            layers.extend([Layer::residual(body, shortcut.into_iter().flatten()).named(&name), Layer::relu()]);
-            inputs = outputs;
-        }
-    }
-    layers.extend([Layer::global_average_pool().named("avgpool"), head("fc")]);
-    Some(layers)
+/// A residual network, with the settings that timm gives one.
+pub(super) struct ResNet {
+    /// The blocks in each stage, and their channels.
+    pub depths: [u8; 4],
+    pub widths: [u16; 4],
+    pub bottleneck: Option<Bottleneck>,
+    /// Past it, stages dilate in place of striding.
+    pub output_stride: usize,
+    pub activation: Layer,
+    pub pool: Layer,
+    /// Before the last layer.
+    pub dropout: f64,
 }
 
-fn normalised([conv, norm]: [&str; 2], (channels, kernel, stride): (usize, usize, usize)) -> [Layer; 2] {
-    [
-        Conv::new(channels, kernel).stride(stride).padding(kernel / 2).bias(false).named(conv),
-        BatchNorm::new().named(norm),
-    ]
+/// The 3x3 convolution in the middle of a block of three.
+#[derive(Clone, Copy)]
+pub(super) struct Bottleneck {
+    pub groups: u16,
+    /// In a stage of 64 channels.
+    pub group_width: u16,
+}
+
+impl ResNet {
+    pub fn named(name: &str) -> Option<Self> {
+        let (depths, has_bottlenecks) = match name {
+            "resnet18" => ([2, 2, 2, 2], false),
+            "resnet34" => ([3, 4, 6, 3], false),
+            "resnet50" => ([3, 4, 6, 3], true),
+            "resnet101" => ([3, 4, 23, 3], true),
+            "resnet152" => ([3, 8, 36, 3], true),
+            _ => return None,
+        };
+        Some(Self {
+            depths,
+            widths: [64, 128, 256, 512],
+            bottleneck: has_bottlenecks.then_some(Bottleneck { groups: 1, group_width: 64 }),
+            output_stride: 32,
+            activation: Layer::relu(),
+            pool: Layer::global_average_pool(),
+            dropout: 0.0,
+        })
+    }
+
+    pub fn layers(&self) -> Vec<Layer> {
+        let mut layers = normalised(["conv1", "bn1"], same_size(64, 7, 2, 1)).to_vec();
+        layers.extend([self.activation.clone(), Layer::max_pool(Pool::new(3).stride(2).padding(1)).named("maxpool")]);
+        let (mut inputs, mut last_dilation) = (64, 1);
+        for (stage, (depth, width)) in self.depths.into_iter().zip(self.widths.map(usize::from)).enumerate() {
+            let dilation = (4usize << stage).div_ceil(self.output_stride);
+            for block in 0..depth {
+                let stride = if stage > 0 && block == 0 && dilation == 1 { 2 } else { 1 };
+                let first = |channels| same_size(channels, 3, stride, last_dilation);
+                let convs = match self.bottleneck {
+                    Some(Bottleneck { groups, group_width }) => {
+                        let inner = width * usize::from(group_width) / 64 * usize::from(groups);
+                        let middle = if groups == 1 { first(inner) } else { first(inner).groups(groups.into()) };
+                        vec![same_size(inner, 1, 1, 1), middle, same_size(4 * width, 1, 1, 1)]
+                    }
+                    None => vec![first(width), same_size(width, 3, 1, dilation)],
+                };
+                let (mut body, outputs) = (Vec::new(), convs[convs.len() - 1].channels);
+                for (number, conv) in (1..).zip(convs) {
+                    body.extend((number > 1).then(|| self.activation.clone()));
+                    body.extend(normalised([&format!("conv{number}"), &format!("bn{number}")], conv));
+                }
+                let shortcut = (inputs != outputs || stride > 1)
+                    .then(|| normalised(["downsample.0", "downsample.1"], same_size(outputs, 1, stride, 1)));
+                let block =
+                    Layer::residual(body, shortcut.into_iter().flatten()).named(&format!("layer{}.{block}", stage + 1));
+                layers.extend([block, self.activation.clone()]);
+                (inputs, last_dilation) = (outputs, dilation);
+            }
+        }
+        layers.push(self.pool.clone().named("avgpool"));
+        layers.extend((self.dropout != 0.0).then(|| Layer::dropout(self.dropout)));
+        layers.push(head("fc"));
+        layers
+    }
+}
+
+fn same_size(channels: usize, kernel: usize, stride: usize, dilation: usize) -> Conv {
+    let conv = Conv::new(channels, kernel).stride(stride).padding(kernel / 2 * dilation).bias(false);
+    if dilation == 1 { conv } else { conv.dilation(dilation) }
+}
+
+fn normalised([conv_name, norm_name]: [&str; 2], conv: Conv) -> [Layer; 2] {
+    [conv.named(conv_name), BatchNorm::new().named(norm_name)]
 }
 
 /// An encoder down to 8 channels at a quarter of each side, and its mirror image in transposed convolutions.

@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use super::save::{self, Save};
 use crate::error::{Result, cannot, ensure, error};
 use crate::files;
 use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
@@ -14,7 +15,6 @@ pub(super) const METRICS_FILE: &str = "metrics.jsonl";
 pub(super) const REPORT_FILE: &str = "report.html";
 const LOCK_FILE: &str = ".lock";
 
-/// In the order of removal, so that no crash leaves a new run with an old checkpoint.
 const FILES: [&str; 6] = [CHECKPOINT_FILE, WEIGHTS_FILE, METRICS_FILE, REPORT_FILE, RECIPE_FILE, DESCRIPTION_FILE];
 
 /// Where a run goes.
@@ -26,6 +26,8 @@ pub enum Destination {
     /// This folder, unless it holds a run.
     New(PathBuf),
     /// This folder, in place of any run that it holds.
+    ///
+    /// That run stays as it is until the new one has finished an epoch, and then in `.replaced` until its last.
     Overwrite(PathBuf),
     /// The run in this folder, from its last checkpoint.
     Resume(PathBuf),
@@ -34,6 +36,8 @@ pub enum Destination {
 #[derive(Debug)]
 pub(super) struct Folder {
     path: PathBuf,
+    /// Whether it still holds the run that is to be overwritten.
+    has_old_run: bool,
     /// The system frees it however the process ends.
     _lock: File,
 }
@@ -44,8 +48,16 @@ impl Folder {
         match destination {
             Destination::New(path) => check_vacant(path).map(|()| None),
             Destination::Resume(path) => {
-                ensure!(Settings: path.join(RECIPE_FILE).exists(), "{} has no run to resume", path.display());
-                Self::lock(path.clone()).map(Some)
+                ensure!(Settings: files::is_saved(path, RECIPE_FILE), "{} has no run to resume", path.display());
+                let folder = Self::lock(path.clone())?;
+                // Without any of these it stopped within its first epoch, and starts again.
+                let has = |name| folder.file(name).exists();
+                ensure!(
+                    Settings: has(CHECKPOINT_FILE) || ![WEIGHTS_FILE, METRICS_FILE].into_iter().any(has),
+                    "{0} has results but no {CHECKPOINT_FILE}, so it cannot resume; `--model {0}` trains on from its \
+                     weights in a new run", path.display()
+                );
+                Ok(Some(folder))
             }
             Destination::Within(_) | Destination::Overwrite(_) => Ok(None),
         }
@@ -59,12 +71,9 @@ impl Folder {
         | Destination::Resume(path)) = destination;
         fs::create_dir_all(path).map_err(cannot("create the folder", path))?;
         let path = if matches!(destination, Destination::Within(_)) { numbered(path)? } else { path.clone() };
-        let folder = held.map_or_else(|| Self::lock(path), Ok)?;
+        let mut folder = held.map_or_else(|| Self::lock(path), Ok)?;
         match destination {
-            Destination::Overwrite(_) => {
-                let mut present = FILES.map(|name| folder.file(name)).into_iter().filter(|file| file.exists());
-                present.try_for_each(|file| fs::remove_file(&file).map_err(cannot("remove", &file)))?;
-            }
+            Destination::Overwrite(path) => folder.has_old_run = check_vacant(path).is_err(),
             Destination::New(path) => check_vacant(path)?,
             Destination::Within(_) | Destination::Resume(_) => {}
         }
@@ -75,7 +84,36 @@ impl Folder {
         &self.path
     }
 
-    pub fn file(&self, name: &str) -> PathBuf {
+    pub fn has_old_run(&self) -> bool {
+        self.has_old_run
+    }
+
+    /// Replaces the files that `write` gives, all or none. To replace an old run it must give every one.
+    pub fn save(&mut self, is_finished: bool, write: impl FnOnce(&Save<'_>) -> Result<()>) -> Result<()> {
+        let save = Save::begin(&self.path)?;
+        write(&save)?;
+        if is_finished {
+            save.discard_replaced()?;
+        } else if self.has_old_run {
+            save.keep_replaced(&FILES)?;
+        }
+        let committed = save.commit();
+        self.has_old_run &= committed.is_err() && !self.file(files::SAVED_FOLDER).exists();
+        committed
+    }
+
+    /// What it keeps after a failure.
+    pub fn kept(&self) -> Option<String> {
+        let (path, replaced) = (self.path.display(), self.file(save::REPLACED_FOLDER));
+        if self.has_old_run {
+            return Some(format!("The earlier run is still in {path}"));
+        }
+        let replaced = replaced.exists().then(|| format!(", and the run that it replaced in {}", replaced.display()));
+        files::is_saved(&self.path, CHECKPOINT_FILE)
+            .then(|| format!("The last good checkpoint is still in {path}{}", replaced.unwrap_or_default()))
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
 
@@ -92,13 +130,13 @@ impl Folder {
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => Err(error!(Io, "another run is using {}", path.display())),
             // Some network file systems have no locks, which is no reason to refuse them.
-            _ => Ok(Self { path, _lock: lock }),
+            _ => save::settle(&path).map(|()| Self { path, has_old_run: false, _lock: lock }),
         }
     }
 }
 
 fn check_vacant(path: &Path) -> Result<()> {
-    FILES.into_iter().find(|name| path.join(name).exists()).map_or(Ok(()), |name| {
+    FILES.into_iter().find(|name| files::is_saved(path, name)).map_or(Ok(()), |name| {
         Err(error!(
             Settings,
             "{} already has a {name}; pass --resume to continue its run or --overwrite to replace it",

@@ -5,6 +5,7 @@ mod checkpoint;
 mod folder;
 mod recipe;
 mod report;
+mod save;
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -18,11 +19,13 @@ pub use recipe::Recipe;
 
 use self::checkpoint::Checkpoint;
 use self::folder::{CHECKPOINT_FILE, Folder, METRICS_FILE, RECIPE_FILE, REPORT_FILE};
+use self::save::Save;
 use crate::error::{Result, ensure, error};
 use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
-use crate::train::share;
+use crate::peers::share;
+use crate::weights::require_room_to_encode;
 use crate::{
-    Blueprint, Dataset, LayerProfile, Model, Peers, Predictor, Progress, Settings, State, Trainer, Weights, files,
+    Blueprint, Dataset, Epoch, LayerProfile, Model, Peers, Predictor, Progress, Settings, State, Trainer, room,
 };
 
 /// One line of `metrics.jsonl`.
@@ -86,7 +89,6 @@ impl Run {
             let in_file = |name: &'static str| move |error: crate::Error| error.within(path.join(name).display());
             recipe = recipe
                 .continuing(&Recipe::from_bytes(&stored(RECIPE_FILE)?, processes).map_err(in_file(RECIPE_FILE))?)?;
-            // A run that stopped within its first epoch has no checkpoint, and starts again.
             if let bytes @ [_, ..] = &stored(CHECKPOINT_FILE)?[..] {
                 let blueprint = Blueprint::from_toml(&String::from_utf8_lossy(&stored(DESCRIPTION_FILE)?));
                 resumed = Some((
@@ -99,51 +101,52 @@ impl Run {
 
         let (data, mut model, weights) = match &resumed {
             Some((blueprint, checkpoint)) => {
-                (recipe.data(blueprint, warn)?, blueprint.described()?, checkpoint.state.weights.clone())
+                let data = recipe.same_data(blueprint, &checkpoint.fingerprint, warn)?;
+                (data, blueprint.described()?, checkpoint.state.weights.try_clone()?)
             }
             None => recipe.begin(warn)?,
         };
         recipe.adjust(&mut model)?;
-        data.test().check(&model)?;
+        model.check_examples(data.test())?;
         let settings =
             environment.peers.iter().cloned().fold(recipe.settings().profile(environment.profile), Settings::peers);
         let fingerprint = data.fingerprint();
         let on_rank_0 = share(peers, || Ok(fingerprint.clone().into()))?;
         ensure!(Data: on_rank_0 == fingerprint.as_bytes(), "rank {} has other data than rank 0", settings.rank().0);
         let mut trainer = Trainer::new(device, &model, &weights, data.train(), &settings)?;
+        drop(weights);
         let mut history = Vec::new();
         if let Some((_, checkpoint)) = resumed {
-            ensure!(Data: checkpoint.fingerprint == fingerprint, "the data has changed since the run began, so it cannot go on");
             let (done, epochs) = (checkpoint.history.len(), recipe.epoch_count());
             ensure!(Settings: done <= epochs, "epochs is {epochs}, but the run has already finished {done}");
             trainer.restore(&checkpoint.state)?;
             history = checkpoint.history;
         }
 
+        let (device, epochs_done) = (device.clone(), history.len());
+        let mut run =
+            Self { device, recipe, settings, data, model, trainer, folder: None, history, fingerprint, epochs_done };
+        run.rehearse(is_writer)?;
         if is_writer {
-            let claimed = Folder::claim(destination, folder.take())?;
-            let folder = folder.insert(claimed);
-            files::replace(&folder.file(DESCRIPTION_FILE), model.to_toml()?.as_bytes())?;
-            files::replace(&folder.file(RECIPE_FILE), &recipe.to_bytes(processes)?)?;
+            let mut folder = Folder::claim(destination, folder.take())?;
+            // The options let a run that is killed in its first epoch start again. The folder is tried in any case.
+            match folder.has_old_run() {
+                true => drop(Save::begin(folder.path())?),
+                false => folder.save(false, |save| run.describe(save))?,
+            }
+            run.folder = Some(folder);
         }
-        let epochs_done = history.len();
-        Ok(Self {
-            device: device.clone(),
-            recipe,
-            settings,
-            data,
-            model,
-            trainer,
-            folder,
-            history,
-            fingerprint,
-            epochs_done,
-        })
+        Ok(run)
     }
 
     /// The folder, on rank 0.
     pub fn folder(&self) -> Option<&Path> {
         self.folder.as_ref().map(Folder::path)
+    }
+
+    /// Whether the folder still holds the run that this one overwrites, and so nothing of this one.
+    pub fn has_earlier_run(&self) -> bool {
+        self.folder.as_ref().is_some_and(Folder::has_old_run)
     }
 
     /// The model.
@@ -173,55 +176,83 @@ impl Run {
 
     /// Trains to the end of the epoch, tests, and writes every file. If `watch` breaks, it saves a checkpoint and does too.
     ///
-    /// After an error the folder still has its last good checkpoint.
+    /// After an error the folder still has its last good checkpoint. Only a whole epoch replaces an
+    /// [earlier run](Self::has_earlier_run).
     pub fn epoch(&mut self, watch: &mut dyn FnMut(&Progress) -> ControlFlow<()>) -> Result<ControlFlow<()>> {
-        self.train_and_save(watch).map_err(|error| match &self.folder {
-            Some(folder) if folder.file(CHECKPOINT_FILE).exists() => crate::Error::new(
-                error.kind(),
-                format_args!("{error}. The last good checkpoint is still in {}", folder.path().display()),
-            ),
-            _ => error,
+        self.train_and_save(watch).map_err(|error| match self.folder.as_ref().and_then(Folder::kept) {
+            Some(kept) => crate::Error::new(error.kind(), format_args!("{error}. {kept}")),
+            None => error,
         })
     }
 
     fn train_and_save(&mut self, watch: &mut dyn FnMut(&Progress) -> ControlFlow<()>) -> Result<ControlFlow<()>> {
         let (epoch, state) = (self.trainer.epoch_with(watch)?, self.trainer.state()?);
         check_finite(&state, self.epochs_done + 1)?;
-        if let Some(folder) = &self.folder {
-            let mut history = self.history.clone();
-            if let Some(epoch) = epoch {
-                let batch = self.settings.batch_size.min(self.data.test().len());
-                let mut predictor =
-                    Predictor::new(&self.device, &self.model, &state.weights, batch, self.settings.precision)?;
-                let test = predictor.evaluate(self.data.test())?;
-                let number = self.epochs_done + 1;
-                ensure!(Diverged: test.loss.is_finite(), "the test loss became {} in epoch {number}; a lower rate may help", test.loss);
-                history.push(Metrics {
-                    epoch: number,
-                    train_loss: epoch.loss,
-                    test_loss: test.loss,
-                    test_accuracy: test.accuracy,
-                    images_per_s: epoch.examples_per_second,
-                });
-                let report = report::page(self, &history, &test, &predictor)?;
-                state.weights.save(folder.file(WEIGHTS_FILE))?;
-                files::replace(&folder.file(METRICS_FILE), lines(&history)?.as_bytes())?;
-                files::replace(&folder.file(REPORT_FILE), report.as_bytes())?;
-            }
-            // Last, so that an epoch with a checkpoint has all its other files.
-            let checkpoint = Checkpoint { state, history, fingerprint: self.fingerprint.clone() };
-            files::replace(&folder.file(CHECKPOINT_FILE), &checkpoint.to_bytes()?)?;
-            self.history = checkpoint.history;
+        if let Some(mut folder) = self.folder.take_if(|folder| epoch.is_some() || !folder.has_old_run()) {
+            let history = self.test_and_save(&mut folder, epoch, state);
+            self.folder = Some(folder);
+            self.history = history?;
         }
         self.epochs_done += usize::from(epoch.is_some());
         Ok(epoch.map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(())))
+    }
+
+    /// Gives the history that it saved. Within an epoch there is only the checkpoint to save.
+    fn test_and_save(&self, folder: &mut Folder, epoch: Option<Epoch>, state: State) -> Result<Vec<Metrics>> {
+        let (mut history, mut report) = (self.history.clone(), None);
+        if let Some(epoch) = epoch {
+            let mut predictor = self.predictor(&state)?;
+            let (test, number) = (predictor.evaluate(self.data.test())?, self.epochs_done + 1);
+            ensure!(Diverged: test.loss.is_finite(), "the test loss became {} in epoch {number}; a lower rate may help", test.loss);
+            history.push(Metrics {
+                epoch: number,
+                train_loss: epoch.loss,
+                test_loss: test.loss,
+                test_accuracy: test.accuracy,
+                images_per_s: epoch.examples_per_second,
+            });
+            report = Some(report::page(self, &history, &test, &predictor)?);
+        }
+        let (is_finished, replaces) = (history.len() >= self.recipe.epoch_count(), folder.has_old_run());
+        let checkpoint = Checkpoint { state, history, fingerprint: self.fingerprint.clone() };
+        folder.save(is_finished, |save| {
+            if replaces {
+                self.describe(save)?;
+            }
+            if let Some(report) = report {
+                save.write(WEIGHTS_FILE, &checkpoint.state.weights.to_bytes()?)?;
+                save.write(METRICS_FILE, lines(&checkpoint.history)?.as_bytes())?;
+                save.write(REPORT_FILE, report.as_bytes())?;
+            }
+            save.write(CHECKPOINT_FILE, &checkpoint.to_bytes()?)
+        })?;
+        Ok(checkpoint.history)
+    }
+
+    /// Takes the memory that the end of an epoch will, so that its lack is found before any training.
+    fn rehearse(&mut self, is_writer: bool) -> Result<()> {
+        let (_margin, state) = (room::margin()?, self.trainer.state()?);
+        if is_writer {
+            self.predictor(&state)?.require_room()?;
+            require_room_to_encode(state.arrays().map(|(_, array)| array))?;
+        }
+        Ok(())
+    }
+
+    fn predictor(&self, state: &State) -> Result<Predictor> {
+        let batch = self.settings.batch_size.min(self.data.test().len());
+        Predictor::new(&self.device, &self.model, &state.weights, batch, self.settings.precision)
+    }
+
+    fn describe(&self, save: &Save<'_>) -> Result<()> {
+        save.write(DESCRIPTION_FILE, self.model.to_toml()?.as_bytes())?;
+        save.write(RECIPE_FILE, &self.recipe.to_bytes(self.settings.rank().1)?)
     }
 }
 
 /// The last update of an epoch can ruin the weights with no loss to show it.
 fn check_finite(state: &State, epoch: usize) -> Result<()> {
-    let mut arrays = [&state.weights].into_iter().chain(&state.moments).flat_map(Weights::iter);
-    let ruined = arrays.find(|(_, array)| !array.values().iter().all(|value| value.is_finite()));
+    let ruined = state.arrays().find(|(_, array)| !array.values().iter().all(|value| value.is_finite()));
     ruined.map_or(Ok(()), |(name, _)| {
         Err(error!(Diverged, "{name} became NaN or infinite in epoch {epoch}; a lower rate may help"))
     })

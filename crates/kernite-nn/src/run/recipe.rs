@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{from_json, to_json};
+use crate::data::Formats;
 use crate::error::{Result, ensure, error};
 use crate::{Blueprint, Dataset, Model, Optimizer, Precision, Schedule, Settings, Weights};
 
@@ -98,23 +99,41 @@ impl Recipe {
     /// With paths that mean the same from any working folder.
     pub(super) fn anchored(self) -> Self {
         let anchor = |path: PathBuf| path.canonicalize().unwrap_or(path);
-        let is_path = |model: &String| Path::new(model).exists() && Blueprint::built_in(model).is_none();
+        let is_path = |model: &String| Path::new(model).exists() && !Blueprint::is_built_in(model);
         let model =
             self.model.map(|model| if is_path(&model) { anchor(model.into()).display().to_string() } else { model });
         Self { model, weights: self.weights.map(anchor), data: self.data.map(anchor), ..self }
     }
 
-    pub(super) fn data(&self, blueprint: &Blueprint, warn: &mut dyn FnMut(String)) -> Result<Dataset> {
-        self.data
-            .as_ref()
-            .map_or_else(Dataset::sample, |path| Dataset::open(path, blueprint.loss(), self.seed.unwrap_or(0), warn))
+    fn data(&self, blueprint: &Blueprint, formats: Formats, warn: &mut dyn FnMut(String)) -> Result<Dataset> {
+        let open = |path: &PathBuf| Dataset::read(path, blueprint.loss(), self.seed.unwrap_or(0), formats, warn);
+        self.data.as_ref().map_or_else(Dataset::sample, open)
+    }
+
+    /// The data of a run that goes on. One that began when fewer formats were read goes on without the others.
+    pub(super) fn same_data(
+        &self,
+        blueprint: &Blueprint,
+        fingerprint: &str,
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Dataset> {
+        let is_same = |data: &Result<Dataset>| data.as_ref().is_ok_and(|data| data.fingerprint() == fingerprint);
+        let data = self.data(blueprint, Formats::All, warn);
+        if is_same(&data) {
+            return data;
+        }
+        let earlier = self.data(blueprint, Formats::First, &mut drop);
+        if is_same(&earlier) {
+            return earlier;
+        }
+        data.and(Err(error!(Data, "the data has changed since the run began, so it cannot go on")))
     }
 
     /// What a new run starts from. The defaults are filled in, so that a resumed run never depends on them.
     pub(super) fn begin(&mut self, warn: &mut dyn FnMut(String)) -> Result<(Dataset, Model, Weights)> {
         let blueprint = self.blueprint()?;
         let (data, slowdown) =
-            (self.data(&blueprint, warn)?, if blueprint.is_trained() { TRAINED_SLOWDOWN } else { 1.0 });
+            (self.data(&blueprint, Formats::All, warn)?, if blueprint.is_trained() { TRAINED_SLOWDOWN } else { 1.0 });
         let usual = Settings::new();
         let (model, weights, has_new_head) =
             blueprint.fit_head(&data, self.image_size, *self.seed.get_or_insert(usual.seed))?;
@@ -128,7 +147,7 @@ impl Recipe {
         self.schedule.get_or_insert_default();
         self.warmup.get_or_insert_default();
         self.accumulate.get_or_insert(usual.accumulate);
-        self.augment.get_or_insert(usual.augment);
+        self.augment.get_or_insert(true);
         Ok((data, model, weights))
     }
 

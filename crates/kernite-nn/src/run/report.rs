@@ -6,6 +6,7 @@ use image::{ExtendedColorType, ImageEncoder};
 
 use super::chart::chart;
 use super::{Metrics, Run};
+use crate::data::Crop;
 use crate::error::{Result, error};
 use crate::{Evaluation, Loss, Predictor, Shape};
 
@@ -147,7 +148,7 @@ fn gallery(title: &str, key: &str, figures: &str) -> String {
 }
 
 fn pixels(run: &Run, index: usize) -> Result<Vec<u8>> {
-    run.data.test().pixels(index, run.model.input, &run.model.preprocess, None)
+    run.data.test().pixels(index, run.model.input, &run.model.preprocess, Crop::Central)
 }
 
 fn figure(run: &Run, index: usize, pictures: &[(&str, Vec<u8>)], caption: &str) -> Result<String> {

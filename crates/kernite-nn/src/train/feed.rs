@@ -5,8 +5,8 @@ use std::ops::Range;
 use kernite::op::{BatchNorm, Gather};
 use kernite::{DType, Device};
 
-use crate::data::{Inputs, Loader, len};
-use crate::exec::{Pool, Slot};
+use crate::data::{Crop, Inputs, Loader, len};
+use crate::exec::{CachedPlans, Pool, Slot};
 use crate::model::image_desc;
 use crate::random::Random;
 use crate::{Examples, Loss, Model, Preprocess, Result, Settings, Shape};
@@ -24,7 +24,7 @@ pub(super) struct Feed {
     /// This peer's examples in this epoch's order. Row `order[cursor + i]` of each table is example `i` of a batch.
     order: Slot,
     inputs: Slot,
-    /// Labels or targets, for all the examples.
+    /// Labels or targets, for all the examples unless they move with their pictures.
     answers: Option<Slot>,
     /// A scale, a bias, a mean and a variance for each value in a row of pixels.
     normalisation: Option<Slot>,
@@ -32,7 +32,12 @@ pub(super) struct Feed {
     increments: Slot,
     /// For inputs that pass through the host: the rows of a table that holds one batch.
     rows: Option<Slot>,
+    /// How a picture from a file is cropped, given its random numbers.
+    crop: fn(Random) -> Crop,
+    /// The shape of targets that move with their pictures, and so pass through the host too.
+    moving_target: Option<Shape>,
     loader: Option<Loader<u8>>,
+    target_loader: Option<Loader<f32>>,
 }
 
 impl Feed {
@@ -46,11 +51,22 @@ impl Feed {
             Inputs::Values(_, values) => (Slot::holding(device, &[count, len(shape)], values)?, None),
             _ => (Slot::zeros(device, DType::U8, &[batch, len(shape)])?, Some(Slot::counting(device, batch)?)),
         };
-        let answers = match (&examples.labels, examples.targets(model)) {
+        let target = model.target_shape(examples);
+        let can_move = target.is_some_and(|target| lies_over(target, shape));
+        let augments = examples.shape().is_none() && settings.augment.unwrap_or(target.is_none() || can_move);
+        let moving_target = target.filter(|_| augments && can_move);
+        let crop: fn(Random) -> Crop = match moving_target {
+            Some(_) => Crop::Within,
+            None if augments => Crop::Anywhere,
+            None => |_| Crop::Central,
+        };
+        let answers = match (&examples.labels, target) {
             (Some(labels), _) if model.loss == Loss::CrossEntropy => Some(Slot::holding(device, &[count], labels)?),
-            (_, targets) => {
-                targets.map(|targets| Slot::holding(device, &[count, len(model.output())], &targets)).transpose()?
+            (_, Some(target)) => {
+                let rows = if moving_target.is_some() { batch } else { count };
+                Some(Slot::holding(device, &[rows, len(target)], &examples.targets(0..rows, target)?)?)
             }
+            _ => None,
         };
         let normalises = model.preprocess.normalises() && inputs.desc.dtype() == DType::U8;
         let mut increments = [0; 2 * UPDATE];
@@ -68,7 +84,10 @@ impl Feed {
             counters: Slot::zeros(device, DType::I32, &[increments.len()])?,
             increments: Slot::holding(device, &[increments.len()], &increments)?,
             rows,
+            crop,
+            moving_target,
             loader: None,
+            target_loader: None,
         })
     }
 
@@ -100,12 +119,19 @@ impl Feed {
         let batches = (batch..self.batches()).map(|batch| &order[self.share(batch)]).filter(|batch| !batch.is_empty());
         self.order.store(&batches.clone().flatten().map(|&index| index as i32).collect::<Vec<_>>())?;
         self.counters.store(&[0])?;
+        let (crop, shape, batches) = (self.crop, self.shape, Vec::from_iter(batches.map(Vec::from)));
+        let crops = Random::new(self.settings.seed, "crop").fork(epoch);
+        if let Some(target) = self.moving_target {
+            let (examples, crops) = (self.examples.clone(), crops.clone());
+            let load = move |index| {
+                Ok(crop(crops.fork(index)).of_target(examples.targets(index..index + 1, target)?, target, shape))
+            };
+            self.target_loader = Some(Loader::start(batches.clone(), len(target), load)?);
+        }
         if self.rows.is_some() {
-            let (examples, shape, preprocess) = (self.examples.clone(), self.shape, self.preprocess.clone());
-            let crops = self.settings.augment.then(|| Random::new(self.settings.seed, "crop").fork(epoch));
-            let load =
-                move |index| examples.pixels(index, shape, &preprocess, crops.as_ref().map(|crops| crops.fork(index)));
-            self.loader = Some(Loader::start(batches.map(Vec::from).collect(), load));
+            let (examples, preprocess) = (self.examples.clone(), self.preprocess.clone());
+            let load = move |index| examples.pixels(index, shape, &preprocess, crop(crops.fork(index)));
+            self.loader = Some(Loader::start(batches, len(shape), load)?);
         }
         Ok(())
     }
@@ -115,34 +141,42 @@ impl Feed {
         let mine = self.share(batch).len();
         if let Some(loader) = self.loader.as_ref().filter(|_| mine > 0) {
             self.inputs.store(&loader.next()?)?;
+            if let Some((loader, answers)) = self.target_loader.as_ref().zip(self.answers.as_ref()) {
+                answers.store(&loader.next()?)?;
+            }
         }
         Ok((self.examples_before(batch + 1) - self.examples_before(batch), mine))
     }
 
     /// Queues the drawing of the model's input, and of what its loss compares the output with.
     pub fn draw(&self, batch: usize, pool: &mut Pool) -> Result<(Slot, Slot)> {
-        let (dtype, cursor) = (self.settings.precision.dtype(), self.counters.part(CURSOR, &[1])?);
+        let dtype = self.settings.precision.dtype();
         let mut input = pool.take(&image_desc(dtype, batch, self.shape)?)?;
         let scale =
             if self.inputs.desc.dtype() == DType::U8 && self.normalisation.is_none() { 1.0 / 255.0 } else { 1.0 };
-        match &self.rows {
-            Some(rows) => gather(&self.device, &self.inputs, rows, None, &input.rows(batch)?, scale)?,
-            None => gather(&self.device, &self.inputs, &self.order, Some(&cursor), &input.rows(batch)?, scale)?,
-        }
+        self.gather(&self.inputs, true, &input.rows(batch)?, scale)?;
         if let Some(table) = &self.normalisation {
             // Whole rows of pixels serve as the channels, since three would not fill a vector.
             let (bytes, width) = (input.rows(batch * self.shape[1])?, table.desc.len() / 4);
             input = pool.take(&input.desc)?;
             let (output, table) = (input.seen_as(bytes.desc), table.read());
             let [scale, bias, mean, variance] = [0, 1, 2, 3].map(|row| table.view().narrow(0, row * width, width));
-            let plan = self.device.plan(&BatchNorm::new().epsilon(0.0).inference(&bytes.desc)?)?;
+            let plan = self.device.cached_plan(&BatchNorm::new().epsilon(0.0).inference(&bytes.desc)?)?;
             plan.run(bytes.read().view(), scale?, bias?, (mean?, variance?), None, output.write().view())?;
         }
         let Some(table) = &self.answers else { return Ok((input.clone(), input)) };
         let dtype = if table.desc.dtype().is_float() { dtype.accumulator() } else { table.desc.dtype() };
         let answers = pool.take(&kernite::TensorDesc::new(dtype, &[&[batch], &table.desc.sizes()[1..]].concat())?)?;
-        gather(&self.device, table, &self.order, Some(&cursor), &answers, 1.0)?;
+        self.gather(table, self.moving_target.is_some(), &answers, 1.0)?;
         Ok((input, answers))
+    }
+
+    /// Queues the drawing of a batch from a table of that batch alone, or of all the examples.
+    fn gather(&self, table: &Slot, is_one_batch: bool, out: &Slot, scale: f64) -> Result<()> {
+        match self.rows.as_ref().filter(|_| is_one_batch) {
+            Some(rows) => gather(&self.device, table, rows, None, out, scale),
+            None => gather(&self.device, table, &self.order, Some(&self.counters.part(CURSOR, &[1])?), out, scale),
+        }
     }
 
     /// Queues a move to the next batch, or to the next update, or both.
@@ -154,6 +188,13 @@ impl Feed {
     pub fn update_counter(&self) -> Result<Slot> {
         self.counters.part(UPDATE, &[1])
     }
+}
+
+/// Whether a target is a map of the whole input. One that unpadded convolutions have trimmed is not.
+fn lies_over(target: Shape, input: Shape) -> bool {
+    let is_to_scale =
+        |axis: usize| target[axis].is_multiple_of(input[axis]) || input[axis].is_multiple_of(target[axis]);
+    [1, 2].into_iter().all(|axis| target[axis] > 1 && is_to_scale(axis))
 }
 
 fn normalisation(device: &Device, model: &Model, settings: &Settings) -> Result<Slot> {
@@ -175,7 +216,7 @@ pub(super) fn gather(
     scale: f64,
 ) -> Result<()> {
     let operation = Gather::new(&table.desc, &indices.desc, &out.desc)?;
-    let plan = device.plan(&if start.is_some() { operation.with_start()? } else { operation })?;
+    let plan = device.cached_plan(&if start.is_some() { operation.with_start()? } else { operation })?;
     let start = start.map(Slot::read);
     let start = start.as_ref().map(|start| start.view());
     Ok(plan.run(table.read().view(), indices.read().view(), start, out.write().view().blend(scale, 0.0))?)

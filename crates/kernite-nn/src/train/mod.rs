@@ -2,11 +2,11 @@
 
 mod epoch;
 mod feed;
-mod peers;
 mod profile;
 mod program;
 mod update;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -14,8 +14,6 @@ use kernite::{DType, Device, DeviceKind};
 use serde::{Deserialize, Serialize};
 
 pub use epoch::{Epoch, Progress};
-pub use peers::Peers;
-pub(crate) use peers::share;
 pub use profile::LayerProfile;
 
 use self::feed::Feed;
@@ -23,7 +21,7 @@ use self::profile::Profile;
 use self::program::{Program, Task};
 use self::update::Updater;
 use crate::error::{Result, ensure};
-use crate::exec::{Parameters, Pool, Slot};
+use crate::exec::{Layout, Parameters, Pool, Slot};
 use crate::layer::Kind;
 use crate::random::Random;
 use crate::weights::BATCH_COUNT;
@@ -38,7 +36,9 @@ pub struct Trainer {
     model: Model,
     settings: Settings,
     parameters: Parameters,
-    pool: Pool,
+    /// Lent to each pass in turn.
+    pool: Option<Pool>,
+    layouts: HashMap<Task, Layout>,
     feed: Feed,
     updater: Updater,
     /// The random state of each dropout layer, by its output.
@@ -76,6 +76,12 @@ pub struct State {
     pub(crate) position: Position,
 }
 
+impl State {
+    pub(crate) fn arrays(&self) -> impl Iterator<Item = (&str, &Array)> {
+        [&self.weights].into_iter().chain(&self.moments).flat_map(Weights::iter)
+    }
+}
+
 impl Trainer {
     /// A trainer at the start of its first epoch.
     pub fn new(
@@ -86,8 +92,8 @@ impl Trainer {
         settings: &Settings,
     ) -> Result<Self> {
         settings.check()?;
-        model.check_weights(weights)?;
-        examples.check(model)?;
+        let weights = &*model.adopt(Cow::Borrowed(weights))?;
+        model.check_examples(examples)?;
         ensure!(Model: model.graph.nodes.iter().any(|node| node.learns()), "no layer learns: each is frozen or has no weights");
         let parameters = Parameters::new(device, &model.graph, settings.precision, weights)?;
         let feed = Feed::new(device, model, examples, settings)?;
@@ -103,7 +109,8 @@ impl Trainer {
             model: model.clone(),
             settings: settings.clone(),
             parameters,
-            pool: Pool::new(device),
+            pool: None,
+            layouts: HashMap::new(),
             feed,
             programs: HashMap::new(),
             position: Position::default(),
@@ -111,6 +118,7 @@ impl Trainer {
             pending: (0, 0),
             patience: 1,
         };
+        trainer.lay_out()?;
         if settings.replay {
             trainer.record()?;
         }
@@ -175,8 +183,7 @@ impl Trainer {
 
     /// Replaces the weights, and nothing else.
     pub fn set_weights(&mut self, weights: &Weights) -> Result<()> {
-        self.model.check_weights(weights)?;
-        self.parameters.set(weights)
+        self.parameters.set(&*self.model.adopt(Cow::Borrowed(weights))?)
     }
 
     /// The gradient of the last batch's mean loss, for each parameter that learns.
@@ -203,7 +210,9 @@ impl Trainer {
         ensure!(Settings: updates <= done, "the state has {updates} updates, which {done} batches cannot have made");
         self.set_weights(&state.weights)?;
         self.updater.restore(&self.parameters, Some(&state.moments))?;
-        self.profile.iter_mut().for_each(|profile| profile.weights = state.weights.clone());
+        if let Some(profile) = &mut self.profile {
+            profile.weights = state.weights.try_clone()?;
+        }
         (self.position, self.is_begun, self.pending) = (state.position, false, (0, 0));
         self.clear_sums()
     }

@@ -54,7 +54,7 @@ pub(super) struct Profile {
 impl Profile {
     pub fn new(device: &Device, model: &Model, weights: &Weights) -> Result<Self> {
         let squares = Slot::zeros(device, DType::F32, &[model.graph.nodes.len() * SPACING])?;
-        Ok(Self { batches: 0, times: HashMap::new(), squares, weights: weights.clone() })
+        Ok(Self { batches: 0, times: HashMap::new(), squares, weights: weights.try_clone()? })
     }
 
     pub fn probe(&self, stage: usize) -> Result<Slot> {

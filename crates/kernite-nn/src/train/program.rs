@@ -7,7 +7,7 @@ use kernite::{Recording, Stream};
 use super::Trainer;
 use super::profile::Section;
 use crate::Result;
-use crate::exec::{Mode, Pass, Tape, stages};
+use crate::exec::{Mode, Pass, Pool, Tape, stages};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Task {
@@ -44,14 +44,21 @@ impl Recorder {
 }
 
 impl Trainer {
-    /// Plans and compiles every task that an epoch has.
+    /// Finds the memory for every task that an epoch has.
+    pub(super) fn lay_out(&mut self) -> Result<()> {
+        for task in self.tasks() {
+            let layout = Pool::measure(&self.device, |pool| self.queue_in(pool, task, &mut Recorder(None)))?;
+            self.layouts.insert(task, layout);
+        }
+        self.pool = Some(Pool::new(&self.device, self.layouts.values())?);
+        Ok(())
+    }
+
+    /// Plans and compiles them.
     pub(super) fn record(&mut self) -> Result<()> {
-        let batches = self.feed.sizes().into_iter().filter(|&size| size > 0).map(Task::Batch);
         let stream = self.device.stream().clone();
-        for task in batches.chain(self.settings.defers_updates().then_some(Task::Update)) {
-            let program = if self.programs.contains_key(&task) {
-                continue;
-            } else if self.profile.is_some() {
+        for task in self.tasks() {
+            let program = if self.profile.is_some() {
                 let mut recorder = Recorder(Some((stream.clone(), Vec::new())));
                 self.queue(task, &mut recorder)?;
                 Program::Sections(recorder.0.map(|(_, sections)| sections).unwrap_or_default())
@@ -81,9 +88,24 @@ impl Trainer {
         }
     }
 
+    fn tasks(&self) -> Vec<Task> {
+        let batches = self.feed.sizes().into_iter().filter(|&size| size > 0).map(Task::Batch);
+        let mut tasks: Vec<_> = batches.chain(self.settings.defers_updates().then_some(Task::Update)).collect();
+        tasks.dedup();
+        tasks
+    }
+
     fn queue(&mut self, task: Task, recorder: &mut Recorder) -> Result<()> {
+        let mut pool = self.pool.take().expect("the tasks are laid out");
+        pool.begin(&self.layouts[&task]);
+        let outcome = self.queue_in(&mut pool, task, recorder);
+        self.pool = Some(pool);
+        outcome
+    }
+
+    fn queue_in(&self, pool: &mut Pool, task: Task, recorder: &mut Recorder) -> Result<()> {
         if let Task::Batch(examples) = task {
-            self.queue_passes(examples, recorder)?;
+            self.queue_passes(pool, examples, recorder)?;
         }
         recorder.section(Section::Update, || match task {
             Task::Batch(examples) if self.settings.defers_updates() => {
@@ -97,11 +119,10 @@ impl Trainer {
         })
     }
 
-    fn queue_passes(&mut self, examples: usize, recorder: &mut Recorder) -> Result<()> {
+    fn queue_passes(&self, pool: &mut Pool, examples: usize, recorder: &mut Recorder) -> Result<()> {
         let (graph, mode) = (&self.model.graph, Mode::Training(&self.dropouts));
-        let (input, answers) = recorder.section(Section::Input, || self.feed.draw(examples, &mut self.pool))?;
-        let mut pass =
-            Pass::new(&self.device, graph, &self.parameters, self.settings.precision, mode, &mut self.pool, input);
+        let (input, answers) = recorder.section(Section::Input, || self.feed.draw(examples, pool))?;
+        let mut pass = Pass::new(&self.device, graph, &self.parameters, self.settings.precision, mode, pool, input);
         let (stages, mut tape) = (stages(graph, true), Tape::default());
         for index in 0..stages.len() {
             recorder.section(Section::Forward(index), || pass.forward(&stages, index, &mut tape))?;

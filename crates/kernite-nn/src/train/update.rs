@@ -3,10 +3,9 @@
 use kernite::Device;
 use kernite::op::OptimizerStep;
 
-use super::Peers;
 use super::feed::gather;
-use crate::exec::{Group, Parameters, Slot};
-use crate::{Result, Settings, Weights};
+use crate::exec::{CachedPlans, Group, Parameters, Slot};
+use crate::{Peers, Result, Settings, Weights};
 
 /// The updates whose rates the host writes at once.
 const WINDOW: usize = 1024;
@@ -109,7 +108,7 @@ impl Updater {
         for (index, Rule { group, step, state, gradient, .. }) in self.rules.iter().enumerate() {
             let Group { master, copy, .. } = &parameters.groups[*group];
             let (mut state, mut copy) = (state.as_ref().map(Slot::write), copy.as_ref().map(Slot::write));
-            self.device.plan(step)?.run(
+            self.device.cached_plan(step)?.run(
                 self.current.part(index * ENTRY, &[3])?.read().view(),
                 gradient.read().view(),
                 master.write().view(),

@@ -80,7 +80,8 @@ fn linear_layers_and_reshaping() {
 #[test]
 fn activations() {
     let alone = [Layer::gelu(), Layer::mish(), Layer::silu(), Layer::elu(0.7), Layer::leaky_relu(0.3), Layer::tanh()];
-    let rest = [Layer::sigmoid(), Layer::clipped_relu(0.6), Layer::softmax()];
+    let rest =
+        [Layer::hard_swish(), Layer::hard_sigmoid(0.3), Layer::sigmoid(), Layer::clipped_relu(0.6), Layer::softmax()];
     check(Loss::SquaredError, [conv(4)].into_iter().chain(alone).chain(rest));
 }
 

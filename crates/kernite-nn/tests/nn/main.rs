@@ -4,6 +4,8 @@ mod data;
 mod gradients;
 mod models;
 mod stored;
+mod targets;
+mod timm;
 mod training;
 
 use kernite::{Device, DeviceKind};

@@ -3,7 +3,7 @@
 use kernite_nn::layer::{Layer, Linear};
 use kernite_nn::{Array, Blueprint, Dataset, Examples, Model, Precision, Predictor, Result, Shape, Weights};
 
-use crate::{assert_fails, cpu};
+use crate::{assert_close, assert_fails, cpu};
 
 const EVERY_LAYER: &str = include_str!("../every-layer.toml");
 
@@ -86,6 +86,21 @@ fn faults_in_a_file_name_the_layer() {
     }
     assert_fails(read("version = 2"), &["version is 2"]);
     assert_fails(read("\n\nlayers = ]"), &["line 3"]);
+}
+
+#[test]
+fn a_file_may_name_the_hard_activations() -> Result<()> {
+    for (layer, expected) in [
+        ("type='hard-swish'", [0.0, -0.375, 1.125, 4.0]),
+        ("type='hard_sigmoid'", [0.0, 0.25, 0.75, 1.0]),
+        ("type='hard-sigmoid', slope=0.2", [0.0, 0.2, 0.8, 1.0]),
+    ] {
+        let blueprint = Blueprint::from_toml(&format!("loss = 'squared-error'\nlayers = [{{{layer}}}]"))?;
+        let (model, weights) = blueprint.fit(&data([1, 2, 2], 0), None, 0)?;
+        let found = Predictor::new(&cpu(), &model, &weights, 1, Precision::F32)?.run(&[-4.0, -1.5, 1.5, 4.0])?;
+        assert_close(layer, &found, &expected, 1e-6);
+    }
+    Ok(())
 }
 
 #[test]

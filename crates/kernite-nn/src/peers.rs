@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Result;
+use crate::{Result, room};
 
 /// The processes that train one model together, each on its share of every batch.
 ///
@@ -27,7 +27,9 @@ pub(crate) fn share(peers: Option<&dyn Peers>, read: impl FnOnce() -> Result<Vec
     let mut bytes = if peers.rank() == 0 { read()? } else { Vec::new() };
     let mut len = (bytes.len() as u64).to_le_bytes();
     peers.broadcast(&mut len)?;
-    bytes.resize(u64::from_le_bytes(len) as usize, 0);
+    let len = u64::from_le_bytes(len) as usize;
+    room::require(len - bytes.len(), "a file from rank 0")?;
+    bytes.resize(len, 0);
     peers.broadcast(&mut bytes)?;
     Ok(bytes)
 }

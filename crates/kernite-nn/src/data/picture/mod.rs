@@ -1,12 +1,17 @@
 //! Decoding a picture into what its owner sees.
 
+mod jpeg;
+mod orientation;
+
 use std::error::Error;
 use std::fs::File;
 use std::io::{Cursor, Read};
 use std::path::Path;
+use std::sync::Mutex;
 
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 
+use super::loader;
 use crate::Shape;
 use crate::error::{Result, ensure, error};
 use crate::room::has_room;
@@ -14,10 +19,21 @@ use crate::room::has_room;
 const MAX_PIXELS: u64 = 100_000_000;
 const MAX_FILE_BYTES: u64 = 512 << 20;
 
+/// Held while decoding a picture that not every worker would have room for.
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
 /// Grey or RGB bytes, channels-last.
 pub(crate) struct Picture {
     pub shape: Shape,
     pub pixels: Vec<u8>,
+}
+
+/// Which pictures are read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Formats {
+    All,
+    /// Those that the first stored runs were trained on: no TIFF, no Netpbm, and no JPEG without its end marker.
+    First,
 }
 
 pub(crate) fn check_channels(shape: Shape) -> Result<()> {
@@ -26,34 +42,43 @@ pub(crate) fn check_channels(shape: Shape) -> Result<()> {
 }
 
 /// The picture upright, in 8 bits, and over white where it is transparent.
-pub(crate) fn read(path: &Path) -> Result<Picture> {
-    decode(path).map_err(|cause| error!(Data, "{}: {cause}", path.display()))
+pub(crate) fn read(path: &Path, formats: Formats) -> Result<Picture> {
+    decode(path, formats).map_err(|cause| error!(Data, "{}: {cause}", path.display()))
 }
 
-fn decode(path: &Path) -> Result<Picture, Box<dyn Error>> {
+fn decode(path: &Path, formats: Formats) -> Result<Picture, Box<dyn Error>> {
     let mut file = File::open(path)?;
     if file.metadata()?.len() > MAX_FILE_BYTES {
         return Err(format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20).into());
     }
     let mut bytes = Vec::new();
     file.by_ref().take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    let format = image::guess_format(&bytes).ok().filter(ImageFormat::reading_enabled);
-    let format = format.ok_or("it is not a JPEG, PNG, WebP, GIF or BMP picture")?;
+    let big_tiff = matches!(bytes.get(..4), Some(b"II+\0" | b"MM\0+")).then_some(ImageFormat::Tiff);
+    let format = image::guess_format(&bytes).ok().or(big_tiff).filter(ImageFormat::reading_enabled);
+    let format =
+        format.filter(|format| formats == Formats::All || !matches!(format, ImageFormat::Tiff | ImageFormat::Pnm));
+    let format = format.ok_or("it is not a JPEG, PNG, WebP, GIF, BMP, TIFF or Netpbm picture")?;
     let mut decoder = ImageReader::with_format(Cursor::new(&bytes[..]), format).into_decoder()?;
     let (width, height) = decoder.dimensions();
     if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
         return Err(format!("it has {width} x {height} pixels; the limit is {} million", MAX_PIXELS / 1_000_000).into());
     }
     // The decoder's own buffers, and turning or converting its result.
-    if !has_room(3 * decoder.total_bytes()) {
+    let needed = 3 * decoder.total_bytes();
+    let _turn = (!has_room(needed * loader::workers() as u64)).then(|| ONE_AT_A_TIME.lock());
+    if !has_room(needed) {
         return Err(format!("the host has no room to decode its {width} x {height} pixels").into());
     }
-    if format == ImageFormat::Jpeg && !has_jpeg_end(&bytes) {
-        return Err("the file is truncated".into());
+    if matches!(decoder.color_type(), ColorType::Rgb32F | ColorType::Rgba32F) {
+        return Err("its samples are floating-point, so their range is unknown; save it in 8 or 16 bits".into());
     }
-    let orientation = decoder.orientation();
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    // Damaged metadata leaves the picture as it is stored, as viewers do.
+    let orientation = orientation::find(&bytes, format, &mut decoder);
+    let mut image = if format == ImageFormat::Jpeg && !jpeg::has_end(&bytes) {
+        let mended = jpeg::mended(&bytes).filter(|_| formats == Formats::All);
+        image::load_from_memory_with_format(&mended.ok_or("the file is truncated")?, format)?
+    } else {
+        DynamicImage::from_decoder(decoder)?
+    };
     orientation.into_iter().for_each(|orientation| image.apply_orientation(orientation));
 
     let (height, width, color) = (image.height() as usize, image.width() as usize, image.color());
@@ -78,19 +103,4 @@ fn over_white(samples: &[u8], channels: usize) -> Vec<u8> {
         .chunks_exact(channels + 1)
         .flat_map(|pixel| pixel[..channels].iter().map(move |&value| blend(value, pixel[channels])))
         .collect()
-}
-
-/// Whether an end marker follows the first scan. The decoder would silently fill a missing part with grey.
-fn has_jpeg_end(mut rest: &[u8]) -> bool {
-    loop {
-        rest = match *rest {
-            [0xff, 0xda, ..] => return rest.windows(2).rev().any(|pair| pair == [0xff, 0xd9]),
-            // Skipping whole segments passes over the markers of a thumbnail.
-            [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] => {
-                rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default()
-            }
-            [_, ..] => &rest[1..],
-            [] => return false,
-        };
-    }
 }

@@ -1,11 +1,12 @@
-//! Shared handles to device memory, and a pool that reuses it once the last handle is gone.
+//! Shared handles to device memory.
 
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use kernite::op::{Binary, BinaryFn, Convert, Fill};
 use kernite::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut, bf16};
 
-use crate::error::{Result, ensure};
+use super::plans::CachedPlans;
+use crate::{Result, room};
 
 const IN_BOUNDS: &str = "a slot lies within its buffer";
 const UNSHARED: &str = "no operation reads a buffer that it writes";
@@ -24,8 +25,11 @@ pub(crate) struct Writing<'a>(RwLockWriteGuard<'a, Tensor>, &'a Slot);
 impl Slot {
     pub fn zeros(device: &Device, dtype: DType, sizes: &[usize]) -> Result<Self> {
         let desc = TensorDesc::new(dtype, sizes)?;
-        let buffer = Tensor::zeros(device, &desc.reshape(&[desc.len()])?)?;
-        Ok(Self { buffer: Arc::new(buffer.into()), offset: 0, desc })
+        Ok(Self::over(Arc::new(room::zeros(device, &desc.reshape(&[desc.len()])?)?.into()), desc))
+    }
+
+    pub(super) fn over(buffer: Arc<RwLock<Tensor>>, desc: TensorDesc) -> Self {
+        Self { buffer, offset: 0, desc }
     }
 
     pub fn holding<T: Element>(device: &Device, sizes: &[usize], values: &[T]) -> Result<Self> {
@@ -92,19 +96,19 @@ impl Slot {
 
     /// Queues `self = alpha * source + beta * self`, between any types and layouts.
     pub fn blend(&self, source: &Self, alpha: f64, beta: f64) -> Result<()> {
-        let plan = self.device().plan(&Convert::new(&source.desc, &self.desc)?)?;
+        let plan = self.device().cached_plan(&Convert::new(&source.desc, &self.desc)?)?;
         Ok(plan.run(source.read().view(), self.write().view().blend(alpha, beta))?)
     }
 
     /// Queues `self += addend`, which may be integers and may broadcast.
     pub fn add(&self, addend: &Self) -> Result<()> {
-        let plan = self.device().plan(&Binary::new(BinaryFn::Add, &self.desc, &addend.desc, &self.desc)?)?;
+        let plan = self.device().cached_plan(&Binary::new(BinaryFn::Add, &self.desc, &addend.desc, &self.desc)?)?;
         Ok(plan.run_in_place(self.write().view(), addend.read().view())?)
     }
 
     /// Queues `self = 0`.
     pub fn clear(&self) -> Result<()> {
-        Ok(self.device().plan(&Fill::new(&self.desc, 0.0)?)?.run(self.write().view())?)
+        Ok(self.device().cached_plan(&Fill::new(&self.desc, 0.0)?)?.run(self.write().view())?)
     }
 
     fn device(&self) -> Device {
@@ -138,39 +142,5 @@ impl Writing<'_> {
     /// This slot and one that follows it in the same buffer.
     pub fn and(&mut self, later: &Slot) -> (ViewMut<'_>, ViewMut<'_>) {
         <[_; 2]>::try_from(self.with(std::slice::from_ref(later))).expect("one view for each slot").into()
-    }
-}
-
-/// Buffers for what lives no longer than a pass. Recordings that never run at once may share a pool.
-pub(crate) struct Pool {
-    device: Device,
-    buffers: Vec<Slot>,
-}
-
-impl Pool {
-    pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), buffers: Vec::new() }
-    }
-
-    /// A slot with any contents, which is the caller's until its last clone is dropped.
-    pub fn take(&mut self, desc: &TensorDesc) -> Result<Slot> {
-        // A small tensor that lives long must not hold a large buffer.
-        let fits = |buffer: &&Slot| {
-            buffer.desc.dtype() == desc.dtype() && (desc.len()..=4 * desc.len()).contains(&buffer.desc.len())
-        };
-        let free = self.buffers.iter().filter(|slot| Arc::strong_count(&slot.buffer) == 1);
-        if let Some(buffer) = free.filter(fits).min_by_key(|buffer| buffer.desc.len()) {
-            return Ok(buffer.seen_as(*desc));
-        }
-        // The host hands out pages only as they are touched, so there it is the total that must be checked.
-        let needed = self.buffers.iter().map(|buffer| buffer.desc.span_bytes()).sum::<usize>() + desc.span_bytes();
-        let memory = self.device.memory().unwrap_or(usize::MAX);
-        ensure!(
-            Device: needed <= memory,
-            "a batch needs more than the {memory} bytes that {} has; a smaller one may fit", self.device.name()
-        );
-        let buffer = Slot::zeros(&self.device, desc.dtype(), &[desc.len()])?;
-        self.buffers.push(buffer.clone());
-        Ok(buffer.seen_as(*desc))
     }
 }
