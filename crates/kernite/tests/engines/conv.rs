@@ -156,4 +156,4 @@ macro_rules! passes {
     )*};
 }
 
-passes!(arbitrary: 120, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);
+passes!(arbitrary: 120, lopsided: 40, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);

@@ -70,6 +70,30 @@ pub fn arbitrary(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.size(1..=4), widths, &image, &window)
 }
 
+/// Long filters, large strides, dilations and paddings, and few channels or few outputs.
+pub fn lopsided(trial: &mut Trial) -> Layer {
+    let random = &mut trial.random;
+    loop {
+        let rank = random.pick(&[1, 2, 2, 3]);
+        let window = random.sizes(rank, 1..=[300, 21, 6][rank - 1]);
+        let mut conv = Conv { groups: random.pick(&[1, 1, 4]), flip: random.chance(0.3), ..Conv::uniform(rank, 1, 0) };
+        let mut image = Vec::new();
+        for (axis, &taps) in window.iter().enumerate() {
+            let (stride, dilation) = (random.pick(&[1, 1, 2, 6, taps]), random.pick(&[1, 1, 1, 2, 9, 40]));
+            let reach = (random.pick(&[1, 2, 7, [900, 30, 9][rank - 1]]) - 1) * stride + (taps - 1) * dilation + 1;
+            let pad = random.pick(&[0, (taps - 1) * dilation / 2]);
+            (conv.stride[axis], conv.dilation[axis]) = (stride, dilation);
+            (conv.pad_before[axis], conv.pad_after[axis]) = (pad, pad);
+            image.push(reach - 2 * pad + random.size(0..=stride - 1));
+        }
+        let widths = [(); 2].map(|()| random.pick(&[1, 1, 2, 3, 4, 16, 70]));
+        let layer = Layer::new(conv, random.pick(&[1, 2, 17]), widths, &image, &window);
+        if !layer.is_too_large() && layer.w.iter().product::<usize>() <= MOST_ELEMENTS {
+            return layer;
+        }
+    }
+}
+
 fn random_setting(random: &mut Random, rank: usize, least: usize, most: usize) -> Vec<usize> {
     if random.chance(0.45) { vec![least; rank] } else { random.sizes(rank, least..=most) }
 }

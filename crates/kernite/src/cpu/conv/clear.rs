@@ -56,7 +56,8 @@ impl Clear {
         let channels = Channels { groups: group..group + 1, channels: self.channels.get(piece) };
         let zeros = [V::Real::ZERO; RUN];
         let (pixels, channel) = if self.whole.target.channel == 1 { ([0; 4], 1) } else { ([0, 0, 0, 1], 0) };
-        let (sums, blend) = (Sums { start: zeros.as_ptr(), pixels, channel }, (1.0, self.whole.blend(call).1));
+        let (sums, blend) =
+            (Sums { start: zeros.as_ptr(), pixels, channel, group: 1 }, (1.0, self.whole.blend(call).1));
         // SAFETY: the caller's promise, and the zeros are as long as the one axis that steps through them.
         unsafe { self.whole.finish::<V>(call, &self.blocks.get(block), &channels, &sums, blend) }
     }

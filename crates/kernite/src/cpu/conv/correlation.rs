@@ -55,6 +55,29 @@ impl Slide {
         before(first as isize - self.position(0, self.taps - 1))..before((first + count) as isize - self.origin)
     }
 
+    /// The phases of the step that some tap reaches.
+    pub fn phases(&self) -> usize {
+        self.taps.min(self.step / common_factor(self.step, self.dilation))
+    }
+
+    /// The same windows over a part of the source.
+    pub fn cropped(&self, part: &Range<usize>) -> Self {
+        Self { source: part.len(), origin: self.origin - part.start as isize, ..*self }
+    }
+
+    /// `targets` and `taps` without those at their ends that meet only padding, if any are left.
+    pub fn live(&self, targets: &Range<usize>, taps: &Range<usize>) -> Option<(Range<usize>, Range<usize>)> {
+        // A step is live unless its last position is before the source or its first is after it.
+        let trimmed = |range: &Range<usize>, step: usize, [first, last]: [isize; 2]| {
+            let [start, end] = [self.inside(last, step, range.len()).start, self.inside(first, step, range.len()).end];
+            (start < end).then(|| range.start + start..range.start + end)
+        };
+        let targets =
+            trimmed(targets, self.step, [taps.start, taps.end - 1].map(|tap| self.position(targets.start, tap)))?;
+        let ends = [targets.start, targets.end - 1].map(|target| self.position(target, taps.start));
+        Some((targets, trimmed(taps, self.dilation, ends)?))
+    }
+
     pub fn has_padding(&self) -> bool {
         self.origin < 0 || self.position(self.target - 1, self.taps - 1) >= self.source as isize
     }
@@ -167,7 +190,7 @@ impl Correlation {
         let (channels, filters, source, target) = (self.filters, self.channels, self.target, self.source);
         let mut phases = vec![Self { channels, filters, source, target, filter, reversed: !self.reversed, ..*self }];
         for axis in 1..4 {
-            let firsts = 0..self.slides[axis].taps.min(self.slides[axis].step / self.slides[axis].common_factor());
+            let firsts = 0..self.slides[axis].phases();
             let split = |whole: Self| firsts.clone().filter_map(move |first| whole.phase(axis, first));
             phases = phases.into_iter().flat_map(split).collect();
         }
@@ -177,7 +200,8 @@ impl Correlation {
     /// Turns `axis` round, for the positions that the tap `first` reaches.
     fn phase(mut self, axis: usize, first: usize) -> Option<Self> {
         let old = self.slides[axis];
-        let (period, dilation) = (old.step / old.common_factor(), old.dilation / old.common_factor());
+        let factor = common_factor(old.step, old.dilation);
+        let (period, dilation) = (old.step / factor, old.dilation / factor);
         let (reached, taps) = (old.position(0, first), (old.taps - first).div_ceil(period));
         let phase = reached.rem_euclid(old.step as isize) as usize;
         let target = old.source.checked_sub(phase).filter(|&left| left > 0)?.div_ceil(old.step);
@@ -190,6 +214,19 @@ impl Correlation {
         self.target.offset += phase * self.target.axes[axis];
         self.target.axes[axis] *= if target > 1 { old.step } else { 0 };
         Some(self)
+    }
+
+    /// The same sums, without the taps at the window's edges that meet only padding.
+    pub fn trimmed(mut self) -> Self {
+        for (slide, stride) in self.slides.iter_mut().zip(&mut self.filter.axes).skip(1) {
+            let taps = slide.live(&(0..slide.target), &(0..slide.taps)).map_or(0..1, |(_, taps)| taps);
+            self.filter.offset += *stride * if self.reversed { slide.taps - taps.end } else { taps.start };
+            *slide = Slide { origin: slide.position(0, taps.start), taps: taps.len(), ..*slide };
+            if taps.len() == 1 {
+                (slide.dilation, *stride) = (1, 0);
+            }
+        }
+        self
     }
 
     /// The same sums, with neighbouring axes that have no window merged into the inner one.
@@ -278,13 +315,10 @@ impl Correlation {
     }
 }
 
-impl Slide {
-    /// The greatest common divisor of the step and the dilation.
-    pub fn common_factor(&self) -> usize {
-        let (mut a, mut b) = (self.step, self.dilation);
-        while b > 0 {
-            (a, b) = (b, a % b);
-        }
-        a
+/// The greatest common divisor.
+pub(super) fn common_factor(mut a: usize, mut b: usize) -> usize {
+    while b > 0 {
+        (a, b) = (b, a % b);
     }
+    a
 }

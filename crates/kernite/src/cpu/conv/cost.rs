@@ -3,6 +3,7 @@
 use super::correlation::Operand;
 use crate::cpu::gemm::Registers;
 use crate::cpu::threads;
+use crate::op::nest::Axis;
 
 /// What one of a task's few large buffers may take, for all to stay in a core's own cache.
 pub(super) const BUFFER_BYTES: usize = 256 << 10;
@@ -18,6 +19,9 @@ pub(super) const CALL: f64 = 250.0;
 
 /// Moving a vector through the last-level cache, with nothing to hide it.
 pub(super) const MEMORY: f64 = 7.0;
+
+/// The wait for the first cache line of a run, in the lines that could have come meanwhile.
+const WAIT_LINES: usize = 3;
 
 /// Handing tasks to other threads.
 const FORK: f64 = 6000.0;
@@ -42,11 +46,68 @@ pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize
     shuffling + MEMORY * elements / registers.lanes as f64
 }
 
-/// The same for a row of pixels with a lane for each group.
+/// Moving a block whose axes have `[scratch, tensor]` strides. A tensor that `is_far` lies outside the core's cache.
+pub(super) fn block<const N: usize>(registers: Registers, mut axes: [Axis<2>; N], is_far: bool) -> f64 {
+    let (width, line) = (registers.lanes, 64 / registers.lane_bytes);
+    let elements: f64 = axes.iter().map(|axis| axis.size as f64).product();
+    axes.sort_unstable_by_key(|axis| (axis.size == 1, axis.strides[0]));
+    let mut merged = [Axis { size: 1, strides: [1, usize::MAX] }; N];
+    let mut last = 0;
+    for axis in axes.into_iter().take_while(|axis| axis.size > 1) {
+        if axis.strides == merged[last].strides.map(|stride| stride.saturating_mul(merged[last].size)) {
+            merged[last].size = merged[last].size.saturating_mul(axis.size);
+        } else {
+            last = (last + usize::from(merged[last].size > 1)).min(N - 1);
+            merged[last] = axis;
+        }
+    }
+    let lanes = merged[0];
+    let rows = merged[1..].iter().copied().min_by_key(|axis| axis.strides[1]).unwrap_or(lanes);
+    let (vectors, count) = (lanes.size.div_ceil(width) as f64, rows.size as f64);
+    let rectangle = match (lanes.strides[1], rows.strides[1]) {
+        (1, _) => count * (8.0 + 2.5 * vectors + if lanes.size % width > 0 { 8.0 } else { 0.0 }),
+        (_, 1) if rows.size > 2 => vectors * (40.0 + 7.0 * rows.size.next_multiple_of(width) as f64),
+        (2, _) => count * (8.0 + 16.0 * vectors),
+        _ => count * (8.0 + 25.0 * vectors + 3.0 * lanes.size as f64),
+    };
+    let (runs, span) = runs(registers, axes.map(|axis| (axis.size, axis.strides[1])));
+    let memory = if is_far { MEMORY * runs * (span + (WAIT_LINES * line) as f64) / width as f64 } else { 0.0 };
+    CALL + elements / (lanes.size as f64 * count) * (60.0 + rectangle) + memory
+}
+
+/// What a block of a large tensor costs beyond its own elements, if it leaves most of each cache line unused. Each axis
+/// is a size and a stride.
+pub(super) fn gaps<const N: usize>(registers: Registers, axes: [(usize, usize); N]) -> f64 {
+    let ((runs, span), line) = (runs(registers, axes), (64 / registers.lane_bytes) as f64);
+    let fetched = runs * if span < line { (1 + WAIT_LINES) as f64 * line } else { span };
+    let elements: f64 = axes.iter().map(|&(size, _)| size as f64).product();
+    MEMORY * (fetched - 2.0 * elements).max(0.0) / registers.lanes as f64
+}
+
+/// How many runs of neighbouring cache lines a block lies in, and the elements that each spans.
+fn runs<const N: usize>(registers: Registers, mut axes: [(usize, usize); N]) -> (f64, f64) {
+    axes.sort_unstable_by_key(|&(_, stride)| stride);
+    let (mut runs, mut span) = (1.0, 1.0);
+    for (size, stride) in axes.map(|(size, stride)| (size as f64, stride as f64)) {
+        if runs == 1.0 && stride <= span + (64 / registers.lane_bytes) as f64 {
+            span += (size - 1.0) * stride;
+        } else {
+            runs *= size;
+        }
+    }
+    (runs, span)
+}
+
+/// Moving a row of pixels with a lane for each group.
 pub(super) fn transfer_groups(registers: Registers, operand: &Operand, channels: usize, row: (usize, usize)) -> f64 {
     let lanes = (registers.lanes, operand.group);
     let by_pixels = channels as f64 * transfer(registers, lanes, row);
     by_pixels.min(row.0 as f64 * (CALL / 4.0 + transfer(registers, lanes, (channels, operand.channel))))
+}
+
+/// Whether so many elements lie outside a core's own cache.
+pub(super) fn is_far(registers: Registers, elements: f64) -> bool {
+    elements * registers.lane_bytes as f64 > 2.0 * BUFFER_BYTES as f64
 }
 
 /// The workers that `tasks` keep busy.

@@ -12,6 +12,7 @@ mod partials;
 mod patch;
 mod plain;
 mod planes;
+mod runs;
 mod scatter;
 mod stages;
 mod sums;
@@ -31,6 +32,9 @@ use crate::op::matmul::MatMulProblem;
 
 /// Beyond this, the plain engine is only of use where no other fits the workspace.
 const PLAIN_FLOPS: f64 = 1e5;
+
+/// Where an engine comes this near to what the arithmetic and the memory allow, slower ones to plan are not asked.
+const NEAR_BOUND: f64 = 1.25;
 
 /// What planning knows besides the problem.
 struct Setting {
@@ -96,7 +100,8 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
             continue;
         }
         for packing in Packing::ALL {
-            let plan = |part: &Correlation| Some(direct::forward::plan(setting, &part.flattened(), lanes, packing));
+            let plan =
+                |part: &Correlation| Some(direct::forward::plan(setting, &part.trimmed().flattened(), lanes, packing));
             Stages::each(setting, &forward, problem.pass, plan)
                 .into_iter()
                 .for_each(|stages| offer(packing.name(name), stages));
@@ -104,11 +109,22 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
     }
     if problem.pass != Pass::BackwardFilter {
         let plan = |part: &Correlation| {
-            Some(direct::forward::plan(setting, &part.flattened().transposed()?, Lanes::Filters, Packing::InTasks))
+            Some(direct::forward::plan(
+                setting,
+                &part.trimmed().flattened().transposed()?,
+                Lanes::Filters,
+                Packing::InTasks,
+            ))
         };
         Stages::each(setting, &forward, problem.pass, plan)
             .into_iter()
             .for_each(|stages| offer("transposed".into(), stages));
+    }
+    let seconds = engines.iter().flat_map(|(_, outcome)| outcome).map(|it| it.seconds + it.pack_seconds);
+    let is_near_bound = seconds.fold(f64::INFINITY, f64::min) < NEAR_BOUND * runs::bound(setting, &forward);
+    for (name, side) in [("along-taps", runs::Side::Taps), ("along-pixels", runs::Side::Pixels)] {
+        let stage = (!is_near_bound).then(|| runs::plan(setting, &forward, problem.pass, side)).flatten();
+        engines.extend(stage.map(|stage| (name.into(), Ok(Stages::of(stage).proposal(setting)))));
     }
     let fits = |proposal: &Proposal| proposal.workspace.saturating_add(proposal.packed) <= setting.limit;
     if problem.flops() < PLAIN_FLOPS || !engines.iter().flat_map(|(_, outcome)| outcome).any(fits) {

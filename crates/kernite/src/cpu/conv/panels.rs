@@ -66,7 +66,14 @@ impl FilterMatrix {
             1 => ((filters, filter.axes[0]), 1),
             lanes => ((lanes, filter.group), filters),
         };
-        cost::CALL + (times * (rows / run)) as f64 * cost::transfer(registers, lanes, (run, stride))
+        let block = [axes[0], axes[1], axes[2], axes[3], (filters, filter.axes[0]), (self.unit, filter.group)];
+        let Correlation { groups, channels: all_channels, filters: all_filters, .. } = self.correlation;
+        let span = (groups as f64 * filter.group as f64).max(all_filters as f64 * filter.axes[0] as f64);
+        let is_far = cost::is_far(registers, span.max(all_channels as f64 * filter.channel as f64));
+        let moving = cost::CALL + (times * (rows / run)) as f64 * cost::transfer(registers, lanes, (run, stride));
+        // Each panel is a transfer of its own.
+        let panels = (filters * self.unit).div_ceil(registers.panel_width(filters * self.unit));
+        moving.max(2.0 * cost::CALL * panels as f64) + if is_far { cost::gaps(registers, block) } else { 0.0 }
     }
 
     /// Copies a block into rows that are `pitch` apart, and fills each up to whole vectors.

@@ -239,8 +239,12 @@ impl Scatter {
                 let corner = in_sums(from_fn(|axis| slides[axis].position(piece.start[axis], 0)));
                 self.add_windows::<V>(windows, piece.len(), corner);
             }
-            let sums =
-                Sums { start: in_sums(block.start.map(|at| at as isize)).cast_const(), pixels: *strides, channel: 1 };
+            let sums = Sums {
+                start: in_sums(block.start.map(|at| at as isize)).cast_const(),
+                pixels: *strides,
+                channel: 1,
+                group: 1,
+            };
             let backward = Correlation { target: forward.source, ..*forward };
             backward.finish::<V>(call, &block, &of(forward.channels), &sums, backward.blend(call));
         }

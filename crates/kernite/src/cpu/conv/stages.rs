@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use super::correlation::Correlation;
+use super::correlation::{Correlation, Slide};
 use super::{Setting, clear, cost};
 use crate::Result;
 use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
 use crate::op::conv::{Pass, slot};
+
+/// A data gradient with more phases than this takes longer to plan than to run.
+const MAX_PHASES: usize = 64;
 
 /// What a stage takes, in the units of [`cost`] and in bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -48,6 +51,9 @@ impl Stages {
     ) -> Option<Self> {
         if pass != Pass::BackwardData {
             return plan(forward).map(Self::of);
+        }
+        if forward.slides.iter().map(Slide::phases).product::<usize>() > MAX_PHASES {
+            return None;
         }
         let phases = forward.phases();
         let reached: usize = phases.iter().map(Correlation::pixels).sum();

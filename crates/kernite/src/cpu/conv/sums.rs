@@ -11,11 +11,12 @@ use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
-/// A block of sums in memory. Where there are several groups, they are neighbours.
+/// A block of sums in memory, and its strides.
 pub(super) struct Sums<T> {
     pub start: *const T,
     pub pixels: [usize; 4],
     pub channel: usize,
+    pub group: usize,
 }
 
 impl Correlation {
@@ -33,7 +34,7 @@ impl Correlation {
     ) {
         let start = |operand: &Operand| operand.index(groups.start, channels.start, block.start);
         let sizes = (block.size, channels.len(), groups.len());
-        let scratch = Operand { group: 1, channel: sums.channel, axes: sums.pixels, ..Operand::default() };
+        let scratch = Operand { group: sums.group, channel: sums.channel, axes: sums.pixels, ..Operand::default() };
         let Some(epilogue) = &self.epilogue else {
             let target = Arg { address: self.target.address(call, self.dtype, start(&self.target)), alpha, beta };
             // SAFETY: the axes are the block's, with the strides of the sums and of the target.

@@ -3,6 +3,7 @@
 //! The left matrix is addressed through a table of row offsets and a table of depth offsets. That is all that implicit
 //! GEMM needs: with pixels as rows and taps as depth it is a convolution, and the other way round a filter gradient.
 
+pub(super) mod runs;
 mod tile;
 
 pub(super) use super::ahead::Ahead;
@@ -36,7 +37,9 @@ impl Registers {
             let vectors = width.div_ceil(self.lanes);
             let (tiles, rows) = (rows.div_ceil(tile::max_rows(self.count, vectors)), rows.next_multiple_of(2));
             let (products, loads) = (rows * vectors, rows + 2 * tiles * vectors);
-            (depth + 4) as f64 * products.max(loads) as f64 + 40.0 * tiles as f64
+            // The rows of a panel that ends within a vector are stored one by one.
+            let ragged = if width.is_multiple_of(self.lanes) { 0 } else { 12 * rows };
+            (depth + 4) as f64 * products.max(loads) as f64 + (40 * tiles + ragged) as f64
         };
         let rest = columns % panel_width;
         (columns / panel_width) as f64 * panel(panel_width) + if rest > 0 { panel(rest) } else { 0.0 }

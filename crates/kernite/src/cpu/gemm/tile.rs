@@ -1,5 +1,7 @@
 //! The innermost loop: a tile of sums that stays in registers.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use super::Product;
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
@@ -87,6 +89,10 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
             for (vector, right) in right.iter_mut().enumerate() {
                 // SAFETY: the rows of `b` are padded to whole vectors.
                 *right = unsafe { V::load(b.add(vector * V::LANES)) };
+            }
+            if VECTORS == 1 {
+                // Otherwise all of `a` is loaded first, which pushes a sum out of sixteen registers.
+                compiler_fence(Ordering::SeqCst);
             }
             for (sums, a) in sums.iter_mut().zip(a) {
                 // SAFETY: each row and depth name an element of `a`.

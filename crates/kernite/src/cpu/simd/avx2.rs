@@ -71,6 +71,24 @@ impl Vector for Singles {
             Self(_mm256_maskload_ps(from, _mm256_castps_si256(mask.0)));
         unsafe fn store_masked(self, to: *mut f32, mask: Self) =
             _mm256_maskstore_ps(to, _mm256_castps_si256(mask.0), self.0);
+        // A masked store takes AMD's processors before Zen 4 as long as a dozen plain ones.
+        unsafe fn store_first(self, to: *mut f32, count: usize) = {
+            let (mut rest, mut to) = (_mm256_castps256_ps128(self.0), to);
+            if count >= 4 {
+                _mm_storeu_ps(to, rest);
+                (rest, to) = (_mm256_extractf128_ps::<1>(self.0), to.add(4));
+            }
+            if count == 8 {
+                _mm_storeu_ps(to, rest);
+            }
+            if count & 2 != 0 {
+                _mm_storeu_si64(to.cast(), _mm_castps_si128(rest));
+                (rest, to) = (_mm_movehl_ps(rest, rest), to.add(2));
+            }
+            if count & 1 != 0 {
+                _mm_store_ss(to, rest);
+            }
+        };
         fn lt(self, other: Self) -> Self = Self(_mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0));
         fn le(self, other: Self) -> Self = Self(_mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0));
         fn eq(self, other: Self) -> Self = Self(_mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0));

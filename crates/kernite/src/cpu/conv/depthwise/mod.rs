@@ -148,7 +148,7 @@ impl Depthwise {
                 if streams {
                     order_streams();
                 } else if !is_direct {
-                    let sums = Sums { start: sums.cast_const(), pixels: results.strides, channel: 1 };
+                    let sums = Sums { start: sums.cast_const(), pixels: results.strides, channel: 1, group: 1 };
                     flat.finish::<V>(call, &piece.results, &piece.all(), &sums, flat.blend(call));
                 }
             }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::cpu::conv::blocks::Cut;
-use crate::cpu::conv::correlation::Slide;
+use crate::cpu::conv::correlation::{Slide, common_factor};
 
 /// The most taps in a strip.
 pub(super) const MAX_TAPS: usize = 7;
@@ -79,14 +79,14 @@ impl Reach {
 
     /// The distance between the results of a comb, and that between the neighbours of a run.
     pub fn spacings(&self) -> [usize; 2] {
-        let targets = self.slide.dilation / self.slide.common_factor();
+        let targets = self.slide.dilation / common_factor(self.slide.step, self.slide.dilation);
         let sources = targets.saturating_mul(self.slide.step);
         if self.backward { [sources, targets] } else { [targets, sources] }
     }
 
     pub(super) fn combs(&self) -> Combs {
         let ([spacing, pitch], taps) = (self.spacings(), self.slide.taps);
-        let period = self.slide.step / self.slide.common_factor();
+        let period = self.slide.step / common_factor(self.slide.step, self.slide.dilation);
         let (mut order, mut slots) = (Vec::new(), Vec::new());
         for first in 0..period.min(taps) {
             let start = order.len();

@@ -1,5 +1,6 @@
 //! Implicit GEMM for the target: a task multiplies a block of pixels by some panels of the filter.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use super::{Lanes, PLANE_ROWS, Shape, Tables};
@@ -92,6 +93,18 @@ impl Tiling {
         correlation.channels * correlation.taps() * self.filters.size * unit > 2 * self.shape.buffer_len()
     }
 
+    /// The cost of the unused parts of the cache lines that a product reads in place.
+    fn source_gaps(&self) -> f64 {
+        let (Shape { correlation, registers, .. }, size) = (&self.shape, self.blocks.full().size);
+        let Correlation { slides, source, .. } = correlation;
+        let span = (0..4).map(|axis| slides[axis].source as f64 * source.axes[axis] as f64).fold(0.0, f64::max);
+        let [n, d, h, w] = from_fn(|axis| {
+            let (reach, separate) = (slides[axis].reach(size[axis]), size[axis] * slides[axis].taps);
+            (reach.min(separate), source.axes[axis] * (reach / separate).max(1))
+        });
+        if cost::is_far(*registers, span) { cost::gaps(*registers, [n, d, h, w, (self.channels.size, 1)]) } else { 0.0 }
+    }
+
     /// The panels of the whole filter, for one piece of the groups.
     fn all_panels(&self) -> Cut {
         Cut { len: self.filters.len, size: self.shape.panel_filters() }
@@ -111,7 +124,7 @@ impl Estimate for Tiling {
             2.0 * cost::CALL + patch.cost + registers.product_cost(block.len(), depth, columns, shape.panel_width);
         piece += 3.0 * vectors(block.len() * columns);
         if patch.layout == Layout::InPlace {
-            piece += 0.4 * cost::MEMORY * vectors(block.len() * channels.size);
+            piece += 0.4 * cost::MEMORY * vectors(block.len() * channels.size) + self.source_gaps();
         }
         let panels_cost = shape.matrix.cost(*registers, channels.size, filters.size);
         match self.panels {
@@ -124,6 +137,9 @@ impl Estimate for Tiling {
         let mut task = cost::CALL + share(channels) * piece;
         if self.sums_pitch.is_some() || correlation.has_epilogue() {
             task += shape.target_cost(block.size, filters.size);
+        } else if cost::is_far(*registers, correlation.pixels() as f64 * correlation.target.axes[3] as f64) {
+            let [n, d, h, w] = from_fn(|axis| (block.size[axis], correlation.target.axes[axis]));
+            task += cost::gaps(*registers, [n, d, h, w, (filters.size, 1)]);
         }
         let full_tasks =
             shape.groups.count() as f64 * share(filters) * correlation.pixels() as f64 / block.len() as f64;
@@ -352,7 +368,7 @@ impl Forward {
             }
         }
         if tiling.sums_pitch.is_some() || correlation.has_epilogue() {
-            let sums = Sums { start: sums.cast_const(), pixels: self.sums_strides, channel: *unit };
+            let sums = Sums { start: sums.cast_const(), pixels: self.sums_strides, channel: *unit, group: 1 };
             // SAFETY: the caller's promise, and the products have filled the sums.
             unsafe {
                 correlation.finish::<V>(call, &block, &Channels { groups, channels: filters }, &sums, late_blend)

@@ -143,7 +143,8 @@ impl<V: Vector> Rows<V> {
             band.rows(tiling, chunk, target, &mut |row| {
                 self.inverse_row(row, band.vectors.len(), target.frequency_pitch, sequence)
             });
-            let sums = Sums { start: tiling.patch.reals(band.scratch), pixels: band.strides(V::LANES), channel: 1 };
+            let sums =
+                Sums { start: tiling.patch.reals(band.scratch), pixels: band.strides(V::LANES), channel: 1, group: 1 };
             let channels = Channels { groups: chunk.group..chunk.group + 1, channels: band.channels.clone() };
             correlation.finish::<V>(chunk.call, &band.pixels, &channels, &sums, correlation.blend(chunk.call));
         });

@@ -169,7 +169,7 @@ impl Planes {
                     if !is_direct {
                         let block = Block::of([band.image..band.image + 1, 0..1, band.rows, 0..width]);
                         let channels = Channels { groups: band.channel..band.channel + 1, channels: 0..1 };
-                        let sums = Sums { start: staged.cast_const(), pixels: [0, 0, width, 1], channel: 0 };
+                        let sums = Sums { start: staged.cast_const(), pixels: [0, 0, width, 1], channel: 0, group: 1 };
                         correlation.finish::<V>(call, &block, &channels, &sums, blend);
                     }
                 }

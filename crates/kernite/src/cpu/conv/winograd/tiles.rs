@@ -275,7 +275,7 @@ impl Tiles {
     ) {
         let square = Square::<V>::new(self, staging, scratch, self.outputs, Kind::Collect);
         let (patch, sizes) = (staging.patch.reals::<V::Real>(scratch), self.correlation.sizes());
-        let sums = Sums { start: patch.cast_const(), pixels: self.target.steps, channel: 1 };
+        let sums = Sums { start: patch.cast_const(), pixels: self.target.steps, channel: 1, group: 1 };
         for (run, first_tile) in self.runs(cells) {
             let (tiles, steps) = self.tiles_of(&run, &self.target);
             let inside =
