@@ -5,7 +5,9 @@
 mod activation;
 mod ahead;
 mod batch_norm;
+mod blocks;
 mod conv;
+mod cost;
 pub(crate) mod custom;
 mod dropout;
 mod float_mode;
@@ -61,7 +63,7 @@ impl Backend for Cpu {
         let (isa, limit) = (self.isa, conditions.workspace_limit);
         match problem {
             Problem::Conv(problem) => conv::offers(isa, problem, limit),
-            Problem::MatMul(problem) => conv::matmul_offers(isa, problem, limit),
+            Problem::MatMul(problem) => gemm::offers(isa, problem, limit),
 
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
             Problem::CrossEntropy(problem) => vec![

@@ -131,8 +131,11 @@ impl Conv {
 
     /// The transposed convolution of `x`, which is the data gradient with its size worked out.
     ///
-    /// `w` is `[input channels, output channels / groups, window..]`. A stride leaves the size open, so `extra` adds
-    /// up to `stride - 1` positions at the end of each axis. Its own gradients are `forward` and `backward_filter`.
+    /// `w` is `[input channels, output channels / groups, window..]`. `extra` adds positions at the end of each
+    /// axis: fewer than the stride or than the dilation, whichever is greater.
+    ///
+    /// Its own gradients are `forward` and `backward_filter`. Where `extra` is a stride or more, give those that much
+    /// less padding after the axis, and leave out the positions for which there is no padding to give up.
     pub fn transposed(&self, x: &TensorDesc, w: &TensorDesc, extra: impl AsRef<[usize]>) -> Result<ConvBackwardData> {
         let rank = spatial_rank("x", x)?;
         let (geometry, after) = self.window(("w", w), rank)?;
@@ -140,14 +143,21 @@ impl Conv {
         let mut sizes = three(&x.sizes()[2..], 1);
         for axis in 0..3 {
             let (stride, extra) = (geometry.stride[axis], extra[axis]);
-            ensure!(extra < stride, "extra is {extra}; expected less than the stride, {stride}");
+            let most = stride.max(geometry.dilation[axis]);
+            ensure!(extra < most, "extra is {extra}; expected less than the stride or the dilation, {most}");
             let padded = (sizes[axis] - 1).saturating_mul(stride).saturating_add(geometry.extent(axis) + extra);
             let padding = geometry.pad[axis] + after[axis];
             ensure!(padded > padding, "a padding of {padding} in all leaves nothing of {padded} positions");
             sizes[axis] = padded - padding;
         }
         let channels = w.sizes()[1].saturating_mul(self.groups);
-        self.backward_data(x, w, &x.resized(&image_sizes(x.sizes()[0], channels, sizes, rank))?)
+        let dx = x.resized(&image_sizes(x.sizes()[0], channels, sizes, rank))?;
+        let (mut parameters, sizes) = self.resolve(Pass::BackwardData, ("dx", &dx), ("w", w))?;
+        same_sizes("dy", x, &[&sizes[..2], &x.sizes()[2..]].concat())?;
+        // A whole stride of extra positions would make room for a window that `x` lacks.
+        parameters.geometry.output = three(&x.sizes()[2..], 1);
+        let spec = Spec::new("conv backward-data", parameters).input(slot::Y, "dy", x);
+        spec.constant(slot::W, "w", w).output(slot::X, "dx", &dx).checked().map(ConvBackwardData)
     }
 
     fn forward_spec(&self, x: &TensorDesc, w: &TensorDesc, activation: Option<Activation>) -> Result<Spec> {

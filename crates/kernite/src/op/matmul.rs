@@ -3,9 +3,9 @@
 use super::Problem;
 use super::conv::{self, ConvProblem, ConvStrides, Pass};
 use super::pointwise::Program;
-use super::spec::{Parameters, Spec, is_float, operation, same_type};
-use super::window::{Geometry, three};
-use crate::error::{Result, ensure};
+use super::spec::{Parameters, Repeat, Spec, is_float, operation, same_type};
+use super::window::Geometry;
+use crate::error::{Result, ensure, error};
 use crate::{DType, TensorDesc};
 
 /// Operand slots, which are those of the equivalent convolution.
@@ -36,18 +36,26 @@ operation! {
 }
 
 impl MatMul {
-    /// `a` is `[m, k]` and `b` is `[k, n]`. Either may have a batch axis first; a lone matrix serves the whole batch.
+    /// `a` is `[.., m, k]` and `b` is `[.., k, n]`. The batch axes before those broadcast, as in NumPy.
     pub fn new(a: &TensorDesc, b: &TensorDesc) -> Result<Self> {
-        for (name, desc) in [("a", a), ("b", b)] {
-            ensure!(matches!(desc.rank(), 2 | 3), "{name} has {} axes; expected 2, or 3 with a batch", desc.rank());
-        }
-        let ([a_batch, m, k], [b_batch, b_rows, n]) = (three(a.sizes(), 1), three(b.sizes(), 1));
+        let split = |name: &str, desc: &TensorDesc| -> Result<(Vec<usize>, [usize; 2])> {
+            let (batch, matrix) = desc.sizes().split_last_chunk().ok_or_else(|| {
+                error!(InvalidArgument, "{name} has {} axes; expected 2, or more with a batch", desc.rank())
+            })?;
+            Ok((batch.to_vec(), *matrix))
+        };
+        let ((a_batch, [m, k]), (b_batch, [b_rows, n])) = (split("a", a)?, split("b", b)?);
         ensure!(k == b_rows, "a has {k} columns, but b has {b_rows} rows");
-        ensure!(a_batch == b_batch || a_batch == 1 || b_batch == 1, "a has a batch of {a_batch}, but b of {b_batch}");
+        let mut sizes = vec![m, n];
+        for back in 1..=a_batch.len().max(b_batch.len()) {
+            let [left, right] =
+                [&a_batch, &b_batch].map(|batch| batch.len().checked_sub(back).map_or(1, |at| batch[at]));
+            ensure!(left == right || left == 1 || right == 1, "a has a batch of {a_batch:?}, but b of {b_batch:?}");
+            sizes.insert(0, if left == 1 { right } else { left });
+        }
         is_float("a", a)?;
         same_type("b", b, a.dtype())?;
-        let sizes = [if a_batch == 1 { b_batch } else { a_batch }, m, n];
-        let c = TensorDesc::new(a.dtype(), &sizes[3 - a.rank().max(b.rank())..])?;
+        let c = TensorDesc::new(a.dtype(), &sizes)?;
         let spec = Spec::new("matmul", Product { tf32: false });
         Ok(Self(spec.input(slot::A, "a", a).constant(slot::B, "b", b).output(slot::C, "c", &c)))
     }
@@ -89,17 +97,61 @@ pub(crate) struct MatMulProblem {
     pub epilogue: Option<Program<MatrixStrides>>,
 }
 
-impl MatrixStrides {
-    fn of(desc: &TensorDesc) -> Self {
-        let [batch, row, column] = three(desc.strides(), 0);
-        Self { batch, row, column }
+/// Some neighbouring axes of `c` that every operand steps through evenly, named by the innermost of them.
+#[derive(Clone, Copy)]
+struct Loop {
+    size: usize,
+    /// How many axes from the end it is.
+    back: usize,
+}
+
+/// The batch axes and the rows of `c`, in the fewest loops. Products that share `b` become the rows of one.
+struct Folded {
+    rows: Option<Loop>,
+    batch: Option<Loop>,
+    outer: Vec<Loop>,
+}
+
+/// The stride along the axis that is `back` from the end, which is 0 where it broadcasts.
+fn stride(desc: &TensorDesc, back: usize) -> usize {
+    desc.rank().checked_sub(back).map_or(0, |axis| desc.strides()[axis])
+}
+
+/// The same for a loop over `c`, whose rows are not those of `b`.
+fn step(slot: usize, desc: &TensorDesc, Loop { back, .. }: Loop) -> usize {
+    if slot == slot::B && back == 2 { 0 } else { stride(desc, back) }
+}
+
+impl Folded {
+    fn of(spec: &Spec) -> Self {
+        let sizes = spec.desc(slot::C).sizes().iter().rev();
+        let mut loops: Vec<_> = sizes.zip(1..).skip(1).map(|(&size, back)| Loop { size, back }).collect();
+        loops.retain(|axis| axis.size > 1);
+        loops.dedup_by(|outer, inner| {
+            let continues = spec.present().all(|(slot, operand)| {
+                step(slot, &operand.desc, *inner).checked_mul(inner.size) == Some(step(slot, &operand.desc, *outer))
+            });
+            inner.size *= if continues { outer.size } else { 1 };
+            continues
+        });
+        let shares_b = loops.first().is_some_and(|&first| step(slot::B, spec.desc(slot::B), first) == 0);
+        let rows = shares_b.then(|| loops.remove(0));
+        loops.sort_by_key(|axis| axis.size);
+        Self { rows, batch: loops.pop(), outer: loops }
+    }
+
+    /// Of `a`, of `c`, or of what is broadcast to it.
+    fn strides(&self, desc: &TensorDesc) -> MatrixStrides {
+        let [batch, row] = [self.batch, self.rows].map(|axis| axis.map_or(0, |axis| stride(desc, axis.back)));
+        MatrixStrides { batch, row, column: stride(desc, 1) }
     }
 }
 
 impl MatMulProblem {
-    /// The inputs of `epilogue` have the sizes of `c`.
-    pub(super) fn set_epilogue(&mut self, epilogue: &Program<TensorDesc>) {
-        self.epilogue = Some(epilogue.laid_out(|input| MatrixStrides::of(&input)));
+    /// The inputs of `epilogue` are those of `spec`, with the sizes of `c`.
+    pub(super) fn set_epilogue(&mut self, epilogue: &Program<TensorDesc>, spec: &Spec) {
+        let folded = Folded::of(spec);
+        self.epilogue = Some(epilogue.laid_out(|input| folded.strides(&input)));
     }
 
     /// The same sums as a 1x1 convolution over one row of `m` pixels, with a group for each product.
@@ -138,20 +190,20 @@ impl MatMulProblem {
 
 impl Parameters for Product {
     fn problem(&self, spec: &Spec) -> Problem {
-        let [a, b, c] = [slot::A, slot::B, slot::C].map(|slot| MatrixStrides::of(spec.desc(slot)));
-        let [batch, m, n] = three(spec.desc(slot::C).sizes(), 1);
-        let [.., k] = three(spec.desc(slot::A).sizes(), 1);
-        Problem::MatMul(MatMulProblem {
-            dtype: spec.desc(slot::C).dtype(),
-            tf32: self.tf32,
-            batch,
-            m,
-            n,
-            k,
-            a,
-            b,
-            c,
-            epilogue: None,
-        })
+        let (folded, [a, b, c]) = (Folded::of(spec), [slot::A, slot::B, slot::C].map(|slot| spec.desc(slot)));
+        let [batch, m] = [folded.batch, folded.rows].map(|axis| axis.map_or(1, |axis| axis.size));
+        let [k, n] = [2, 1].map(|back| b.sizes()[b.rank() - back]);
+        let (dtype, b) = (c.dtype(), MatrixStrides { row: stride(b, 2), ..folded.strides(b) });
+        let [a, c] = [a, c].map(|desc| folded.strides(desc));
+        Problem::MatMul(MatMulProblem { dtype, tf32: self.tf32, batch, m, n, k, a, b, c, epilogue: None })
+    }
+
+    fn repeats(&self, spec: &Spec) -> Vec<Repeat> {
+        let repeat = |axis: Loop| {
+            let bytes = |slot: usize, desc: &TensorDesc| (slot, step(slot, desc, axis) * desc.dtype().size());
+            let steps = spec.present().map(|(slot, operand)| bytes(slot, &operand.desc));
+            Repeat { count: axis.size, steps: steps.filter(|&(_, bytes)| bytes > 0).collect() }
+        };
+        Folded::of(spec).outer.into_iter().map(repeat).collect()
     }
 }

@@ -59,11 +59,24 @@ impl Operand {
     }
 }
 
+/// A loop that a [`Problem`] has no room for.
+#[derive(Clone, Debug)]
+pub(crate) struct Repeat {
+    pub count: usize,
+    /// Each slot that moves along it, and by how many bytes.
+    pub steps: Vec<(usize, usize)>,
+}
+
 /// An operation's parameters, which make a [`Problem`] once the layout of every operand is settled.
 ///
 /// The `Debug` form is the key of cached plans and of tuning files, so it must show every setting.
 pub(crate) trait Parameters: fmt::Debug + Send + Sync {
     fn problem(&self, spec: &Spec) -> Problem;
+
+    /// The loops around the problem, which the planner runs.
+    fn repeats(&self, _spec: &Spec) -> Vec<Repeat> {
+        Vec::new()
+    }
 
     /// Refuses layouts that the operation does not take.
     fn check_layouts(&self, _spec: &Spec) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::repeat::repeated;
 use super::{Algorithm, Choice};
 use crate::Device;
-use crate::backend::{Offer, Proposal};
+use crate::backend::{OPERAND_ALIGNMENT, Offer, Proposal};
 use crate::error::{Error, Result, error};
 use crate::op::Operation;
 use crate::op::spec::Spec;
@@ -146,8 +147,12 @@ pub(super) fn account(device: &Device, spec: &Spec) -> String {
 }
 
 fn ranked(device: &Device, spec: &Spec, options: &PlanOptions, aligned: bool) -> Vec<Offer> {
-    let mut offers = device.backend().offers(&spec.problem(), options.conditions(spec, aligned));
-    offers.retain(|offer| options.admits(offer));
+    let repeats = spec.parameters().repeats(spec);
+    let mut steps = repeats.iter().flat_map(|repeat| &repeat.steps);
+    let aligned = aligned && steps.all(|(_, bytes)| bytes.is_multiple_of(OPERAND_ALIGNMENT));
+    let offers = device.backend().offers(&spec.problem(), options.conditions(spec, aligned));
+    let whole = |offer: Offer| Offer { outcome: offer.outcome.map(|once| repeated(once, spec, &repeats)), ..offer };
+    let mut offers: Vec<_> = offers.into_iter().filter(|offer| options.admits(offer)).map(whole).collect();
     for offer in &mut offers {
         let needed = offer.outcome.as_ref().map_or(0, Proposal::reported_workspace);
         if let Some(limit) = options.workspace_limit.filter(|&limit| needed > limit) {

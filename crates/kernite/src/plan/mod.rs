@@ -7,6 +7,7 @@ mod cache;
 mod choose;
 mod erased;
 mod operands;
+mod repeat;
 mod tune;
 mod typed;
 

@@ -2,8 +2,8 @@
 
 use kernite::op::Epilogue;
 use kernite::{DType, Device, PlanOptions, Result, Tensor, TensorDesc, View};
-use testkit::reference::Activation;
-use testkit::{Accuracy, Trial, check};
+use testkit::reference::{Activation, Conv};
+use testkit::{Accuracy, Array, Trial, check};
 
 use crate::formulas::Operands;
 use crate::layers::{self, Layer};
@@ -26,7 +26,7 @@ fn product(sizes: &[usize]) -> usize {
 }
 
 /// A tensor of its own with the filter's bytes, as `pack` needs.
-fn owned(device: &Device, filter: View<'_>) -> Result<Tensor> {
+pub fn owned(device: &Device, filter: View<'_>) -> Result<Tensor> {
     let (mut bytes, mut tensor) = (vec![0; filter.desc().span_bytes()], Tensor::zeros(device, filter.desc())?);
     filter.read_bytes(device.stream(), &mut bytes)?;
     tensor.view_mut().write_bytes(device.stream(), &bytes)?;
@@ -117,6 +117,40 @@ fn backward_filter(trial: &mut Trial, layer: &Layer) -> Result<()> {
         plan.run_with(on.launch(), on.read(&x), on.read(&dy), on.write(&dw))
     });
     Ok(())
+}
+
+/// The extra positions are those of less padding, and zeros where there is none.
+#[test]
+fn a_transposed_convolution_takes_extra_positions_up_to_its_dilation() {
+    check("conv transposed", 60, |trial| {
+        let draw = trial.random.pick(&[layers::arbitrary, layers::dense, layers::grouped]);
+        let mut layer = draw(trial);
+        let (dtype, tf32) = arithmetic(trial, &layer);
+        let (sizes, mut extra) = (layer.y(), Vec::new());
+        let (mut reached, mut whole) = (layer.x.clone(), layer.x.clone());
+        let operation = layer.conv.operation().allow_tf32(tf32);
+        let Conv { stride, dilation, pad_before, pad_after, .. } = &mut layer.conv;
+        for axis in 0..stride.len() {
+            extra.push(trial.random.size(0..=stride[axis].max(dilation[axis]) - 1));
+            let padded = (sizes[2 + axis] - 1) * stride[axis] + (layer.w[2 + axis] - 1) * dilation[axis] + 1;
+            let Some(size) = (padded + extra[axis]).checked_sub(pad_before[axis] + pad_after[axis] + 1) else {
+                return Ok(());
+            };
+            pad_after[axis] = pad_after[axis].saturating_sub(extra[axis]);
+            let Some(inside) = padded.checked_sub(pad_before[axis] + pad_after[axis] + 1) else { return Ok(()) };
+            (reached[2 + axis], whole[2 + axis]) = (inside + 1, size + 1);
+        }
+        let (x, w, y) =
+            (trial.input("x", dtype, &sizes)?, trial.input("w", dtype, &layer.w)?, trial.output("y", dtype, &whole)?);
+        let sums = layer.conv.backward_data(&x.values, &w.values, &reached);
+        let is_reached = |index: &[usize]| index.iter().zip(&reached).all(|(at, size)| at < size);
+        let expected = Array::from_fn(&whole, |index| if is_reached(index) { sums.at(index) } else { 0.0 });
+        trial.expect(&y, &expected, Accuracy::of_products(dtype, product(&layer.w) / layer.x[1], tf32));
+        trial.run(&operation.transposed(&x.desc, &w.desc, &extra)?.with_output(&y.desc)?, |plan, on| {
+            plan.run_with(on.launch(), on.read(&x), on.read(&w), on.write(&y))
+        });
+        Ok(())
+    });
 }
 
 /// Checks all three passes of one layer, in a few layouts and types.

@@ -1,35 +1,37 @@
 //! Matrix products.
 
 use kernite::op::MatMul;
-use kernite::{DType, Result, TensorDesc};
+use kernite::{DType, PlanOptions, Result, TensorDesc};
 use testkit::{Accuracy, Layout, Trial, check, reference};
 
+use crate::conv::owned;
 use crate::formulas::Operands;
 
 /// Row-major or transposed as BLAS has them, unless the case's layout is arbitrary.
-fn matrix(trial: &mut Trial, dtype: DType, batch: Option<usize>, rows: usize, columns: usize) -> Result<TensorDesc> {
-    let sizes = |rows, columns| batch.into_iter().chain([rows, columns]).collect::<Vec<_>>();
+fn matrix(trial: &mut Trial, dtype: DType, batch: &[usize], rows: usize, columns: usize) -> Result<TensorDesc> {
+    let (sizes, axes) = (|rows, columns| [batch, &[rows, columns]].concat(), batch.len());
     match trial.layout {
         Layout::Arbitrary => trial.desc(dtype, &sizes(rows, columns)),
         _ if trial.random.chance(0.6) => TensorDesc::new(dtype, &sizes(rows, columns)),
-        _ => TensorDesc::new(dtype, &sizes(columns, rows))?.permute(if batch.is_some() { &[0, 2, 1] } else { &[1, 0] }),
+        _ => TensorDesc::new(dtype, &sizes(columns, rows))?
+            .permute(&(0..axes).chain([axes + 1, axes]).collect::<Vec<_>>()),
     }
 }
 
 fn product(trial: &mut Trial, batch: usize, sizes: [usize; 3]) -> Result<()> {
-    let batches = [(None, None), (None, None), (Some(batch), Some(batch)), (Some(batch), None), (Some(1), Some(batch))];
+    let batches: [[&[usize]; 2]; 5] = [[&[], &[]], [&[], &[]], [&[batch], &[batch]], [&[batch], &[]], [&[1], &[batch]]];
     let batches = trial.random.pick(&batches);
-    batch_of(trial, batches.into(), sizes)
+    batch_of(trial, batches, sizes)
 }
 
-/// Each operand has a batch axis of the given size, or none.
-pub fn batch_of(trial: &mut Trial, [a_batch, b_batch]: [Option<usize>; 2], [m, n, k]: [usize; 3]) -> Result<()> {
+/// Each operand has batch axes of the given sizes.
+pub fn batch_of(trial: &mut Trial, [a_batch, b_batch]: [&[usize]; 2], [m, n, k]: [usize; 3]) -> Result<()> {
     let (dtype, tf32) = (trial.random.float_type(), trial.random.chance(0.35));
     let (a, b) = (matrix(trial, dtype, a_batch, m, k)?, matrix(trial, dtype, b_batch, k, n)?);
-    let c = matrix(trial, dtype, a_batch.max(b_batch), m, n)?;
     let [a, b] = [("a", a), ("b", b)].map(|(name, desc)| trial.generated(name, &desc, |random| random.real(-1.0, 1.0)));
-    let c = trial.blended("c", &c);
     let (sums, accuracy) = (reference::matmul(&a.values, &b.values), Accuracy::of_products(dtype, k, tf32));
+    let c = matrix(trial, dtype, &sums.sizes[..sums.sizes.len() - 2], m, n)?;
+    let c = trial.blended("c", &c);
     let operation = MatMul::new(&a.desc, &b.desc)?.allow_tf32(tf32).with_output(&c.desc)?;
     if trial.random.chance(0.35) {
         let mut operands = Operands::new(c.desc.sizes());
@@ -41,7 +43,11 @@ pub fn batch_of(trial: &mut Trial, [a_batch, b_batch]: [Option<usize>; 2], [m, n
         return Ok(());
     }
     trial.expect(&c, &sums, accuracy);
-    trial.run(&operation, |plan, on| plan.run_with(on.launch(), on.read(&a), on.read(&b), on.write(&c)));
+    let packs = trial.random.chance(0.3);
+    trial.run_with(&operation, &PlanOptions::new().packed_filter(packs), |plan, on| {
+        let packed = packs.then(|| plan.pack(owned(plan.device(), on.read(&b))?)).transpose()?;
+        plan.run_with(on.launch(), on.read(&a), packed.as_ref().map_or(on.read(&b), |it| it.view()), on.write(&c))
+    });
     Ok(())
 }
 
@@ -76,6 +82,31 @@ fn batches_of_small_square_factors() {
     check("small square factors", 24, |trial| {
         let (batch, rows) = (trial.random.size(2..=9), trial.random.size(2..=20));
         let side = trial.random.pick(&[2, 4, 8, 16]);
-        batch_of(trial, [Some(batch); 2], [rows, side, side])
+        batch_of(trial, [&[batch]; 2], [rows, side, side])
+    });
+}
+
+#[test]
+fn batch_axes_broadcast() {
+    check("matmul broadcast", 80, |trial| {
+        let random = &mut trial.random;
+        let rank = random.size(1..=4);
+        let whole = random.sizes(rank, 1..=3);
+        let [a, b] = [(); 2].map(|()| {
+            let lacking = if random.chance(0.3) { random.size(0..=rank) } else { 0 };
+            whole[lacking..].iter().map(|&size| if random.chance(0.3) { 1 } else { size }).collect::<Vec<_>>()
+        });
+        let sizes = [(); 3].map(|()| random.pick(&[1, 3, 8, 16, 21]));
+        batch_of(trial, [&a, &b], sizes)
+    });
+}
+
+/// The long side crosses the buffers that the engines for a few rows keep.
+#[test]
+fn one_long_side() {
+    check("matmul long", 24, |trial| {
+        let mut sizes = [(); 3].map(|()| trial.random.pick(&[1, 1, 2, 5, 9, 19]));
+        sizes[trial.random.size(0..=2)] = trial.random.size(1000..=9000);
+        product(trial, 2, sizes)
     });
 }

@@ -111,18 +111,17 @@ fn transposed(values: &[f64], rows: usize, columns: usize) -> Vec<f64> {
 
 /// The products of `[batch, m, k]` by `[batch, k, n]`, where either batch may be 1 or absent.
 pub fn matmul(a: &Array, b: &Array) -> Array {
-    let shape = |array: &Array| match array.sizes[..] {
-        [rows, columns] => [1, rows, columns],
-        [batch, rows, columns] => [batch, rows, columns],
-        _ => panic!("a matrix has two axes, or three with a batch"),
-    };
-    let ([a_batch, m, k], [b_batch, _, n]) = (shape(a), shape(b));
-    let batch = if a_batch == 1 { b_batch } else { a_batch };
-    let mut c = Array::filled(&[batch, m, n][3 - a.sizes.len().max(b.sizes.len())..], 0.0);
-    for (item, row) in (0..batch).flat_map(|item| (0..m).map(move |row| (item, row))) {
+    let rank = a.sizes.len().max(b.sizes.len());
+    let [a, b] = [a, b].map(|array| array.reshaped(&[&vec![1; rank - array.sizes.len()][..], &array.sizes].concat()));
+    let (m, k, n) = (a.sizes[rank - 2], a.sizes[rank - 1], b.sizes[rank - 1]);
+    let batch: Vec<_> =
+        (0..rank - 2).map(|axis| if a.sizes[axis] == 1 { b.sizes[axis] } else { a.sizes[axis] }).collect();
+    let sizes = |rows: usize, columns: usize| [&batch[..], &[rows, columns]].concat();
+    let (a, b, mut c) = (a.broadcast(&sizes(m, k)), b.broadcast(&sizes(k, n)), Array::filled(&sizes(m, n), 0.0));
+    for (item, row) in (0..batch.iter().product()).flat_map(|item| (0..m).map(move |row| (item, row))) {
         for inner in 0..k {
-            let factor = a.values[(item % a_batch * m + row) * k + inner];
-            let terms = &b.values[(item % b_batch * k + inner) * n..][..n];
+            let factor = a.values[(item * m + row) * k + inner];
+            let terms = &b.values[(item * k + inner) * n..][..n];
             add_multiple(&mut c.values[(item * m + row) * n..][..n], factor, terms);
         }
     }

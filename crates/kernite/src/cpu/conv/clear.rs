@@ -1,10 +1,11 @@
 //! The positions of a data gradient that no tap reaches.
 
-use super::blocks::{Blocks, Channels, Cut, unravel};
 use super::correlation::{Correlation, Slide};
 use super::sums::Sums;
-use super::{Costs, Setting, Stage, cost};
+use super::{Costs, Setting, Stage};
 use crate::backend::Call;
+use crate::cpu::blocks::{Blocks, Channels, Cut, unravel};
+use crate::cpu::cost;
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 

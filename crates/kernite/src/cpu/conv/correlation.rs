@@ -3,10 +3,11 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::blocks::{Block, Channels};
 use crate::DType;
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Channels};
+use crate::cpu::cost::{self, Registers};
 use crate::cpu::pointwise::Schedule;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
 use crate::op::pointwise::{MAX_INPUTS, Program};
@@ -105,6 +106,19 @@ impl Operand {
 
     pub fn address(&self, call: &Call, dtype: DType, index: usize) -> Address {
         call.args[self.slot].address.plus(index * dtype.size())
+    }
+
+    /// About how many elements lie between its first and its last.
+    pub fn span(&self, sizes: [usize; 4], (channels, groups): (usize, usize)) -> f64 {
+        let axes = sizes.into_iter().zip(self.axes).chain([(channels, self.channel), (groups, self.group)]);
+        axes.map(|(size, stride)| size as f64 * stride as f64).fold(0.0, f64::max)
+    }
+
+    /// The cost of moving a row of pixels, of a length and a stride, with a lane for each group.
+    pub fn groups_cost(&self, registers: Registers, channels: usize, row: (usize, usize)) -> f64 {
+        let lanes = (registers.lanes, self.group);
+        let by_pixels = channels as f64 * cost::transfer(registers, lanes, row);
+        by_pixels.min(row.0 as f64 * (1.5 * cost::CALL + cost::transfer(registers, lanes, (channels, self.channel))))
     }
 
     /// The memory of a block.

@@ -1,9 +1,7 @@
-//! Convolution, and the matrix product as its simplest case.
+//! Convolution.
 
-mod blocks;
 mod clear;
 mod correlation;
-mod cost;
 mod depthwise;
 mod direct;
 mod fft;
@@ -22,13 +20,12 @@ use correlation::Correlation;
 use direct::Lanes;
 use stages::{Costs, Stage, Stages};
 
-use super::gemm::Registers;
+use super::cost::{self, Registers};
 use super::simd::{Isa, dispatch};
 use super::transfer;
 use crate::Algorithm;
 use crate::backend::{Offer, Proposal};
 use crate::op::conv::{ConvProblem, Pass};
-use crate::op::matmul::MatMulProblem;
 
 /// Beyond this, the plain engine is only of use where no other fits the workspace.
 const PLAIN_FLOPS: f64 = 1e5;
@@ -69,12 +66,6 @@ pub(super) fn offers(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> V
     offers.extend(winograd::offers(&setting, problem));
     offers.extend(fft::offers(&setting, problem));
     offers
-}
-
-pub(super) fn matmul_offers(isa: Isa, problem: &MatMulProblem, limit: Option<usize>) -> Vec<Offer> {
-    let problem = problem.as_conv();
-    let engines = implicit_gemm(&Setting::new(isa, &problem, limit), &problem);
-    engines.into_iter().map(|(engine, outcome)| super::offer(&engine, outcome)).collect()
 }
 
 fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Result<Proposal, String>)> {

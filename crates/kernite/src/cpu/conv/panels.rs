@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::blocks::{Block, Channels, offsets, row_major};
 use super::correlation::Correlation;
-use super::cost;
 use super::patch::Patch;
 use super::transfer::{read, write};
 use crate::backend::{Address, Arg, Call};
-use crate::cpu::gemm::{Ahead, Registers};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Channels, offsets, row_major};
+use crate::cpu::cost::{self, Registers};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -68,12 +68,11 @@ impl FilterMatrix {
         };
         let block = [axes[0], axes[1], axes[2], axes[3], (filters, filter.axes[0]), (self.unit, filter.group)];
         let Correlation { groups, channels: all_channels, filters: all_filters, .. } = self.correlation;
-        let span = (groups as f64 * filter.group as f64).max(all_filters as f64 * filter.axes[0] as f64);
-        let is_far = cost::is_far(registers, span.max(all_channels as f64 * filter.channel as f64));
+        let is_far = cost::is_far(registers, filter.span([all_filters, 1, 1, 1], (all_channels, groups)));
         let moving = cost::CALL + (times * (rows / run)) as f64 * cost::transfer(registers, lanes, (run, stride));
         // Each panel is a transfer of its own.
         let panels = (filters * self.unit).div_ceil(registers.panel_width(filters * self.unit));
-        moving.max(2.0 * cost::CALL * panels as f64) + if is_far { cost::gaps(registers, block) } else { 0.0 }
+        moving.max(4.0 * cost::CALL * panels as f64) + if is_far { cost::gaps(registers, block) } else { 0.0 }
     }
 
     /// Copies a block into rows that are `pitch` apart, and fills each up to whole vectors.

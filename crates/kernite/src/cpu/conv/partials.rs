@@ -4,7 +4,7 @@ use crate::backend::Address;
 use crate::cpu::simd::{Vector, vectorized};
 use crate::cpu::threads::parallel_for;
 
-use super::blocks::Cut;
+use crate::cpu::blocks::Cut;
 
 /// Adds the later of `parts` arrays, each of `len` elements and one after another, to the first.
 ///

@@ -2,13 +2,13 @@
 
 use std::array::from_fn;
 
-use super::blocks::{Block, Channels, offsets, row_major, staggered, unravel};
 use super::correlation::{Correlation, Operand, Slide};
-use super::cost;
 use super::transfer::read;
 use crate::DType;
 use crate::backend::Call;
-use crate::cpu::gemm::{Ahead, Registers};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Channels, offsets, row_major, staggered, unravel};
+use crate::cpu::cost::{self, Registers};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -103,7 +103,7 @@ impl Patch {
                 Layout::InPlace => 0.0,
                 Layout::Planes => cost::transfer(registers, row, (channels, operand.channel)),
                 Layout::Pixels | Layout::Vectors => cost::transfer(registers, (channels, operand.channel), row),
-                Layout::Groups => cost::transfer_groups(registers, &operand, channels, row),
+                Layout::Groups => operand.groups_cost(registers, channels, row),
             };
         Self { image, layout, unfolded, pitches, steps, taps, channel, len, cost }
     }

@@ -2,11 +2,12 @@
 
 use std::array::from_fn;
 
-use super::blocks::{Block, Channels, Cut, unravel};
 use super::correlation::{Correlation, Operand};
 use super::sums::Sums;
-use super::{Costs, Stage, cost};
+use super::{Costs, Stage};
 use crate::backend::Call;
+use crate::cpu::blocks::{Block, Channels, Cut, unravel};
+use crate::cpu::cost;
 use crate::cpu::simd::{Isa, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 use crate::op::conv::Pass;
@@ -69,8 +70,10 @@ impl Plain {
             unsafe { *operand.address(call, dtype, operand.index(group, channel, position)).pointer::<S>() }.to_f64()
         };
         let sum = V::Real::from_f64(self.sum(channel, position, value));
-        let (block, sums) =
-            (Block { start: position, size: [1; 4] }, Sums { start: &raw const sum, pixels: [0; 4], channel: 0 });
+        let (block, sums) = (
+            Block { start: position, size: [1; 4] },
+            Sums { start: &raw const sum, pixels: [0; 4], channel: 0, group: 0 },
+        );
         let channels = Channels { groups: group..group + 1, channels: channel..channel + 1 };
         // SAFETY: the block is the one element that `index` names.
         unsafe { self.result.finish::<V>(call, &block, &channels, &sums, self.result.blend(call)) }

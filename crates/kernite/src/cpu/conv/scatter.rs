@@ -5,16 +5,16 @@
 
 use std::array::from_fn;
 
-use super::blocks::{Block, Blocks, Channels, Part, Scratch, offsets, row_major, unravel};
 use super::correlation::{Correlation, Slide};
-use super::cost::{self, Estimate};
 use super::patch::{Layout, Margins, Patch};
 use super::sums::Sums;
 use super::transfer::read;
 use super::{Costs, Setting, Stage};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
-use crate::cpu::gemm::{Product, Registers};
+use crate::cpu::blocks::{Block, Blocks, Channels, Part, Scratch, offsets, row_major, unravel};
+use crate::cpu::cost::{self, Estimate, Registers};
+use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Vector, dispatch, vectorized};
 use crate::cpu::threads::parallel_for;
 use crate::op::nest::Axis;

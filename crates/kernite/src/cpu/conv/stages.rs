@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::correlation::{Correlation, Slide};
-use super::{Setting, clear, cost};
+use super::{Setting, clear};
 use crate::Result;
 use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
+use crate::cpu::cost;
 use crate::op::conv::{Pass, slot};
 
 /// A data gradient with more phases than this takes longer to plan than to run.

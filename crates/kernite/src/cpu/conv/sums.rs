@@ -2,11 +2,11 @@
 
 use std::array::from_fn;
 
-use super::blocks::{Block, Channels};
 use super::correlation::{Correlation, Operand};
 use super::transfer::{AXES, Blend, write, write_through};
 use crate::backend::{Arg, Call};
 use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Channels};
 use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
@@ -45,14 +45,8 @@ impl Correlation {
             OUT => &self.target,
             _ => &epilogue.inputs[tensor - INPUTS],
         });
-        let evaluator = Evaluator {
-            schedule: &epilogue.schedule,
-            args: &call.args,
-            out: (self.dtype, call.args[self.target.slot].address),
-            blend_before: Blend { alpha, beta },
-            blend_after: Blend::NONE,
-            streams: false,
-        };
+        let evaluator =
+            Evaluator::after(&epilogue.schedule, call, (self.dtype, self.target.slot), Blend { alpha, beta });
         let mut corner = tensors.map(start);
         corner[RESULT] = 0;
         // SAFETY: as above, and each input is broadcast to the target, so it has the block too.

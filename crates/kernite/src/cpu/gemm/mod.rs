@@ -1,108 +1,28 @@
-//! The matrix product of one thread, on blocks that its caller has sized for the cache.
-//!
-//! The left matrix is addressed through a table of row offsets and a table of depth offsets. That is all that implicit
-//! GEMM needs: with pixels as rows and taps as depth it is a convolution, and the other way round a filter gradient.
+//! The matrix product: its engines, and the register tiles that convolution builds on too.
 
+mod blocked;
+mod few_rows;
+mod matrices;
+mod product;
 pub(super) mod runs;
-mod tile;
 
-pub(super) use super::ahead::Ahead;
-use super::simd::{Real, Vector};
+use matrices::Matrices;
+pub(super) use product::Product;
 
-/// Rows that are swept over all panels together should stay in the first-level cache.
-const SWEEP_BYTES: usize = 12 << 10;
+use super::simd::Isa;
+use super::{cost, offer};
+use crate::backend::Offer;
+use crate::op::matmul::MatMulProblem;
 
-/// The vector registers, as planning sees them.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Registers {
-    pub count: usize,
-    pub lanes: usize,
-    pub lane_bytes: usize,
-}
-
-impl Registers {
-    pub fn of<V: Vector>() -> Self {
-        Self { count: V::REGISTERS, lanes: V::LANES, lane_bytes: size_of::<V::Real>() }
-    }
-
-    /// The width of the panels that `columns` are best cut into: a whole number of vectors.
-    pub fn panel_width(self, columns: usize) -> usize {
-        let vectors = columns.div_ceil(self.lanes);
-        vectors.div_ceil(vectors.div_ceil(tile::max_vectors(self.count))) * self.lanes
-    }
-
-    /// The time of [`Product::run`], in units of one vector multiplication.
-    pub fn product_cost(self, rows: usize, depth: usize, columns: usize, panel_width: usize) -> f64 {
-        let panel = |width: usize| {
-            let vectors = width.div_ceil(self.lanes);
-            let (tiles, rows) = (rows.div_ceil(tile::max_rows(self.count, vectors)), rows.next_multiple_of(2));
-            let (products, loads) = (rows * vectors, rows + 2 * tiles * vectors);
-            // The rows of a panel that ends within a vector are stored one by one.
-            let ragged = if width.is_multiple_of(self.lanes) { 0 } else { 12 * rows };
-            (depth + 4) as f64 * products.max(loads) as f64 + (40 * tiles + ragged) as f64
-        };
-        let rest = columns % panel_width;
-        (columns / panel_width) as f64 * panel(panel_width) + if rest > 0 { panel(rest) } else { 0.0 }
-    }
-}
-
-/// `c = alpha * a * b + beta * c`. With `beta` 0, `c` is not read. Offsets and pitches count elements.
-#[derive(Clone, Copy)]
-pub(super) struct Product<'a, T> {
-    /// Element `(row, k)` is at `a_rows[row] + a_depth[k]`.
-    pub a: *const T,
-    pub a_rows: &'a [usize],
-    pub a_depth: &'a [usize],
-    /// Whether each element of `a` is a whole vector, which makes as many separate products as there are lanes.
-    pub lanewise: bool,
-    /// Panels of `panel_width` columns, `panel_pitch` apart, whose rows are `b_pitch` apart and padded to whole vectors.
-    pub b: *const T,
-    pub b_pitch: usize,
-    pub panel_width: usize,
-    pub panel_pitch: usize,
-    /// Each row is `columns` neighbouring elements, at its offset in `c_rows`.
-    pub c: *mut T,
-    pub c_rows: &'a [usize],
-    pub columns: usize,
-    pub alpha: T,
-    pub beta: T,
-    /// Fetched while it computes.
-    pub ahead: Ahead,
-}
-
-impl<T: Real> Product<'_, T> {
-    /// # Safety
-    /// Every element that the fields describe is valid, and `panel_width` came from [`Registers::panel_width`].
-    pub unsafe fn run<V: Vector<Real = T>>(&self) {
-        let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
-        let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES);
-        let panels = self.columns.div_ceil(self.panel_width);
-        let sweep =
-            if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth.max(1) / height).max(1) * height };
-        let mut fetcher =
-            self.ahead.over(rows.div_ceil(height) * panels * depth.div_ceil(tile::STRETCH), 4 * tile::STRETCH);
-        let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
-        for first in (0..rows).step_by(sweep) {
-            let end = rows.min(first + sweep);
-            for panel in 0..panels {
-                let columns = self.panel_width.min(self.columns - panel * self.panel_width);
-                let vectors = columns.div_ceil(V::LANES);
-                let (b, c) =
-                    (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(panel * self.panel_width));
-                // Tiles of two heights, so that none is too short to hide the latency of its sums.
-                let pairs = (end - first).div_ceil(2);
-                let tiles = pairs.div_ceil(height / 2);
-                let (short, tall_tiles) = (pairs / tiles * 2, pairs % tiles);
-                let middle = first + tall_tiles * (short + 2);
-                for (height, range) in [(short + 2, first..middle), (short, middle..end)] {
-                    if !range.is_empty() {
-                        let (a_rows, c_rows) = (&self.a_rows[range.clone()], &self.c_rows[range]);
-                        let part = tile::Panel { a_rows, c_rows, b, c, columns };
-                        // SAFETY: the part lies within the whole.
-                        unsafe { select(height, vectors)(self, &part, &mut fetcher) };
-                    }
-                }
-            }
-        }
-    }
+pub(super) fn offers(isa: Isa, problem: &MatMulProblem, limit: Option<usize>) -> Vec<Offer> {
+    let (matrices, limit) = (Matrices::new(problem), limit.unwrap_or(cost::DEFAULT_LIMIT));
+    let transposed = matrices.transposed();
+    let proposals = [
+        ("blocked", blocked::propose(isa, &matrices, false, limit)),
+        ("blocked-packed", blocked::propose(isa, &matrices, true, limit)),
+        ("blocked-transposed", blocked::propose(isa, &transposed, false, limit)),
+        ("few-rows", few_rows::propose(isa, &matrices)),
+        ("few-columns", few_rows::propose(isa, &transposed)),
+    ];
+    proposals.into_iter().map(|(engine, proposal)| offer(engine, Ok(proposal))).collect()
 }

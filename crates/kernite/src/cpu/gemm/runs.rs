@@ -4,7 +4,8 @@
 //! filter and a row index. Any one of them is summed from the other two. Every index is a table of offsets, so the rows
 //! of the image may overlap, as windows do.
 
-use crate::cpu::simd::{MAX_LANES, Vector, vectorized};
+use super::product::LATENCY;
+use crate::cpu::simd::{MAX_LANES, Real, Vector, vectorized};
 
 pub(in crate::cpu) const IMAGE: usize = 0;
 pub(in crate::cpu) const ALONG: usize = 1;
@@ -14,10 +15,8 @@ pub(in crate::cpu) const ACROSS: usize = 2;
 pub(in crate::cpu) type Entry = [u32; 3];
 
 /// The sides of the tiles: entries that take a load for each step of the sum, by those that share it.
-const TILES: [[usize; 2]; 4] = [[3, 4], [4, 2], [8, 1], [1, 8]];
-
-/// Fewer sums than this wait for each other.
-const LATENCY: usize = 8;
+const DOTS: [[usize; 2]; 5] = [[3, 4], [3, 3], [4, 2], [8, 1], [1, 8]];
+const MULTIPLES: [[usize; 2]; 5] = [[2, 6], [3, 3], [4, 2], [8, 1], [1, 8]];
 
 /// The lane index goes through runs of neighbours, a vector at a time.
 pub(in crate::cpu) struct Runs<'a, T> {
@@ -36,18 +35,18 @@ pub(in crate::cpu) fn tile(written: usize, [filters, rows, vectors]: [f64; 3]) -
     let (sides, depth, [first_load, second_load], ending) = match written {
         ACROSS => ([rows, filters], vectors, [1.6, 1.6], 9.0),
         ALONG => ([vectors, filters], rows, [1.6, 1.0], 5.0),
-        _ => ([vectors, rows], filters, [1.6, 1.0], 7.0),
+        _ => ([vectors, rows], filters, [1.6, 1.0], 5.0),
     };
     let cost = |[first, second]: [usize; 2]| {
         let (products, [first, second]) = ((first * second).max(LATENCY) as f64, [first as f64, second as f64]);
         let step = (1.1 * products).max(2.0 + first * first_load + second * second_load);
         (sides[0] / first).ceil() * (sides[1] / second).ceil() * (depth * step + 30.0 + ending * products)
     };
-    let costs = TILES.map(cost).into_iter().enumerate();
+    let costs = if written == ACROSS { DOTS } else { MULTIPLES }.map(cost).into_iter().enumerate();
     costs.fold((0, f64::INFINITY), |best, next| if next.1 < best.1 { next } else { best })
 }
 
-impl<T: Copy + std::ops::AddAssign> Runs<'_, T> {
+impl<T: Real> Runs<'_, T> {
     /// Adds the product of the other two matrices to `written`.
     ///
     /// # Safety
@@ -59,16 +58,16 @@ impl<T: Copy + std::ops::AddAssign> Runs<'_, T> {
             ($($index:literal)*) => {
                 match (tile(written, sizes).0, written) {
                     $(
-                        ($index, ACROSS) => Self::dots::<V, { TILES[$index][0] }, { TILES[$index][1] }>,
-                        ($index, ALONG) => Self::multiples::<V, { TILES[$index][0] }, { TILES[$index][1] }, ALONG>,
-                        ($index, _) => Self::multiples::<V, { TILES[$index][0] }, { TILES[$index][1] }, IMAGE>,
+                        ($index, ACROSS) => Self::dots::<V, { DOTS[$index][0] }, { DOTS[$index][1] }>,
+                        ($index, ALONG) => Self::multiples::<V, { MULTIPLES[$index][0] }, { MULTIPLES[$index][1] }, ALONG>,
+                        ($index, _) => Self::multiples::<V, { MULTIPLES[$index][0] }, { MULTIPLES[$index][1] }, IMAGE>,
                     )*
                     _ => unreachable!("every tile is listed"),
                 }
             };
         }
         // SAFETY: both loops have this function's contract.
-        unsafe { each_tile!(0 1 2 3)(self) }
+        unsafe { each_tile!(0 1 2 3 4)(self) }
     }
 
     /// Where `matrix` has the first `N` entries. A short tile repeats its last entry, and does not store the copies.
@@ -126,9 +125,15 @@ impl<T: Copy + std::ops::AddAssign> Runs<'_, T> {
         let (read, kept, depth) =
             if WRITTEN == ALONG { (IMAGE, self.filters, self.rows) } else { (ALONG, self.rows, self.filters) };
         vectorized!(V, {
-            let mask = V::first(self.rest);
-            for scalars in kept.chunks(SCALARS) {
-                let [right, starts] = [ACROSS, WRITTEN].map(|matrix| self.starts::<SCALARS>(matrix, scalars));
+            let all = V::splat(bytemuck::pod_read_unaligned(&[u8::MAX; 8][..size_of::<T>()]));
+            let some = V::select(V::first(self.rest), all, V::zero());
+            // A load that partly overlaps a recent store waits for it, so a tile takes entries that lie far apart.
+            let apart = kept.len().div_ceil(SCALARS);
+            for first in 0..apart {
+                let (mut scalars, count) = ([kept[first]; SCALARS], (kept.len() - first).div_ceil(apart));
+                scalars.iter_mut().zip(kept[first..].iter().step_by(apart)).for_each(|(to, entry)| *to = *entry);
+                let (right, starts) =
+                    (self.starts::<SCALARS>(ACROSS, &scalars), self.starts::<SCALARS>(WRITTEN, &scalars));
                 for (index, vectors) in self.vectors.chunks(VECTORS).enumerate() {
                     let (left, mut sums) = (self.starts::<VECTORS>(read, vectors), [[V::zero(); VECTORS]; SCALARS]);
                     for at in depth {
@@ -140,13 +145,13 @@ impl<T: Copy + std::ops::AddAssign> Runs<'_, T> {
                     let whole = self.whole.saturating_sub(index * VECTORS);
                     #[expect(clippy::needless_range_loop, reason = "constant bounds keep the sums in registers")]
                     for vector in 0..VECTORS {
-                        let Some(at) = vectors.get(vector).map(|entry| entry[WRITTEN] as usize) else { break };
-                        let mask = if vector < whole { V::first(V::LANES) } else { mask };
-                        for scalar in 0..SCALARS {
-                            if scalar < scalars.len() {
-                                let (to, sum) = (starts[scalar].wrapping_add(at), sums[scalar][vector]);
+                        let Some(entry) = vectors.get(vector) else { break };
+                        let lanes = if vector < whole { all } else { some };
+                        for (scalar, start) in starts.iter().enumerate() {
+                            let (to, sum) = (start.wrapping_add(entry[WRITTEN] as usize), sums[scalar][vector]);
+                            if scalar < count {
                                 // SAFETY: a whole vector lies there, and the lanes past the run keep their values.
-                                unsafe { (V::load(to) + V::select(mask, sum, V::zero())).store(to) };
+                                unsafe { (V::load(to) + sum.and_bits(lanes)).store(to) };
                             }
                         }
                     }

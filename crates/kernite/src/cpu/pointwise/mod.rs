@@ -14,7 +14,7 @@ use schedule::{Curve, Number, Operand, Pass, Work};
 
 use super::simd::{MAX_LANES, Real, Stored, Vector, prefetch};
 use super::transfer::{Blend, Strided, Vectors, narrow_rows, widen_rows};
-use crate::backend::{Address, Arg};
+use crate::backend::{Address, Arg, Call};
 use crate::op::Activation;
 use crate::op::nest::Axis;
 use crate::op::pointwise::{MAX_INPUTS, MAX_STEPS};
@@ -54,6 +54,14 @@ pub(super) struct Evaluator<'a> {
     pub blend_after: Blend,
     /// Whether the output passes the cache. The caller then ends with [`order_streams`](super::simd::order_streams).
     pub streams: bool,
+}
+
+impl<'a> Evaluator<'a> {
+    /// As the epilogue of a product, whose output has this type and slot and is blended first.
+    pub fn after(schedule: &'a Schedule, call: &'a Call, (dtype, slot): (DType, usize), blend: Blend) -> Self {
+        let out = (dtype, call.args[slot].address);
+        Self { schedule, args: &call.args, out, blend_before: blend, blend_after: Blend::NONE, streams: false }
+    }
 }
 
 #[repr(align(64))]

@@ -4,7 +4,7 @@ use super::{Bound, Expression, with_operands};
 use crate::TensorDesc;
 use crate::error::{Result, ensure};
 use crate::op::spec::sealed::HasSpec;
-use crate::op::spec::{Parameters, Spec, operation};
+use crate::op::spec::{Parameters, Repeat, Spec, operation};
 use crate::op::{BatchNormInference, ConvForward, MatMul, Problem};
 
 operation! {
@@ -91,10 +91,14 @@ impl Parameters for Followed {
         match &mut problem {
             Problem::BatchNorm(norm) => norm.epilogue = Some(program),
             Problem::Conv(conv) => conv.set_epilogue(&program),
-            Problem::MatMul(product) => product.set_epilogue(&program),
+            Problem::MatMul(product) => product.set_epilogue(&program, spec),
             _ => unreachable!("{} takes no epilogue", spec.name),
         }
         problem
+    }
+
+    fn repeats(&self, spec: &Spec) -> Vec<Repeat> {
+        self.first.parameters().repeats(spec)
     }
 
     fn check_layouts(&self, spec: &Spec) -> Result<()> {

@@ -77,7 +77,7 @@ fn a_batch_may_exceed_65535() {
         is_tf32: false,
     };
     crate::conv::each_pass("a large batch", &layer);
-    check("products in a large batch", 1, |trial| crate::matmul::batch_of(trial, [Some(X[0]); 2], [2, 1, 2]));
+    check("products in a large batch", 1, |trial| crate::matmul::batch_of(trial, [&X[..1]; 2], [2, 1, 2]));
 }
 
 #[test]
@@ -138,6 +138,8 @@ fn a_stride_may_leave_a_remainder_on_one_axis_only() {
 fn a_transposed_convolution_undoes_the_sizes_of_a_strided_one() -> Result<()> {
     let (conv, w) = (Conv::new().stride([2, 2]).padding([1, 1]).groups(2), floats(&[4, 3, 3, 3]));
     assert_eq!(conv.transposed(&floats(&[2, 4, 4, 4]), &w, [1, 0])?.output().sizes(), [2, 6, 8, 7]);
+    let dilated = Conv::new().dilation([2, 2]).padding([1, 1]).groups(2);
+    assert_eq!(dilated.transposed(&floats(&[2, 4, 4, 4]), &w, [1, 0])?.output().sizes(), [2, 6, 7, 6]);
     Ok(())
 }
 

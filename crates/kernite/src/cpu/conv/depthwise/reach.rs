@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::cpu::conv::blocks::Cut;
+use crate::cpu::blocks::Cut;
 use crate::cpu::conv::correlation::{Slide, common_factor};
 
 /// The most taps in a strip.

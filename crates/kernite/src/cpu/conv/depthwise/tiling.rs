@@ -5,10 +5,9 @@ use std::ops::Range;
 
 use super::reach::Reach;
 use super::tile::RESULTS;
-use crate::cpu::conv::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
+use crate::cpu::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
-use crate::cpu::conv::cost::{self, Estimate};
-use crate::cpu::gemm::Registers;
+use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::threads;
 use crate::op::conv::Pass;
 

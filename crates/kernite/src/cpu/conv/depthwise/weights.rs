@@ -1,7 +1,7 @@
 //! The filter in the order that tiles use it: by vectors of channels, rounds and taps.
 
 use crate::backend::Call;
-use crate::cpu::conv::blocks::unravel;
+use crate::cpu::blocks::unravel;
 use crate::cpu::conv::correlation::Correlation;
 use crate::cpu::conv::transfer::with_stored;
 use crate::cpu::simd::{MAX_LANES, Stored, Vector};

@@ -2,13 +2,14 @@
 
 use super::{Lanes, Shape, Tables};
 use crate::backend::{Address, Call};
-use crate::cpu::conv::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand};
-use crate::cpu::conv::cost::{self, Estimate};
 use crate::cpu::conv::partials::add_up;
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::{Costs, Setting, Stage};
-use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::cost::{self, Estimate};
+use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for, share};
 

@@ -5,13 +5,14 @@ use std::ops::Range;
 
 use super::{Lanes, PLANE_ROWS, Shape, Tables};
 use crate::backend::{Address, Call};
-use crate::cpu::conv::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::Correlation;
-use crate::cpu::conv::cost::{self, Estimate};
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::sums::Sums;
 use crate::cpu::conv::{Costs, Packing, Setting, Stage};
-use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::cost::{self, Estimate};
+use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 
@@ -97,7 +98,7 @@ impl Tiling {
     fn source_gaps(&self) -> f64 {
         let (Shape { correlation, registers, .. }, size) = (&self.shape, self.blocks.full().size);
         let Correlation { slides, source, .. } = correlation;
-        let span = (0..4).map(|axis| slides[axis].source as f64 * source.axes[axis] as f64).fold(0.0, f64::max);
+        let span = source.span(slides.map(|slide| slide.source), (self.channels.len, correlation.groups));
         let [n, d, h, w] = from_fn(|axis| {
             let (reach, separate) = (slides[axis].reach(size[axis]), size[axis] * slides[axis].taps);
             (reach.min(separate), source.axes[axis] * (reach / separate).max(1))
@@ -137,9 +138,13 @@ impl Estimate for Tiling {
         let mut task = cost::CALL + share(channels) * piece;
         if self.sums_pitch.is_some() || correlation.has_epilogue() {
             task += shape.target_cost(block.size, filters.size);
-        } else if cost::is_far(*registers, correlation.pixels() as f64 * correlation.target.axes[3] as f64) {
+        }
+        if cost::is_far(*registers, correlation.target.span(correlation.sizes(), (filters.len, correlation.groups))) {
             let [n, d, h, w] = from_fn(|axis| (block.size[axis], correlation.target.axes[axis]));
-            task += cost::gaps(*registers, [n, d, h, w, (filters.size, 1)]);
+            task += cost::gaps(
+                *registers,
+                [n, d, h, w, (filters.size, correlation.target.channel), (*unit, correlation.target.group)],
+            );
         }
         let full_tasks =
             shape.groups.count() as f64 * share(filters) * correlation.pixels() as f64 / block.len() as f64;

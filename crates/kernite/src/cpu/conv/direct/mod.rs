@@ -3,12 +3,11 @@
 pub(super) mod filter_gradient;
 pub(super) mod forward;
 
-use super::blocks::Cut;
 use super::correlation::{Correlation, Operand};
-use super::cost;
 use super::panels::FilterMatrix;
 use super::patch::{Layout, Patch};
-use crate::cpu::gemm::Registers;
+use crate::cpu::blocks::Cut;
+use crate::cpu::cost::{self, Registers};
 
 /// The most rows of a planar patch that one product reads. Each is a line that must stay in the first-level cache.
 const PLANE_ROWS: usize = 128;
@@ -87,7 +86,7 @@ impl Shape {
         let row = (run, target.axes[3]);
         let each = match self.lanes {
             Lanes::Filters => cost::transfer(self.registers, (filters, target.channel), row),
-            Lanes::Groups => cost::transfer_groups(self.registers, target, filters, row),
+            Lanes::Groups => target.groups_cost(self.registers, filters, row),
         };
         cost::CALL + (pixels / run) as f64 * each
     }

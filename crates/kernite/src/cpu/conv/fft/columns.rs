@@ -9,8 +9,9 @@ use super::filter::Filter;
 use super::tiling::{Side, Stack, Tiling};
 use super::transform::{Complex, Transform};
 use crate::backend::Address;
-use crate::cpu::conv::blocks::{Cut, offsets};
-use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Cut, offsets};
+use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Vector, vectorized};
 use crate::cpu::threads::parallel_for;
 

@@ -6,7 +6,7 @@ use super::Chunk;
 use super::tiling::Tiling;
 use super::transform::Complex;
 use crate::backend::{Address, Arg, Call};
-use crate::cpu::conv::blocks::{Cut, unravel};
+use crate::cpu::blocks::{Cut, unravel};
 use crate::cpu::conv::correlation::Correlation;
 use crate::cpu::conv::transfer::{read, write};
 use crate::cpu::simd::{Vector, vectorized};

@@ -17,11 +17,11 @@ use rows::Rows;
 use tiling::Tiling;
 
 use super::Setting;
-use super::blocks::{Block, Scratch};
 use super::correlation::Correlation;
 use super::stages::{Costs, Stage, Stages};
 use crate::Algorithm;
 use crate::backend::{Address, Call, Offer};
+use crate::cpu::blocks::{Block, Scratch};
 use crate::cpu::simd::{Vector, dispatch};
 use crate::op::conv::{ConvProblem, Pass};
 

@@ -6,7 +6,7 @@ use super::Chunk;
 use super::tiling::{Side, Tiling};
 use super::transform::{Complex, Transform};
 use crate::backend::Address;
-use crate::cpu::conv::blocks::{Block, Channels, Cut, unravel};
+use crate::cpu::blocks::{Block, Channels, Cut, unravel};
 use crate::cpu::conv::sums::Sums;
 use crate::cpu::conv::transfer::read;
 use crate::cpu::simd::{Vector, vectorized};

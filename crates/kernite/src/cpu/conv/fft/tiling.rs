@@ -3,12 +3,11 @@
 use std::ops::Range;
 
 use super::transform::radices;
+use crate::cpu::blocks::{Block, Blocks, Cut, Part, Scratch};
 use crate::cpu::conv::Setting;
-use crate::cpu::conv::blocks::{Block, Blocks, Cut, Part, Scratch};
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
-use crate::cpu::conv::cost::{self, Estimate};
 use crate::cpu::conv::stages::Costs;
-use crate::cpu::gemm::Registers;
+use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::threads;
 
 /// The longest transform of a whole image, and of a tile.

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use crate::cpu::conv::blocks::{Cut, Part, Scratch};
+use crate::cpu::blocks::{Cut, Part, Scratch};
 use crate::cpu::conv::correlation::{Correlation, Operand};
-use crate::cpu::conv::cost;
 use crate::cpu::conv::depthwise::Reach;
-use crate::cpu::gemm::Registers;
+use crate::cpu::cost::{self, Registers};
 use crate::cpu::threads;
 use crate::op::conv::Pass;
 

@@ -9,12 +9,14 @@ use std::ops::Range;
 
 use bands::Bands;
 
-use super::blocks::{Block, Channels, unravel};
 use super::correlation::{Correlation, Operand};
 use super::sums::Sums;
-use super::{Costs, Setting, Stage, cost};
+use super::{Costs, Setting, Stage};
 use crate::backend::{Address, Call};
-use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Block, Channels, unravel};
+use crate::cpu::cost;
+use crate::cpu::gemm::Product;
 use crate::cpu::port::vectors;
 use crate::cpu::simd::{Real, Stored, Vector, dispatch, vectorized};
 use crate::cpu::threads::{parallel_for, share};

@@ -7,7 +7,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::cpu::conv::blocks::staggered;
+use crate::cpu::blocks::staggered;
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide, common_factor};
 use crate::cpu::gemm::runs::{ACROSS, ALONG, IMAGE};
 use crate::op::conv::Pass;

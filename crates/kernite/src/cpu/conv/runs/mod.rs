@@ -16,15 +16,15 @@ use form::{FILTER, Form, GROUP, INDICES, LANE, ROW, Region, Sizes, Staged, Tile,
 use tables::Tables;
 use tiling::Tiling;
 
-use super::blocks::{Block, Channels, Cut, unravel};
 use super::correlation::{Correlation, Slide};
-use super::cost::{self, Estimate};
 use super::partials::add_up;
 use super::sums::Sums;
 use super::transfer::{read, write};
 use super::{Costs, Setting, Stage};
 use crate::DType;
 use crate::backend::{Address, Arg, Call};
+use crate::cpu::blocks::{Block, Channels, Cut, unravel};
+use crate::cpu::cost::{self, Estimate};
 use crate::cpu::gemm::runs::{ACROSS, ALONG, IMAGE};
 use crate::cpu::simd::{Vector, dispatch};
 use crate::cpu::threads::{parallel_for, share};

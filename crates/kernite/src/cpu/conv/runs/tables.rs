@@ -55,7 +55,7 @@ impl Tables {
             len
         };
         let filters = table(&mut once([0; 3]), &mut once(FILTER));
-        // A load that partly overlaps a recent store waits for it, so rows that are added to the image keep apart.
+        // Rows that are added to the image keep apart, so that a load seldom overlaps a recent store.
         let order = if form.written == IMAGE { [0, 1, 2, 3] } else { [3, 2, 1, 0] };
         let rows = table(&mut once([0; 3]), &mut order.into_iter().map(|axis| ROW + axis));
         let (run, is_taken) = run(form, &sizes, &staged[IMAGE], &staged[ALONG]);

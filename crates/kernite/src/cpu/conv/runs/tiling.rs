@@ -4,10 +4,9 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use super::form::{FILTER, Form, GROUP, INDICES, LANE, ROW, Sizes, Staged, has, run};
-use crate::cpu::conv::blocks::{Cut, Part, Scratch};
+use crate::cpu::blocks::{Cut, Part, Scratch};
 use crate::cpu::conv::correlation::Slide;
-use crate::cpu::conv::cost::{self, Estimate};
-use crate::cpu::gemm::Registers;
+use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::gemm::runs::{ACROSS, ALONG, Entry, IMAGE, tile};
 use crate::cpu::threads;
 use crate::op::nest::Axis;

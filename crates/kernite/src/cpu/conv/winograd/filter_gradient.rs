@@ -6,11 +6,12 @@ use super::forward::slices;
 use super::tiles::{Points, Staging, Tiles};
 use super::{Form, traffic};
 use crate::backend::{Address, Call};
-use crate::cpu::conv::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
-use crate::cpu::conv::cost::{self, Estimate};
+use crate::cpu::ahead::Ahead;
+use crate::cpu::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
 use crate::cpu::conv::partials::add_up;
 use crate::cpu::conv::{Costs, Setting, Stage};
-use crate::cpu::gemm::{Ahead, Product};
+use crate::cpu::cost::{self, Estimate};
+use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for, share};
 

@@ -11,9 +11,10 @@ mod tiles;
 use tiles::Tiles;
 
 use super::correlation::Correlation;
-use super::{Packing, Setting, Stages, cost};
+use super::{Packing, Setting, Stages};
 use crate::Algorithm;
 use crate::backend::Offer;
+use crate::cpu::cost;
 use crate::op::conv::{ConvProblem, Pass};
 use crate::winograd::MAX_SIZE;
 

@@ -6,13 +6,12 @@ use std::ops::Range;
 
 use super::lines::{self, Grid, Kind, SIZES};
 use crate::backend::{Address, Call};
-use crate::cpu::conv::blocks::{Block, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
+use crate::cpu::blocks::{Block, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::{Correlation, Slide};
-use crate::cpu::conv::cost;
 use crate::cpu::conv::panels::FilterMatrix;
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::sums::Sums;
-use crate::cpu::gemm::Registers;
+use crate::cpu::cost::{self, Registers};
 use crate::cpu::simd::Vector;
 
 /// The channels that are transformed together.

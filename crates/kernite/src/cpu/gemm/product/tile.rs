@@ -1,7 +1,5 @@
 //! The innermost loop: a tile of sums that stays in registers.
 
-use std::sync::atomic::{Ordering, compiler_fence};
-
 use super::Product;
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
@@ -23,8 +21,10 @@ pub(super) struct Panel<'a, T> {
 type Tiles<T> = unsafe fn(&Product<'_, T>, &Panel<'_, T>, &mut Fetcher<'_>);
 
 /// The most rows that a tile of `vectors` can have. It is even.
-pub(super) const fn max_rows(registers: usize, vectors: usize) -> usize {
-    let fitting = ((registers - 1 - vectors) / vectors) & !1;
+pub(super) const fn max_rows(registers: usize, vectors: usize, lanewise: bool) -> usize {
+    // With one vector, the compiler broadcasts every row's element before it uses any.
+    let each = if vectors == 1 && !lanewise { 2 } else { vectors };
+    let fitting = ((registers - 1 - vectors) / each) & !1;
     // Each row takes a general register too.
     if fitting < 8 { fitting } else { 8 }
 }
@@ -37,7 +37,7 @@ pub(super) const fn max_vectors(registers: usize) -> usize {
 pub(super) fn select<V: Vector, const LANEWISE: bool>(rows: usize, vectors: usize) -> Tiles<V::Real> {
     macro_rules! shapes {
         ($($vectors:literal: $($rows:literal)*;)*) => {$($(
-            if const { $vectors <= max_vectors(V::REGISTERS) && $rows <= max_rows(V::REGISTERS, $vectors) } {
+            if const { $vectors <= max_vectors(V::REGISTERS) && $rows <= max_rows(V::REGISTERS, $vectors, LANEWISE) } {
                 if (rows, vectors) == ($rows, $vectors) {
                     return tiles::<V, $rows, $vectors, LANEWISE>;
                 }
@@ -89,10 +89,6 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
             for (vector, right) in right.iter_mut().enumerate() {
                 // SAFETY: the rows of `b` are padded to whole vectors.
                 *right = unsafe { V::load(b.add(vector * V::LANES)) };
-            }
-            if VECTORS == 1 {
-                // Otherwise all of `a` is loaded first, which pushes a sum out of sixteen registers.
-                compiler_fence(Ordering::SeqCst);
             }
             for (sums, a) in sums.iter_mut().zip(a) {
                 // SAFETY: each row and depth name an element of `a`.

@@ -1,8 +1,9 @@
-//! The cost model's constants. Costs count the time of one vector multiplication on one core.
+//! The cost model of products and convolutions. Costs count the time of one vector multiplication on one core.
+//!
+//! `kernite bench --engines` prints each engine's estimate beside its time, which is how to measure a term again.
 
-use super::correlation::Operand;
-use crate::cpu::gemm::Registers;
-use crate::cpu::threads;
+use super::simd::Vector;
+use super::threads;
 use crate::op::nest::Axis;
 
 /// What one of a task's few large buffers may take, for all to stay in a core's own cache.
@@ -25,6 +26,20 @@ const WAIT_LINES: usize = 3;
 
 /// Handing tasks to other threads.
 const FORK: f64 = 6000.0;
+
+/// The vector registers, as planning sees them.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Registers {
+    pub count: usize,
+    pub lanes: usize,
+    pub lane_bytes: usize,
+}
+
+impl Registers {
+    pub fn of<V: Vector>() -> Self {
+        Self { count: V::REGISTERS, lanes: V::LANES, lane_bytes: size_of::<V::Real>() }
+    }
+}
 
 /// Moving a rectangle between a tensor and scratch memory, where it is contiguous along `lanes`. Each side is a length
 /// and its stride in the tensor.
@@ -96,13 +111,6 @@ fn runs<const N: usize>(registers: Registers, mut axes: [(usize, usize); N]) -> 
         }
     }
     (runs, span)
-}
-
-/// Moving a row of pixels with a lane for each group.
-pub(super) fn transfer_groups(registers: Registers, operand: &Operand, channels: usize, row: (usize, usize)) -> f64 {
-    let lanes = (registers.lanes, operand.group);
-    let by_pixels = channels as f64 * transfer(registers, lanes, row);
-    by_pixels.min(row.0 as f64 * (CALL / 4.0 + transfer(registers, lanes, (channels, operand.channel))))
 }
 
 /// Whether so many elements lie outside a core's own cache.
