@@ -1,8 +1,8 @@
 //! The positions of a data gradient that no tap reaches.
 
+use super::Setting;
 use super::correlation::{Correlation, Slide};
 use super::sums::Sums;
-use super::{Costs, Setting, Stage};
 use crate::backend::Call;
 use crate::cpu::blocks::{Blocks, Channels, Cut, unravel};
 use crate::cpu::cost;
@@ -12,21 +12,8 @@ use crate::cpu::threads::parallel_for;
 /// The longest run that is cleared at once.
 const RUN: usize = 1024;
 
-/// Multiplies the whole source of `forward` by its beta.
-pub(super) fn plan(setting: &Setting, forward: &Correlation) -> Box<dyn Stage> {
-    let slides = forward.slides.map(|slide| Slide::identity(slide.source));
-    let whole = Correlation { slides, target: forward.source, filters: forward.channels, ..*forward }.flattened();
-    let (channels, pixels) = if whole.target.channel == 1 { (RUN, RUN / 16) } else { (RUN / 16, RUN) };
-    Box::new(Clear {
-        whole,
-        channels: Cut::at_most(whole.filters, channels, 1),
-        blocks: Blocks::at_most(whole.sizes(), pixels),
-        lanes: setting.registers.lanes,
-        run_task: dispatch!(setting.isa, whole.dtype, V => Clear::run_task::<V>),
-    })
-}
-
-struct Clear {
+/// Multiplies the whole source of a forward pass by its beta.
+pub(super) struct Clear {
     whole: Correlation,
     channels: Cut,
     blocks: Blocks,
@@ -34,20 +21,33 @@ struct Clear {
     run_task: unsafe fn(&Self, &Call, usize),
 }
 
-impl Stage for Clear {
-    fn costs(&self) -> Costs {
+impl Clear {
+    pub fn new(setting: &Setting, forward: &Correlation) -> Self {
+        let slides = forward.slides.map(|slide| Slide::identity(slide.source));
+        let whole = Correlation { slides, target: forward.source, filters: forward.channels, ..*forward }.flattened();
+        let (channels, pixels) = if whole.target.channel == 1 { (RUN, RUN / 16) } else { (RUN / 16, RUN) };
+        Self {
+            whole,
+            channels: Cut::at_most(whole.filters, channels, 1),
+            blocks: Blocks::at_most(whole.sizes(), pixels),
+            lanes: setting.registers.lanes,
+            run_task: dispatch!(setting.isa, whole.dtype, V => Self::run_task::<V>),
+        }
+    }
+
+    pub fn cost(&self) -> f64 {
         let (tasks, len) = (self.grid().iter().product(), self.whole.groups * self.whole.filters * self.whole.pixels());
         let total = tasks as f64 * cost::CALL + cost::MEMORY * (len / self.lanes) as f64;
-        Costs { run: cost::elapsed(tasks, total), ..Costs::default() }
+        cost::elapsed(tasks, total)
     }
 
-    unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise, and each task has a part of the target of its own.
+    /// # Safety
+    /// The data gradient is valid for writing in `call`, and no other thread uses it.
+    pub unsafe fn run(&self, call: &Call) {
+        // SAFETY: `new` chose the vector, and each task of the grid runs once.
         parallel_for(self.grid().iter().product(), |task, _| unsafe { (self.run_task)(self, call, task) });
     }
-}
 
-impl Clear {
     fn grid(&self) -> [usize; 3] {
         [self.blocks.count(), self.whole.groups, self.channels.count()]
     }

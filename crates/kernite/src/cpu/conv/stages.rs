@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Setting;
+use super::clear::Clear;
 use super::correlation::{Correlation, Slide};
-use super::{Setting, clear};
 use crate::Result;
 use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
 use crate::cpu::cost;
@@ -32,7 +33,7 @@ pub(super) trait Stage: Send + Sync {
 
 pub(super) struct Stages {
     /// Applies beta to all of a data gradient, where the stages leave gaps.
-    clear: Option<Box<dyn Stage>>,
+    clear: Option<Box<Clear>>,
     /// Each with the offset of its packed filter.
     stages: Vec<(Box<dyn Stage>, usize)>,
     costs: Costs,
@@ -60,11 +61,11 @@ impl Stages {
         let reached: usize = phases.iter().map(Correlation::pixels).sum();
         let has_gaps = reached < forward.slides.iter().map(|slide| slide.source).product();
         let stages = phases.iter().map(plan).collect::<Option<_>>()?;
-        Some(Self::new(has_gaps.then(|| clear::plan(setting, forward)), stages))
+        Some(Self::new(has_gaps.then(|| Box::new(Clear::new(setting, forward))), stages))
     }
 
-    fn new(clear: Option<Box<dyn Stage>>, stages: Vec<Box<dyn Stage>>) -> Self {
-        let mut all = clear.as_ref().map(|clear| clear.costs()).unwrap_or_default();
+    fn new(clear: Option<Box<Clear>>, stages: Vec<Box<dyn Stage>>) -> Self {
+        let mut all = Costs { run: clear.as_deref().map_or(0.0, Clear::cost), ..Costs::default() };
         let place = |stage: Box<dyn Stage>| {
             let (own, offset) = (stage.costs(), all.packed);
             let packed =
