@@ -52,6 +52,8 @@ impl Clear {
         [self.blocks.count(), self.whole.groups, self.channels.count()]
     }
 
+    /// # Safety
+    /// The block of `task` is valid for writing in `call` and is this thread's alone. The type is summed in `V`.
     unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize) {
         let [block, group, piece] = unravel(task, self.grid());
         let channels = Channels { groups: group..group + 1, channels: self.channels.get(piece) };
@@ -59,7 +61,7 @@ impl Clear {
         let (pixels, channel) = if self.whole.target.channel == 1 { ([0; 4], 1) } else { ([0, 0, 0, 1], 0) };
         let (sums, blend) =
             (Sums { start: zeros.as_ptr(), pixels, channel, group: 1 }, (1.0, self.whole.blend(call).1));
-        // SAFETY: the caller's promise, and the zeros are as long as the one axis that steps through them.
+        // SAFETY: the grid cuts up the target, and the one axis that steps through the zeros is at most `RUN` long.
         unsafe { self.whole.finish::<V>(call, &self.blocks.get(block), &channels, &sums, blend) }
     }
 }

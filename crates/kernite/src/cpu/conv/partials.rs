@@ -9,7 +9,8 @@ use crate::cpu::blocks::Cut;
 /// Adds the later of `parts` arrays, each of `len` elements and one after another, to the first.
 ///
 /// # Safety
-/// They are valid, and `len` is a whole number of vectors.
+/// `start` has `parts * len` initialised elements that no other thread uses, and `len` is a whole number of vectors.
+/// Gaps that no task wrote are added like the rest.
 pub(super) unsafe fn add_up<V: Vector>(start: Address, len: usize, parts: usize) {
     let pieces = Cut { len, size: (1 << 16) / parts.next_power_of_two().min(1 << 8) };
     parallel_for(pieces.count(), |piece, _| {
@@ -17,7 +18,7 @@ pub(super) unsafe fn add_up<V: Vector>(start: Address, len: usize, parts: usize)
         vectorized!(V, {
             for part in 1..parts {
                 for at in piece.clone().step_by(V::LANES) {
-                    // SAFETY: the caller's promise, and each task has a piece of its own.
+                    // SAFETY: a piece is whole vectors below `len`, and only this task touches it in any part.
                     unsafe { (V::load(start.add(at)) + V::load(start.add(part * len + at))).store(start.add(at)) };
                 }
             }

@@ -55,18 +55,21 @@ impl Stage for Plain {
 
     unsafe fn run(&self, call: &Call) {
         parallel_for(self.results.count(), |task, _| {
-            // SAFETY: the caller's promise, and each task has results of its own.
+            // SAFETY: `plan` chose the types, and the tasks cut up the results.
             self.results.get(task).for_each(|index| unsafe { (self.compute)(self, call, index) });
         });
     }
 }
 
 impl Plain {
+    /// # Safety
+    /// The operands are valid in `call` and hold `S`. `index` is below `results.len`, and no other thread uses that
+    /// result.
     unsafe fn compute<V: Vector, S: Stored>(&self, call: &Call, index: usize) {
         let dtype = self.correlation.dtype;
         let [group, channel, position @ ..] = unravel(index, self.sizes);
         let value = |operand: &Operand, channel: usize, position: [usize; 4]| {
-            // SAFETY: the caller's promise, and `sum` stays within each operand.
+            // SAFETY: `sum` asks only for elements of the two inputs, and skips the padding.
             unsafe { *operand.address(call, dtype, operand.index(group, channel, position)).pointer::<S>() }.to_f64()
         };
         let sum = V::Real::from_f64(self.sum(channel, position, value));
@@ -75,7 +78,7 @@ impl Plain {
             Sums { start: &raw const sum, pixels: [0; 4], channel: 0, group: 0 },
         );
         let channels = Channels { groups: group..group + 1, channels: channel..channel + 1 };
-        // SAFETY: the block is the one element that `index` names.
+        // SAFETY: the block is the one result that `index` names, and `sum` is its one sum.
         unsafe { self.result.finish::<V>(call, &block, &channels, &sums, self.result.blend(call)) }
     }
 

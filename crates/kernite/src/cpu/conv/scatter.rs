@@ -162,13 +162,13 @@ impl Stage for Scatter {
     }
 
     unsafe fn pack(&self, call: &Call) {
-        // SAFETY: the caller's promise, and each task fills a part of its own.
+        // SAFETY: `costs` asked for a matrix for each group, and each task takes one.
         parallel_for(self.tiling.forward.groups, |group, _| unsafe { (self.pack)(self, call, group) });
     }
 
     unsafe fn run(&self, call: &Call) {
         parallel_for(self.tiling.tasks(), |task, worker| {
-            // SAFETY: the caller's promise, and each task writes a part of the source of its own.
+            // SAFETY: the tasks cut up the source, and `Tiling::bytes` counts scratch memory for each worker.
             unsafe { (self.run_task)(self, call, task, self.tiling.scratch.of(worker, call.workspace)) }
         });
     }
@@ -179,6 +179,8 @@ impl Scatter {
         call.packed.pointer::<T>().wrapping_add(group * self.tiling.forward.filters * self.tiling.columns)
     }
 
+    /// # Safety
+    /// The filter is valid in `call`, and the packed [`matrix`](Self::matrix) of `group` is this thread's alone.
     unsafe fn pack_group<V: Vector>(&self, call: &Call, group: usize) {
         let Tiling { forward, columns, .. } = &self.tiling;
         let (Correlation { dtype, channels, filters, filter, .. }, to) =
@@ -186,7 +188,7 @@ impl Scatter {
         let mut axes = [Axis { size: 1, strides: [0; 2] }; 6];
         axes[0] = Axis { size: channels, strides: [1, filter.channel] };
         axes[1] = Axis { size: filters, strides: [*columns, filter.axes[0]] };
-        // SAFETY: the caller's promise.
+        // SAFETY: the matrix has `filters` rows of `columns`, which is at least the channels of all taps.
         unsafe {
             to.write_bytes(0, filters * columns);
             for tap in 0..forward.taps() {
@@ -196,6 +198,9 @@ impl Scatter {
         }
     }
 
+    /// # Safety
+    /// The operands and the packed filter are as for [`Stage::run`]. The block of `task` and `scratch`, one worker's
+    /// memory, are this thread's alone.
     unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize, scratch: Address) {
         let Tiling { forward, registers, strides, patch, rows, columns, .. } = &self.tiling;
         let ([group, block], slides) = (unravel(task, self.tiling.grid()), forward.slides);
@@ -214,7 +219,8 @@ impl Scatter {
         };
         let pieces = met.rows().flat_map(|row| (met.start[3]..end).step_by(*rows).map(move |first| piece(row, first)));
         let (mut pieces, panel_width) = (pieces.peekable(), registers.panel_width(*columns));
-        // SAFETY: the caller's promise, and the tiling sized each part of the scratch memory.
+        // SAFETY: a piece has at most `rows` pixels, which the patch and the windows are sized for. Its windows all
+        // meet the block, so they lie within the margins of the sums. Both parts have a vector to spare.
         unsafe {
             sums.write_bytes(0, self.tiling.sums_len + V::LANES);
             while let Some(piece) = pieces.next() {
@@ -251,6 +257,10 @@ impl Scatter {
     }
 
     /// Adds `count` windows to the sums, the first at `corner`.
+    ///
+    /// # Safety
+    /// `windows` has `count` rows of `columns`, and each window lies within this thread's sums. Both are initialised,
+    /// and so is one vector past the end of each.
     unsafe fn add_windows<V: Vector>(&self, windows: *const V::Real, count: usize, corner: *mut V::Real) {
         let Tiling { forward, columns, .. } = self.tiling;
         let (run, step) = (self.tiling.run(), forward.slides[3].step.saturating_mul(forward.channels));
@@ -262,7 +272,8 @@ impl Scatter {
                     let lanes = V::first(V::LANES.min(run - lane));
                     for (index, &offset) in self.runs.iter().enumerate() {
                         for window in (first..count).step_by(apart) {
-                            // SAFETY: the window lies within the sums, and both have a vector to spare at their ends.
+                            // SAFETY: the first lane lies in the window, so each vector ends within the spare one at
+                            // the latest.
                             unsafe {
                                 let part = V::load(windows.add(window * columns + index * run + lane));
                                 let to = corner.add(offset + window * step + lane);

@@ -22,12 +22,23 @@ pub(super) struct Costs {
     pub packed: usize,
 }
 
-/// One engine's work on one correlation. The conditions are those of [`Kernel`].
+/// One engine's work on one correlation.
+///
+/// In the contracts of every engine, `V` must be the vector that it was planned for: the one in which the [`Setting`]'s
+/// instruction set sums the correlation's type.
 pub(super) trait Stage: Send + Sync {
     fn costs(&self) -> Costs;
 
+    /// # Safety
+    /// The filter is valid for reading in `call`. `call.packed` is aligned to [`SCRATCH_ALIGNMENT`], and has
+    /// [`Costs::packed`] bytes that nothing else uses.
     unsafe fn pack(&self, _call: &Call) {}
 
+    /// # Safety
+    /// The operands are valid in `call` as for [`Kernel::run`], and `call.packed` is as this stage's `pack` left it.
+    /// `call.workspace` is aligned to [`SCRATCH_ALIGNMENT`], and has [`Costs::workspace`] bytes that nothing else uses.
+    /// They may hold anything but are initialised, since a stage may load lanes that it then discards. It leaves them
+    /// initialised: they may be a tensor of the caller's.
     unsafe fn run(&self, call: &Call);
 }
 
@@ -92,7 +103,7 @@ impl Stages {
 impl Kernel for Stages {
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         for (stage, offset) in &self.stages {
-            // SAFETY: the caller's promise.
+            // SAFETY: `new` gave each stage an aligned part of the packed bytes, of the size that it asked for.
             unsafe { stage.pack(&Call { packed: call.packed.plus(*offset), ..call.clone() }) };
         }
         Ok(())
@@ -101,13 +112,13 @@ impl Kernel for Stages {
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
         let (packed, mut call) = (call.packed, call.clone());
         if let Some(clear) = &self.clear {
-            // SAFETY: the caller's promise.
+            // SAFETY: only a data gradient is cleared, and it is this kernel's output.
             unsafe { clear.run(&call) };
             call.args[slot::X].beta = f64::from(call.args[slot::X].beta != 0.0);
         }
         for (stage, offset) in &self.stages {
             call.packed = packed.plus(*offset);
-            // SAFETY: the caller's promise.
+            // SAFETY: `pack` filled the same part. The stages run in turn, in a workspace sized for the largest.
             unsafe { stage.run(&call) };
         }
         Ok(())

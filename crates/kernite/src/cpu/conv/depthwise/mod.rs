@@ -102,25 +102,29 @@ impl Stage for Depthwise {
 
     unsafe fn pack(&self, call: &Call) {
         if self.tiling.splits.is_none() {
-            // SAFETY: the caller's promise.
+            // SAFETY: only the filter's gradient has splits, and `plan` chose the vector.
             unsafe { (self.pack)(self, call) }
         }
     }
 
     unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `plan` chose the function for the pass, and the vector.
         unsafe { (self.run)(self, call) }
     }
 }
 
 impl Depthwise {
+    /// # Safety
+    /// As for [`Stage::pack`], in the forward pass or the data gradient.
     unsafe fn pack_with<V: Vector>(&self, call: &Call) {
-        // SAFETY: the caller's promise, and each task fills a part of its own.
+        // SAFETY: `costs` asked for a pitch of weights for each vector, and each task takes one.
         parallel_for(self.tiling.vectors(), |vector, _| unsafe {
             self.weights.read::<V>(call, vector, call.packed.pointer::<V::Real>().add(vector * self.weights.pitch()));
         });
     }
 
+    /// # Safety
+    /// As for [`Stage::run`], in the forward pass or the data gradient.
     unsafe fn sum_results<V: Vector>(&self, call: &Call) {
         let Tiling { flat, pitch, .. } = &self.tiling;
         let is_direct = self.tiling.results_in_place && flat.blend(call) == (1.0, 0.0);
@@ -142,7 +146,8 @@ impl Depthwise {
             let written =
                 if streams { Ahead::NOTHING } else { self.ahead(call, &flat.target, &written.results, written) };
             let ahead = self.ahead(call, &flat.source, &next.source, &next).and(written);
-            // SAFETY: the caller's promise, and each task writes a part of the target of its own.
+            // SAFETY: the tasks cut up the target. The worker's memory is sized for a piece, and the sweep fills the
+            // sums that are finished. Streams are aligned, as checked above, and then ordered.
             unsafe {
                 let source = self.source::<V>(call, &piece, scratch);
                 self.sweep::<V, false>(&piece, [source, results], call.packed.pointer(), streams, &ahead);
@@ -156,6 +161,8 @@ impl Depthwise {
         });
     }
 
+    /// # Safety
+    /// As for [`Stage::run`], for the filter's gradient.
     unsafe fn sum_filter<V: Vector>(&self, call: &Call) {
         let Tiling { flat, channels, blocks, .. } = &self.tiling;
         let (splits, len) = (self.tiling.splits.unwrap_or(1), self.tiling.weights_len());
@@ -175,7 +182,8 @@ impl Depthwise {
                 let ahead = self.ahead(call, &flat.source, &next.source, &next);
                 let (piece, ahead) =
                     (piece(task, block), ahead.and(self.ahead(call, &flat.target, &next.results, &next)));
-                // SAFETY: the caller's promise.
+                // SAFETY: the worker's memory is sized for a piece's source and results. The sweep adds only to this
+                // task's part of the sums, which it has just cleared.
                 unsafe {
                     let results = match self.tiling.results_in_place {
                         true => Plane::in_place(call, &flat.target, &piece),
@@ -198,10 +206,10 @@ impl Depthwise {
             }
         });
         if splits > 1 {
-            // SAFETY: the workspace holds the sums of every split.
+            // SAFETY: the tasks have ended, and between them they filled a copy of whole vectors for each split.
             unsafe { add_up::<V>(shared, len, splits) };
         }
-        // SAFETY: the caller's promise, and each task writes a part of the filter of its own.
+        // SAFETY: the first copy holds the total, and each task writes the weights of one vector of channels.
         parallel_for(self.tiling.vectors(), |vector, _| unsafe {
             self.weights.write::<V>(call, vector, shared.pointer::<V::Real>().add(vector * self.weights.pitch()));
         });
@@ -211,16 +219,22 @@ impl Depthwise {
         operand.ahead(call, self.tiling.flat.dtype, block, &piece.all())
     }
 
+    /// # Safety
+    /// The source is valid in `call`, the piece is the tiling's, and `scratch` is this worker's memory.
     unsafe fn source<V: Vector>(&self, call: &Call, piece: &Piece, scratch: Address) -> Plane<V::Real> {
         let Tiling { flat, parts, source_in_place, .. } = &self.tiling;
         if *source_in_place {
             return Plane::in_place(call, &flat.source, piece);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: a piece's source is clipped to the tensor, and the first part is sized for the longest.
         unsafe { self.stage::<V>(call, &flat.source, &piece.source, piece, parts[0].reals(scratch)) }
     }
 
     /// Copies a block of the piece's channels to `to`.
+    ///
+    /// # Safety
+    /// The operand is valid in `call` and has the block. `to` has `pitch` elements for each of its pixels, which no
+    /// other thread uses.
     unsafe fn stage<V: Vector>(
         &self,
         call: &Call,
@@ -237,13 +251,17 @@ impl Depthwise {
         });
         if block.len() > 0 {
             let from = operand.address(call, dtype, operand.index(0, channels.start, block.start));
-            // SAFETY: the caller's promise, and the tiling sized the scratch memory.
+            // SAFETY: the block is not empty, and `pitch` is a piece's channels filled up to whole vectors.
             unsafe { read::<V>(dtype, from, to, axes, true) };
         }
         plane
     }
 
     /// Runs every tile of a piece.
+    ///
+    /// # Safety
+    /// The planes hold the piece's source and results, and `weights` those of all channels. The piece's part of what is
+    /// written, and results that stream, are as for a [`Tile`].
     unsafe fn sweep<V: Vector, const GRADIENT: bool>(
         &self,
         Piece { results: block, channels, .. }: &Piece,
@@ -295,7 +313,8 @@ impl Depthwise {
                             rounds,
                             taps,
                         };
-                        // SAFETY: the caller's promise. What a tile's results meet lies within the piece's source.
+                        // SAFETY: the results lie in the piece. `lines` and `inside` leave out the padding and whatever
+                        // these results do not meet, so the rest lies within the piece's source.
                         unsafe { tile.run::<V, GRADIENT>(&mut fetcher) };
                     }
                 }

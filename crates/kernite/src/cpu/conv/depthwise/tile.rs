@@ -28,6 +28,12 @@ pub(super) struct Placed {
 }
 
 /// Some results of one comb. Offsets and pitches count elements.
+///
+/// # Safety
+/// To run one, on every line each element that a strip marks as inside has `channels` initialised values. So does each
+/// of the `count` results, or it has room for them if it is written. The weights are initialised whole vectors. What is
+/// written, the results or else the weights, is this thread's alone. Results that stream are aligned to a vector, and
+/// [`order_streams`](crate::cpu::simd::order_streams) follows.
 pub(super) struct Tile<'a, T> {
     pub source: *const T,
     pub source_pitch: usize,
@@ -47,28 +53,31 @@ pub(super) struct Tile<'a, T> {
 
 impl<T: Copy> Tile<'_, T> {
     /// # Safety
-    /// Every element that the fields describe is valid, and results that stream are aligned.
+    /// See [`Tile`].
     #[inline(always)]
     pub unsafe fn run<V: Vector<Real = T>, const GRADIENT: bool>(&self, fetcher: &mut Fetcher<'_>) {
         let (whole, rest) = (self.channels / V::LANES, self.channels % V::LANES);
         for vector in 0..whole {
             fetcher.step();
-            // SAFETY: the caller's promise.
+            // SAFETY: all its lanes are below `channels`.
             unsafe { self.vector::<V, GRADIENT>(vector, None) };
         }
         if rest > 0 {
             fetcher.step();
-            // SAFETY: the caller's promise.
+            // SAFETY: the mask stops at `channels`.
             unsafe { self.vector::<V, GRADIENT>(whole, Some(V::first(rest))) };
         }
     }
 
+    /// # Safety
+    /// See [`Tile`]. The `lanes` of `vector`, or all if there is no mask, are below `channels`.
     #[inline(always)]
     unsafe fn vector<V: Vector<Real = T>, const GRADIENT: bool>(&self, vector: usize, lanes: Option<V::Mask>) {
         let (source, results) =
             (self.source.wrapping_add(vector * V::LANES), self.results.wrapping_add(vector * V::LANES));
         let mut held = [V::zero(); RESULTS];
-        // SAFETY: the caller's promise.
+        // SAFETY: only the first `count` results are touched, and only in `lanes`. Each strip gets its own run, its own
+        // weights of this round and its own number of taps.
         unsafe {
             for (index, held) in held.iter_mut().enumerate() {
                 if GRADIENT && index < self.count {
@@ -109,6 +118,8 @@ impl<T: Copy> Tile<'_, T> {
         }
     }
 
+    /// # Safety
+    /// As for [`slide`](Self::slide).
     #[inline(always)]
     unsafe fn strip<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
         &self,
@@ -118,7 +129,7 @@ impl<T: Copy> Tile<'_, T> {
         lanes: Option<V::Mask>,
     ) {
         let all = (1 << (RESULTS + TAPS - 1)) - 1;
-        // SAFETY: the caller's promise.
+        // SAFETY: both arms pass the same elements and lanes.
         unsafe {
             // With few taps, testing each element would cost more than its products.
             if TAPS <= 3 && lanes.is_none() && inside == all {
@@ -129,6 +140,9 @@ impl<T: Copy> Tile<'_, T> {
         }
     }
 
+    /// # Safety
+    /// From each line's offsets, `source` has the `lanes` of each element that is `inside`, and `weights` has `TAPS`
+    /// vectors, which for the gradient are this thread's alone.
     #[inline(always)]
     unsafe fn slide<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
         &self,
@@ -142,14 +156,14 @@ impl<T: Copy> Tile<'_, T> {
             let mut taps = [V::zero(); TAPS];
             if !GRADIENT {
                 for (tap, weight) in taps.iter_mut().enumerate() {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the line has `TAPS` weights.
                     *weight = unsafe { V::load(weights.add(tap * V::LANES)) };
                 }
             }
             macro_rules! slide {
                 ($($place:literal)*) => {$(
                     if const { $place + 1 < RESULTS + TAPS } && inside & (1 << $place) != 0 {
-                        // SAFETY: the element is inside the source.
+                        // SAFETY: `next` is element `$place` of the run, which is inside.
                         let value: V = unsafe { load(next, lanes) };
                         for (tap, weight) in taps.iter_mut().enumerate() {
                             match held.get_mut(usize::wrapping_sub($place, tap)) {
@@ -166,7 +180,7 @@ impl<T: Copy> Tile<'_, T> {
             _ = next;
             if GRADIENT {
                 for (tap, sum) in taps.into_iter().enumerate() {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the line has `TAPS` weights, which are this thread's.
                     unsafe { (V::load(weights.add(tap * V::LANES)) + sum).store(weights.add(tap * V::LANES)) };
                 }
             }
@@ -174,9 +188,11 @@ impl<T: Copy> Tile<'_, T> {
     }
 }
 
+/// # Safety
+/// The `lanes` at `from`, or all if there is no mask, are valid for reading.
 #[inline(always)]
 unsafe fn load<V: Vector>(from: *const V::Real, lanes: Option<V::Mask>) -> V {
-    // SAFETY: the caller's promise.
+    // SAFETY: each arm reads just those lanes.
     unsafe {
         match lanes {
             Some(lanes) => V::load_masked(from, lanes),

@@ -49,10 +49,11 @@ impl Weights {
     }
 
     /// # Safety
-    /// The filter is valid in `call`, and `to` has room for one vector's weights.
+    /// The filter is valid in `call` and has channels in `vector`. `to` has [`pitch`](Self::pitch) elements that no
+    /// other thread uses.
     pub unsafe fn read<V: Vector>(&self, call: &Call, vector: usize, to: *mut V::Real) {
         let filter = call.args[self.correlation.filter.slot].address;
-        // SAFETY: the caller's promise.
+        // SAFETY: `for_each` gives offsets below the pitch, and offsets of weights in the filter, whose type is `S`.
         with_stored!(self.correlation.dtype, S => unsafe {
             to.write_bytes(0, self.pitch());
             self.for_each(vector, |at, from| *to.add(at) = Stored::from_f64((*filter.pointer::<S<V>>().add(from)).to_f64()));
@@ -62,10 +63,11 @@ impl Weights {
     /// Blends one vector's sums into the filter.
     ///
     /// # Safety
-    /// The filter is valid for writing in `call`, and `from` holds the sums.
+    /// That vector's part of the filter is valid for writing in `call` and is this thread's alone. `from` has
+    /// [`pitch`](Self::pitch) initialised elements.
     pub unsafe fn write<V: Vector>(&self, call: &Call, vector: usize, from: *const V::Real) {
         let arg = call.args[self.correlation.filter.slot];
-        // SAFETY: the caller's promise.
+        // SAFETY: as in `read`, and the old weight is read only if `beta` is not 0.
         with_stored!(self.correlation.dtype, S => self.for_each(vector, |at, to| unsafe {
             let to = arg.address.pointer::<S<V>>().add(to);
             let old = if arg.beta == 0.0 { 0.0 } else { arg.beta * (*to).to_f64() };

@@ -174,32 +174,35 @@ impl Stage for FilterGradient {
     }
 
     unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same, and `plan` chose the vector.
         unsafe { (self.run)(self, call) }
     }
 }
 
 impl FilterGradient {
+    /// # Safety
+    /// As for [`Stage::run`].
     unsafe fn run_with<V: Vector>(&self, call: &Call) {
         let Tiling { shape, splits, sums_len, sums_pitch, .. } = &self.tiling;
         let (shared, cells) = (call.workspace.plus(self.tiling.own_bytes()), self.tiling.cells());
         let shared_sums = |task: usize| shared.pointer::<V::Real>().wrapping_add(task * sums_len);
         let write = |cell: usize, sums: *mut V::Real| {
             let (source, target) = self.cell(cell);
-            // SAFETY: the sums are complete, and each cell is a part of the filter of its own.
+            // SAFETY: both uses pass a cell's finished sums, and write each cell of the filter once.
             unsafe { shape.matrix.write::<V>(call, &source, target.channels, sums, *sums_pitch) }
         };
         parallel_for(self.tiling.tasks(), |task, worker| {
             let scratch = self.tiling.scratch.of(worker, call.workspace);
             let sums = if *splits == 1 { self.tiling.parts[2].reals(scratch) } else { shared_sums(task) };
-            // SAFETY: the caller's promise, and the sums and the scratch memory are this task's.
+            // SAFETY: `Tiling::bytes` counts scratch memory for each worker and, if they are shared, sums for each
+            // task.
             unsafe { self.sum::<V>(call, task % cells, task / cells, sums, scratch) };
             if *splits == 1 {
                 write(task, sums);
             }
         });
         if *splits > 1 {
-            // SAFETY: the workspace holds the sums of every task.
+            // SAFETY: the tasks have ended, and their sums lie split after split, in rows of whole vectors.
             unsafe { add_up::<V>(shared, cells * sums_len, *splits) };
             parallel_for(cells, |cell, _| write(cell, shared_sums(cell)));
         }
@@ -212,6 +215,12 @@ impl FilterGradient {
         (of(self.tiling.channels.get(channels)), of(self.tiling.filters.get(filters)))
     }
 
+    /// Sums one cell over one split's blocks. It writes the cell's rows up to whole vectors, and leaves the rest of
+    /// `sums`.
+    ///
+    /// # Safety
+    /// Both images are valid in `call`. `sums` has `sums_len` elements and `scratch` is one worker's memory, and they
+    /// are this thread's alone.
     unsafe fn sum<V: Vector>(&self, call: &Call, cell: usize, split: usize, sums: *mut V::Real, scratch: Address) {
         let tiling = &self.tiling;
         let (source, target) = self.cell(cell);
@@ -224,7 +233,8 @@ impl FilterGradient {
                 false => self.ahead(call, (cell + 1) % tiling.cells(), blocks.start),
             };
             let block = tiling.blocks.get(block);
-            // SAFETY: the caller's promise, and the tiling sized each part of the scratch memory.
+            // SAFETY: the parts are sized for a full block and cell, and `margins` follows the patch. The tables name
+            // only what is loaded, the panels' rows are whole vectors, and the first product does not read the sums.
             unsafe {
                 Product {
                     a: tiling.patch.load::<V>(call, &block, &source, patch, &mut margins),
@@ -252,6 +262,8 @@ impl FilterGradient {
         self.tiling.patch.ahead(call, &block, &source).and(self.tiling.panel.ahead(call, &block, &target))
     }
 
+    /// # Safety
+    /// The target is valid in `call` and has the block, and `to` has `panel.len` elements for each panel of `target`.
     unsafe fn load_panels<V: Vector>(
         &self,
         call: &Call,
@@ -263,7 +275,7 @@ impl FilterGradient {
         let load = |index: usize| {
             let first = target.channels.start + index * width;
             let part = Channels { channels: first..target.channels.end.min(first + width), ..target.clone() };
-            // SAFETY: the caller's promise. The target has no margins.
+            // SAFETY: panel `index` has its own `panel.len` elements, and default margins assume nothing of them.
             unsafe { panel.load::<V>(call, block, &part, to.add(index * panel.len), &mut Margins::default()) }
         };
         let start = load(0);

@@ -28,6 +28,8 @@ pub(super) struct Columns<V: Vector> {
     products: Vec<usize>,
 }
 
+/// # Safety
+/// Its methods need the chunk's conditions, and `scratch`, which holds the stacks and `sequence`, to be this worker's.
 struct Task<'a, V: Vector> {
     columns: &'a Columns<V>,
     tiling: &'a Tiling,
@@ -49,13 +51,16 @@ impl<V: Vector> Columns<V> {
     }
 
     /// Calls `body` for each panel of filters of each frequency, with the source's tiles in the left stack.
+    ///
+    /// # Safety
+    /// See [`Chunk`]. The source's spectra are filled.
     unsafe fn for_panels(&self, tiling: &Tiling, chunk: &Chunk, body: &(dyn Fn(&Task<V>, Range<usize>) + Sync)) {
         parallel_for(tiling.frequencies() * tiling.shares.count(), |task, worker| {
             let (frequency, share) = (task / tiling.shares.count(), tiling.shares.get(task % tiling.shares.count()));
             let scratch = chunk.scratch(worker);
             let task =
                 Task { columns: self, tiling, chunk, frequency, scratch, sequence: tiling.sequence.reals(scratch) };
-            // SAFETY: the caller's promise.
+            // SAFETY: the memory is this worker's, and the left stack is sized for all vectors of a chunk's tiles.
             unsafe { task.load_tiles::<LEFT>(&tiling.source, 0..tiling.source.vectors) };
             for panel in (Cut { len: share.len(), size: tiling.panel }).iter() {
                 body(&task, share.start + panel.start..share.start + panel.end);
@@ -66,10 +71,11 @@ impl<V: Vector> Columns<V> {
     /// Fills the target's spectra from the source's.
     ///
     /// # Safety
-    /// The call is valid for the tiling, and the filter is packed.
+    /// See [`Chunk`]. The source's spectra are filled.
     pub unsafe fn correlate(&self, tiling: &Tiling, chunk: &Chunk, filter: &Filter<V>) {
         let tiles = &self.tiles[..chunk.tiles.len()];
-        // SAFETY: the stacks are the worker's, and each task has its own part of the target's spectra.
+        // SAFETY: the right stack is sized for a depth and a panel, and is filled before each product. The first
+        // product starts the sums. Each task has its own frequency and vectors of the target's spectra.
         unsafe {
             self.for_panels(tiling, chunk, &|task, panel| {
                 for channels in tiling.depths.iter() {
@@ -97,10 +103,11 @@ impl<V: Vector> Columns<V> {
     /// Adds the chunk's part to the filter gradient's rows, or starts them with it.
     ///
     /// # Safety
-    /// The call is valid for the tiling, and the spectra of both sides are filled.
+    /// See [`Chunk`]. The spectra of both sides are filled, and so are the gradient's rows unless it `is_first`.
     pub unsafe fn add_to_gradient(&self, tiling: &Tiling, chunk: &Chunk, filter: &Filter<V>, is_first: bool) {
         let (tiles, taps) = (&self.tiles[..chunk.tiles.len()], tiling.correlation.slides[2].taps);
-        // SAFETY: the stacks are the worker's, and each task has its own part of the gradient.
+        // SAFETY: the right stack is sized for a chunk's tiles and a panel, and the products for a depth. No transform
+        // is shorter than the window, and each task has its own frequency and vectors of the gradient.
         unsafe {
             self.for_panels(tiling, chunk, &|task, panel| {
                 task.load_tiles::<RIGHT>(&tiling.target, panel.clone());
@@ -147,9 +154,11 @@ impl<V: Vector> Task<'_, V> {
         }
     }
 
+    /// # Safety
+    /// The side's spectra are filled, and the stack has a row for each tile and a column for each of `vectors`.
     unsafe fn load_tiles<const STACK: usize>(&self, side: &Side, vectors: Range<usize>) {
         let (len, sequence) = (self.columns.transform.len, self.sequence);
-        // SAFETY: the rows lie within the spectra, and their places within the sequence.
+        // SAFETY: `rows` has an element for each place `inside`, and the sequence has room for two columns.
         self.tiles(side, vectors, &mut |tile, column, inside, rows| unsafe {
             if inside.len() == len {
                 return self.forward::<STACK>(rows, tile, column);
@@ -166,10 +175,13 @@ impl<V: Vector> Task<'_, V> {
     }
 
     /// Transforms a column into a stack of factors.
+    ///
+    /// # Safety
+    /// `input` holds a column, and is `sequence` or lies outside it. The stack has that row and column.
     unsafe fn forward<const STACK: usize>(&self, input: *const Complex<V>, row: usize, column: usize) {
         let ((to, pitch), transform, sequence) =
             (self.place(STACK, row, column), &self.columns.transform, self.sequence);
-        // SAFETY: the caller's promise.
+        // SAFETY: the sequence has room for two columns, and a stack has three matrices for each frequency.
         vectorized!(V, unsafe {
             let result = transform.run(input, sequence);
             for frequency in 0..transform.len {
@@ -183,10 +195,14 @@ impl<V: Vector> Task<'_, V> {
     }
 
     /// Transforms a column of products back, and stores or adds its first `count` rows.
+    ///
+    /// # Safety
+    /// The products are filled at that row and column, and `count` is at most a column's length. `to` has `count`
+    /// elements that no other thread uses, which are initialised if it `adds`.
     unsafe fn inverse(&self, row: usize, column: usize, to: *mut Complex<V>, count: usize, adds: bool) {
         let ((from, pitch), transform, sequence) =
             (self.place(PRODUCTS, row, column), &self.columns.transform, self.sequence);
-        // SAFETY: the caller's promise.
+        // SAFETY: the products have three matrices for each frequency, and the sequence has room for two columns.
         vectorized!(V, unsafe {
             for frequency in 0..transform.len {
                 let from = from.add(3 * frequency * pitch);
@@ -204,6 +220,10 @@ impl<V: Vector> Task<'_, V> {
     }
 
     /// Multiplies each left matrix, from its `channel` on, by its right one.
+    ///
+    /// # Safety
+    /// The tables name filled elements of the left stack. The right one is filled for `vectors` in a row for each of
+    /// `a_depth`. The products have a row for each of `a_rows`, which is filled if it `adds`.
     unsafe fn multiply(&self, channel: usize, a_rows: &[usize], a_depth: &[usize], vectors: usize, adds: bool) {
         let [(a, a_pitch), (b, b_pitch), (c, c_pitch)] = [LEFT, RIGHT, PRODUCTS].map(|stack| self.place(stack, 0, 0));
         let columns = vectors * V::LANES;
@@ -224,7 +244,7 @@ impl<V: Vector> Task<'_, V> {
                 beta: if adds { V::Real::ONE } else { V::Real::ZERO },
                 ahead: Ahead::new(b.wrapping_add((matrix + 1) * b_pitch), b_pitch),
             };
-            // SAFETY: the stacks hold these matrices.
+            // SAFETY: each stack has this many matrices, and a panel is no wider than a tile of the product.
             unsafe { product.run::<V>() };
         }
     }

@@ -68,6 +68,8 @@ impl<V: Vector> Filter<V> {
         call.packed.pointer::<V>().wrapping_add(window * self.rows * self.columns)
     }
 
+    /// # Safety
+    /// As for [`Stage::pack`](super::Stage::pack), with the tiling that this was made for.
     pub unsafe fn pack(&self, tiling: &Tiling, call: &Call) {
         let counts = [tiling.correlation.groups, tiling.target.vectors, tiling.depths.count()];
         parallel_for(counts.iter().product(), |task, _| {
@@ -75,12 +77,16 @@ impl<V: Vector> Filter<V> {
             let (channels, dtype) = (tiling.depths.get(block), tiling.correlation.dtype);
             let start = [group, vector, channels.start];
             let (from, axes) = self.block(tiling, call, start, channels.len());
-            // SAFETY: the block lies within the filter and its packed form.
+            // SAFETY: the packed filter has a vector for each tap of the block, and the tasks cut it up.
             unsafe { read::<V>(dtype, from, self.packed(tiling, call, start).cast(), axes, true) };
         });
     }
 
     /// Fills a column's `sequence` with one frequency of each row of the window.
+    ///
+    /// # Safety
+    /// See [`Chunk`]. The filter has that vector and channel, and `sequence` has room for a column that no other thread
+    /// uses.
     pub unsafe fn column(
         &self,
         tiling: &Tiling,
@@ -90,7 +96,7 @@ impl<V: Vector> Filter<V> {
     ) {
         let (window, len) = (self.packed(tiling, chunk.call, [chunk.group, vector, channel]), tiling.spans[0].len);
         let waves = &self.waves[frequency * self.columns..][..self.columns];
-        // SAFETY: the caller's promise. No transform is shorter than the window.
+        // SAFETY: only the window's own rows and columns are read, which `pack` filled as aligned whole vectors.
         vectorized!(V, unsafe {
             for place in 0..len {
                 let mut sum = Complex::<V>::zero();
@@ -120,6 +126,9 @@ impl<V: Vector> Filter<V> {
     }
 
     /// Transforms the gradient's rows back, and stores them through the blend.
+    ///
+    /// # Safety
+    /// See [`Chunk`]. The gradient's rows are filled for every frequency.
     pub unsafe fn finish_gradient(&self, tiling: &Tiling, chunk: &Chunk) {
         let Correlation { dtype, channels, filter, .. } = tiling.correlation;
         let (blocks, arg) = (Cut::at_most(channels, tiling.patch_windows, 1), chunk.call.args[filter.slot]);
@@ -128,7 +137,8 @@ impl<V: Vector> Filter<V> {
             let [block, vector] = unravel(task, counts);
             let (channels, patch) = (blocks.get(block), tiling.patch.reals::<V>(chunk.scratch(worker)));
             let (target, axes) = self.block(tiling, chunk.call, [chunk.group, vector, channels.start], channels.len());
-            // SAFETY: the patch holds a block's windows, and each task has its own part of the filter.
+            // SAFETY: the worker's patch is sized for `patch_windows`, the loop fills the block's, and the tasks cut up
+            // the filter.
             unsafe {
                 for (index, channel) in channels.enumerate() {
                     self.finish_window(
@@ -142,9 +152,12 @@ impl<V: Vector> Filter<V> {
         });
     }
 
+    /// # Safety
+    /// `rows` is a window's filled [`gradient`](Self::gradient) at frequency 0. `window` has a vector for each tap,
+    /// which no other thread uses.
     unsafe fn finish_window(&self, tiling: &Tiling, rows: *const Complex<V>, window: *mut V) {
         let pitch = tiling.correlation.channels * tiling.target.vectors * self.rows;
-        // SAFETY: the caller's promise.
+        // SAFETY: a window's rows are `pitch` apart from one frequency to the next, and its sums are cleared first.
         vectorized!(V, unsafe {
             window.write_bytes(0, self.rows * self.columns);
             for (frequency, waves) in self.waves.chunks(self.columns).enumerate() {

@@ -55,6 +55,10 @@ fn stages(setting: &Setting, problem: &ConvProblem, whole: bool) -> Result<Stage
 }
 
 /// The tiles that are in the workspace together, from one group.
+///
+/// # Safety
+/// A function that takes one needs its call to be as for [`Stage::run`] with the same tiling, and `scratch` to follow
+/// the shared memory in the workspace. One step runs on it at a time.
 #[derive(Clone, Copy)]
 struct Chunk<'a> {
     call: &'a Call,
@@ -90,7 +94,7 @@ impl<V: Vector> Stage for Fourier<V> {
     }
 
     unsafe fn pack(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same, and the filter was made for this tiling.
         unsafe { self.filter.pack(&self.tiling, call) }
     }
 
@@ -100,7 +104,8 @@ impl<V: Vector> Stage for Fourier<V> {
         for group in 0..tiling.correlation.groups {
             for index in 0..tiling.chunks.count() {
                 let chunk = Chunk { call, group, tiles: tiling.chunks.get(index), scratch };
-                // SAFETY: the caller's promise, and each step reads what the one before has written.
+                // SAFETY: the chunk is laid out by the tiling, and the steps run in turn, each after those that fill
+                // what it reads. A group's first chunk starts the gradient's rows.
                 unsafe {
                     rows.forward(tiling, &chunk, &tiling.source);
                     if !tiling.is_gradient {

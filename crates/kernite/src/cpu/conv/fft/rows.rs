@@ -83,10 +83,11 @@ impl<V: Vector> Rows<V> {
     }
 
     /// # Safety
-    /// The call is valid for the tiling, of which `side` is a part.
+    /// See [`Chunk`]. `side` is the tiling's, and an input of the pass.
     pub unsafe fn forward(&self, tiling: &Tiling, chunk: &Chunk, side: &Side) {
         let (dtype, operand) = (tiling.correlation.dtype, side.operand);
-        // SAFETY: each band lies within the image and fits its worker's patch, and has its own part of the spectra.
+        // SAFETY: each band lies within the image and fits its worker's patch, which `read` fills in whole vectors. It
+        // has its own rows of the spectra.
         for_bands(tiling, chunk, side, &|band| unsafe {
             let strides = band.strides(V::LANES);
             let axes = std::array::from_fn(|axis| match axis {
@@ -109,9 +110,12 @@ impl<V: Vector> Rows<V> {
         });
     }
 
+    /// # Safety
+    /// The row's pixels `inside` are filled. Its spectrum has room at each frequency, and `sequence` for two
+    /// transforms, and no other thread uses either.
     unsafe fn forward_row(&self, row: Row<V>, pixel_pitch: usize, frequency_pitch: usize, sequence: *mut Complex<V>) {
         let (Row { inside, pixels, spectrum }, len) = (row, self.transform.len);
-        // SAFETY: the caller's promise.
+        // SAFETY: only places `inside` are read, and the sequence is filled before it is transformed.
         vectorized!(V, unsafe {
             macro_rules! pixel {
                 ($place:expr) => {
@@ -134,10 +138,11 @@ impl<V: Vector> Rows<V> {
     /// Stores the target, through the blend and the epilogue.
     ///
     /// # Safety
-    /// The call is valid for the tiling, and the target's spectra are filled.
+    /// See [`Chunk`]. The target's spectra are filled.
     pub unsafe fn inverse(&self, tiling: &Tiling, chunk: &Chunk) {
         let Tiling { correlation, target, .. } = tiling;
-        // SAFETY: each band fits its worker's patch, and has its own part of the target.
+        // SAFETY: each band fits its worker's patch and has its own part of the target. The target's tiles start at
+        // their first place and cover the band, so they fill the sums.
         for_bands(tiling, chunk, target, &|band| unsafe {
             let sequence = tiling.sequence.reals(band.scratch);
             band.rows(tiling, chunk, target, &mut |row| {
@@ -150,9 +155,12 @@ impl<V: Vector> Rows<V> {
         });
     }
 
+    /// # Safety
+    /// The row's spectrum is filled, and `inside` starts at 0. Its pixels have room, and `sequence` for two transforms,
+    /// and no other thread uses either.
     unsafe fn inverse_row(&self, row: Row<V>, pixel_pitch: usize, frequency_pitch: usize, sequence: *mut Complex<V>) {
         let (Row { inside, pixels, spectrum }, len) = (row, self.transform.len);
-        // SAFETY: the caller's promise.
+        // SAFETY: the sequence is filled before it is transformed, and only places below `inside.end` are written.
         vectorized!(V, unsafe {
             for frequency in 0..len {
                 *sequence.add(frequency) = (*spectrum.add(frequency * frequency_pitch)).swapped();

@@ -124,12 +124,13 @@ impl<V: Vector> Transform<V> {
     /// Transforms the `len` elements at `input`, and returns where the result is.
     ///
     /// # Safety
-    /// `scratch` has room for twice `len` elements. `input` is its start, or lies outside it.
+    /// `input` has `len` initialised elements, and `scratch` has room for twice as many that no other thread uses.
+    /// `input` is its start, or lies outside it.
     #[inline(always)]
     pub unsafe fn run(&self, mut input: *const Complex<V>, scratch: *mut Complex<V>) -> *const Complex<V> {
         let (mut output, mut other) = (scratch.wrapping_add(self.len), scratch);
         for pass in &self.passes {
-            // SAFETY: the caller's promise.
+            // SAFETY: `new` paired the kernel with its pass, and each pass writes the half that it does not read.
             unsafe { (pass.kernel)(pass, input, output) };
             (input, output, other) = (output, other, output);
         }
@@ -138,6 +139,9 @@ impl<V: Vector> Transform<V> {
 }
 
 impl<V: Vector> Pass<V> {
+    /// # Safety
+    /// `RADIX` is the one that the pass was made for. `input` holds a whole sequence, and `output` has room for one
+    /// elsewhere.
     unsafe fn run<const RADIX: usize>(&self, input: *const Complex<V>, output: *mut Complex<V>) {
         let (Self { rest, sequences, .. }, twiddles) = (self, self.twiddles.as_ptr());
         let (rest, sequences) = (*rest, *sequences);

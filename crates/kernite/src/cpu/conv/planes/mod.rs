@@ -60,7 +60,7 @@ impl Stage for Planes {
     }
 
     unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `plan` chose the function for the pass, and the vector.
         unsafe { (self.run)(self, call) }
     }
 }
@@ -87,22 +87,29 @@ impl Planes {
     }
 
     /// A worker's parts of the scratch memory, with the source's padding cleared.
+    ///
+    /// # Safety
+    /// `workspace` is as for [`Stage::run`], and this thread is `worker`.
     unsafe fn parts<V: Vector>(&self, workspace: Address, worker: usize) -> [*mut V::Real; 4] {
         let Bands { scratch, parts, held_rows, run, wide, .. } = &self.bands;
         let parts = parts.each_ref().map(|part| part.reals::<V::Real>(scratch.of(worker, workspace)));
-        // SAFETY: the caller's promise.
+        // SAFETY: `Bands::new` reserved the first part at this length.
         unsafe { parts[0].write_bytes(0, held_rows * run * wide.advance) };
         parts
     }
 
     /// Copies the source of a band. What whole vectors write past the end of a row is 0, as the padding is.
+    ///
+    /// # Safety
+    /// The source is valid in `call`, and `to` is the first of this worker's [`parts`](Self::parts).
     unsafe fn hold<V: Vector>(&self, call: &Call, band: &Band, to: *mut V::Real) {
         let (&Bands { high, wide, held_rows, run, .. }, top) = (&self.bands, self.bands.top(&band.rows));
         let (plane, width) = (band.row::<V::Real>(call, &self.bands.correlation.source, 0), wide.reach.sources());
         let place =
             |column: usize| (column + wide.first.unsigned_abs()) % 2 * run + (column + wide.first.unsigned_abs()) / 2;
         let (even, odd) = if wide.advance == 1 { (wide.first.unsigned_abs(), 0) } else { (place(0), place(1)) };
-        // SAFETY: the caller's promise, and each run has a vector to spare.
+        // SAFETY: only rows inside the plane are read, up to `width`. The part has `held_rows` rows, whose runs are
+        // whole vectors with one to spare.
         vectorized!(V, unsafe {
             for held in 0..held_rows {
                 let (to, row) = (to.add(held * run * wide.advance), (top + held as isize) as usize);
@@ -126,13 +133,17 @@ impl Planes {
         })
     }
 
+    /// # Safety
+    /// As for [`Stage::run`], in the forward pass or the data gradient.
     unsafe fn sum_results<V: Vector>(&self, call: &Call) {
         let Bands { correlation, high, wide, classes, tap_sources, tap_weights, .. } = &self.bands;
         let (blend, width) = (correlation.blend(call), wide.reach.results());
         let is_direct = blend == (1.0, 0.0) && !correlation.has_epilogue();
         parallel_for(self.bands.tasks(), |task, worker| {
             let (items, mut channel) = (share(self.bands.items(), self.bands.tasks(), task), None);
-            // SAFETY: the caller's promise. The bands sized the scratch memory, and each has results of its own.
+            // SAFETY: the parts are sized for a full band, and a class's offsets lie within them or the band's rows.
+            // `hold` and the loop over the taps fill what the products read, and the classes together fill the results.
+            // Each band is one task's.
             unsafe {
                 let [source, weights, apart, staged] = self.parts::<V>(call.workspace, worker);
                 for item in items {
@@ -179,13 +190,16 @@ impl Planes {
         });
     }
 
+    /// # Safety
+    /// As for [`Stage::run`], for the filter's gradient.
     unsafe fn sum_filter<V: Vector>(&self, call: &Call) {
         let Bands { correlation, wide, classes, tap_sources, tap_weights, vectors, .. } = &self.bands;
         let (splits, taps, width) = (self.bands.splits.unwrap_or(1), tap_sources.len(), wide.reach.results());
         let totals = |task: usize| call.workspace.plus(self.own_bytes()).pointer::<f64>().wrapping_add(task * taps);
         parallel_for(self.bands.tasks(), |task, worker| {
             let first = task / splits * self.bands.per_channel();
-            // SAFETY: the caller's promise. The bands sized the scratch memory, and each task has totals of its own.
+            // SAFETY: the parts are sized for a full band. The source is held, the sums are cleared, and the gradient's
+            // rows are whole vectors or are copied into such. `costs` counts totals for each task.
             unsafe {
                 let [source, sums, padded, _] = self.parts::<V>(call.workspace, worker);
                 sums.write_bytes(0, taps * V::LANES);
@@ -224,7 +238,7 @@ impl Planes {
         let arg = call.args[correlation.filter.slot];
         for channel in 0..correlation.groups {
             for (tap, &weight) in tap_weights.iter().enumerate() {
-                // SAFETY: the caller's promise, and every task has left its totals.
+                // SAFETY: the tasks have ended and left their totals, and `weight` is a tap of this channel's filter.
                 unsafe {
                     let sum: f64 = (0..splits).map(|split| *totals(channel * splits + split).add(tap)).sum();
                     let to = self.filter::<V::Real>(call, channel).add(weight);
@@ -263,17 +277,24 @@ fn lanewise<'a, V: Vector>() -> Product<'a, V::Real> {
 }
 
 /// Fills the copy up to whole vectors, with zeros.
+///
+/// # Safety
+/// `from` has `len` elements, and `to` has room for them filled up to whole vectors.
 #[inline(always)]
 unsafe fn copy_row<V: Vector>(from: *const V::Real, to: *mut V::Real, len: usize) {
     for (at, count) in vectors::<V>(len) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the load stops at `len`, and the store is one of the whole vectors.
         unsafe { V::store(Stored::load_first(from.add(at), count), to.add(at)) };
     }
 }
 
 /// Makes each row of `to` from a row of its even columns and then one of its odd columns, each `pitch` long.
+///
+/// # Safety
+/// `from` has `2 * rows` initialised rows, and `pitch` is whole vectors and at least half of `width`. `to` has `rows *
+/// width` elements that no other thread uses.
 unsafe fn interleave<V: Vector>(from: *const V::Real, pitch: usize, to: *mut V::Real, [rows, width]: [usize; 2]) {
-    // SAFETY: the caller's promise.
+    // SAFETY: `at / 2` starts a vector within `pitch`, and the stores stop at `width`.
     vectorized!(V, unsafe {
         for row in 0..rows {
             let (from, to) = (from.add(2 * row * pitch), to.add(row * width));

@@ -187,7 +187,7 @@ impl Stage for FilterGradient {
     }
 
     unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same, and `plan` chose the vector.
         unsafe { (self.run)(self, call) }
     }
 }
@@ -197,9 +197,11 @@ fn of(group: usize, channels: Range<usize>) -> Channels {
 }
 
 impl FilterGradient {
+    /// # Safety
+    /// As for [`Stage::run`].
     unsafe fn run_with<V: Vector>(&self, call: &Call) {
         let tiling = &self.tiling;
-        // SAFETY: the caller's promise.
+        // SAFETY: each form goes to its own function.
         unsafe { if tiling.form == Form::Fused { self.fused::<V>(call) } else { self.passes::<V>(call) } };
         if tiling.copies > 1 {
             parallel_for(tiling.blocks().iter().product(), |index, _| {
@@ -210,6 +212,10 @@ impl FilterGradient {
         }
     }
 
+    /// Leaves the total in the first copy, or in the filter itself if there is only one.
+    ///
+    /// # Safety
+    /// As for [`Stage::run`], where the form is [`Form::Fused`].
     unsafe fn fused<V: Vector>(&self, call: &Call) {
         let tiling = &self.tiling;
         let Tiling { tiles, copies, source, target, sums, .. } = tiling;
@@ -221,7 +227,9 @@ impl FilterGradient {
             let [own_source, own_target] = tiling.held.each_ref().map(|part| part.reals::<V::Real>(scratch));
             let sums_of =
                 |band: usize| tiling.own_sums.reals::<V::Real>(scratch).wrapping_add((band - bands.start) * sums.len);
-            // SAFETY: the caller's promise, and each task has blocks of a copy of its own.
+            // SAFETY: the worker's memory holds the staging, both images' points and the sums of its bands. There are
+            // no more copies than cuts of cells, so a first round fills the sums. Each task has its own blocks of a
+            // copy.
             unsafe {
                 for (round, cells) in
                     share(tiling.cells.count(), *copies, copy).map(|index| tiling.cells.get(index)).enumerate()
@@ -249,11 +257,15 @@ impl FilterGradient {
         });
         if *copies > 1 {
             let len = tiling.blocks().iter().product::<usize>() * tiling.block_len();
-            // SAFETY: the workspace holds every copy.
+            // SAFETY: the tasks have ended, and the copies lie one after another, in rows of whole vectors.
             unsafe { add_up::<V>(self.taps(call, 0, [0; 3]), len, *copies) };
         }
     }
 
+    /// The same, in passes.
+    ///
+    /// # Safety
+    /// As for [`Stage::run`], where the form is [`Form::Passes`].
     unsafe fn passes<V: Vector>(&self, call: &Call) {
         let tiling = &self.tiling;
         let Tiling { tiles, channels, source, target, held, .. } = tiling;
@@ -270,11 +282,11 @@ impl FilterGradient {
                     let cells = cells.start + own.start..cells.start + own.end;
                     for (piece, part) in channels.iter().enumerate() {
                         let to = (at(0, source, piece, own.start), *source);
-                        // SAFETY: the caller's promise, and each task writes rows of its own.
+                        // SAFETY: each worker has a staging, and each slice its own rows of each piece's points.
                         unsafe { tiles.spread_source::<V>(place, &cells, &of(group, part), to, channels.size) };
                     }
                     for (band, part) in tiles.bands.iter().enumerate() {
-                        // SAFETY: as above.
+                        // SAFETY: the slice has its own rows of each band's points too.
                         unsafe {
                             tiles.spread_target::<V>(
                                 place,
@@ -289,7 +301,8 @@ impl FilterGradient {
                     let ([band, piece], scratch) =
                         (unravel(task, [bands, pieces]), tiling.scratch.of(worker, call.workspace));
                     let sums = tiling.own_sums.reals(scratch);
-                    // SAFETY: the caller's promise, and each task has a block of its own.
+                    // SAFETY: the pass before has filled the points. The sums are the worker's, and the block is the
+                    // task's.
                     unsafe {
                         self.multiply::<V>(
                             [band, piece],
@@ -302,12 +315,15 @@ impl FilterGradient {
                 });
             }
             if round > 0 {
-                // SAFETY: the workspace holds both copies.
+                // SAFETY: a second round means two copies, in rows of whole vectors, and its tasks have ended.
                 unsafe { add_up::<V>(self.taps(call, 0, [0; 3]), groups * bands * pieces * tiling.block_len(), 2) };
             }
         }
     }
 
+    /// # Safety
+    /// Each pointer starts the tiling's layout of that name. The source and the target are filled for the tiles of
+    /// `cells`. The sums are this thread's alone, and are filled if it `adds`.
     unsafe fn multiply<V: Vector>(
         &self,
         [band, piece]: [usize; 2],
@@ -335,12 +351,16 @@ impl FilterGradient {
                 beta: if adds { Real::ONE } else { Real::ZERO },
                 ahead: Ahead::new(b.wrapping_add(tiling.target.point), tiling.target.point),
             };
-            // SAFETY: the layouts have room for these rows at every point.
+            // SAFETY: the tables name rows of the three layouts, and the target's are filled up to whole vectors.
             unsafe { product.run::<V>() };
         }
     }
 
     /// Turns the sums of a block into taps: in their copy, or in the filter itself if there is only one.
+    ///
+    /// # Safety
+    /// `call` is as for [`Stage::run`], and `sums` holds the block's. `scratch`, one worker's memory, and the block of
+    /// that copy or of the filter are this thread's alone.
     unsafe fn collect<V: Vector>(
         &self,
         call: &Call,
@@ -353,7 +373,8 @@ impl FilterGradient {
         let taps =
             if tiling.copies > 1 { self.taps(call, copy, block).pointer() } else { tiling.staging.taps.reals(scratch) };
         let sizes = [tiling.channels.get(block[2]).len(), tiling.tiles.bands.get(block[1]).len()];
-        // SAFETY: the caller's promise.
+        // SAFETY: a copy's block and the staging's taps both have `block_len` elements, and the first call fills what
+        // the second reads.
         unsafe {
             tiling.tiles.collect_filter::<V>((call, &tiling.staging, scratch), sizes, (sums, tiling.sums), taps);
             if tiling.copies == 1 {
@@ -362,9 +383,11 @@ impl FilterGradient {
         }
     }
 
+    /// # Safety
+    /// The block of the filter is valid for writing in `call` and is this thread's alone, and `taps` holds its rows.
     unsafe fn write<V: Vector>(&self, call: &Call, [group, band, piece]: [usize; 3], taps: *mut V::Real) {
         let Tiling { tiles, channels, .. } = &self.tiling;
-        // SAFETY: the caller's promise.
+        // SAFETY: the block's rows are `band_width` apart, as `collect_filter` leaves them.
         unsafe {
             tiles.matrix.write::<V>(
                 call,

@@ -211,18 +211,20 @@ impl Stage for Forward {
 
     unsafe fn pack(&self, call: &Call) {
         if self.tiling.packing == Packing::Ahead {
-            // SAFETY: the caller's promise.
+            // SAFETY: the contract is the same, and `plan` chose the vector.
             unsafe { (self.pack)(self, call) }
         }
     }
 
     unsafe fn run(&self, call: &Call) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the contract is the same, and `plan` chose the vector.
         unsafe { (self.run)(self, call) }
     }
 }
 
 impl Forward {
+    /// # Safety
+    /// As for [`Stage::pack`], where the packing is [`Packing::Ahead`].
     unsafe fn pack_with<V: Vector>(&self, call: &Call) {
         let (Tiling { tiles, channels, filter, .. }, pieces) = (&self.tiling, self.tiling.pieces());
         let ((scratch, staging), after) = (self.tiling.pack_scratch(), call.packed.plus(self.tiling.packed_bytes()[0]));
@@ -230,7 +232,7 @@ impl Forward {
             let [group, band, piece] = unravel(index, pieces);
             let source = Channels { groups: group..group + 1, channels: channels.get(piece) };
             let to = call.packed.pointer::<V::Real>().wrapping_add(index * filter.len);
-            // SAFETY: the caller's promise, and each task fills a piece of its own.
+            // SAFETY: `packed_bytes` counts a piece for each task, and after those a staging for each worker.
             unsafe {
                 tiles.spread_filter::<V>(
                     (call, &staging, scratch.of(worker, after)),
@@ -242,6 +244,8 @@ impl Forward {
         });
     }
 
+    /// # Safety
+    /// As for [`Stage::run`].
     unsafe fn run_with<V: Vector>(&self, call: &Call) {
         let tiling = &self.tiling;
         let Tiling { tiles, splits, source, sums, held, .. } = tiling;
@@ -253,7 +257,8 @@ impl Forward {
                 let ([group, split, block], place) = (unravel(task, tiling.grid()), place(worker));
                 let (cells, [own_source, own_sums]) =
                     (tiling.cells.get(block), held.each_ref().map(|part| part.reals(place.2)));
-                // SAFETY: the caller's promise, and each task writes a part of the target of its own.
+                // SAFETY: the worker's memory holds the staging and the points of one cut of cells. Each step fills
+                // what the next reads, and the tasks cut up the target by group, band and cells.
                 unsafe {
                     tiles.spread_source::<V>(place, &cells, &of(group, 0..all), (own_source, *source), all);
                     for band in threads::share(bands, *splits, split) {
@@ -276,13 +281,13 @@ impl Forward {
             let absolute = |slice: Range<usize>| cells.start + slice.start..cells.start + slice.end;
             parallel_for(slices.count(), |slice, worker| {
                 let (to, cells) = (source_at(slices.get(slice).start), absolute(slices.get(slice)));
-                // SAFETY: the caller's promise, and in each pass each task writes rows of its own.
+                // SAFETY: each worker has a staging, and each slice its own rows of the shared source.
                 unsafe { tiles.spread_source::<V>(place(worker), &cells, &of(group, 0..all), (to, *source), all) };
             });
             let splits = cells.len().min(*splits);
             parallel_for(bands * splits, |task, worker| {
                 let (band, own) = (task / splits, threads::share(cells.len(), splits, task % splits));
-                // SAFETY: as above.
+                // SAFETY: the pass before has filled the source, and each task has its own rows of one band's sums.
                 unsafe {
                     self.multiply::<V>(
                         place(worker),
@@ -296,13 +301,17 @@ impl Forward {
             parallel_for(bands * slices.count(), |task, worker| {
                 let (band, slice) = (task / slices.count(), slices.get(task % slices.count()));
                 let (from, filters) = (sums_at(band, slice.start), of(group, tiles.bands.get(band)));
-                // SAFETY: as above.
+                // SAFETY: the pass before has filled the sums, and the tasks cut up the target by band and slice.
                 unsafe { tiles.collect_target::<V>(place(worker), &absolute(slice), &filters, (from, *sums)) };
             });
         }
     }
 
     /// The sums of one band at every point.
+    ///
+    /// # Safety
+    /// See [`Place`], and the packed filter is as for [`Stage::run`]. `source` and `sums` start rows of the tiling's
+    /// layouts for the tiles of `cells`. The first are filled, and the second are this thread's alone.
     unsafe fn multiply<V: Vector>(
         &self,
         place: Place<'_>,
@@ -321,7 +330,7 @@ impl Forward {
                 panels = call.packed.pointer::<V::Real>().wrapping_add(index * filter.len);
             } else {
                 let part = Channels { groups: group..group + 1, channels: channels.clone() };
-                // SAFETY: the caller's promise.
+                // SAFETY: when packing in tasks, the worker's `own_filter` has the layout of one piece.
                 unsafe { tiles.spread_filter::<V>(place, &part, &filters, (panels, *filter)) };
             }
             for point in 0..tiles.points() {
@@ -343,7 +352,8 @@ impl Forward {
                     beta: if piece == 0 { Real::ZERO } else { Real::ONE },
                     ahead: Ahead::new(b.wrapping_add(filter.point), filter.point),
                 };
-                // SAFETY: the layouts have room for these rows at every point.
+                // SAFETY: the tables name rows of the three layouts. The filter's are filled up to whole vectors, and
+                // the first piece does not read the sums.
                 unsafe { product.run::<V>() };
             }
         }

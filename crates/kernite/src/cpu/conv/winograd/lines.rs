@@ -16,6 +16,10 @@ pub(super) struct Grid<T> {
 }
 
 /// Transforms `lines` lines of values of `vectors` each.
+///
+/// # Safety
+/// On each line, `from` has an initialised value for each input of the transform, and `to` has room for one for each
+/// output. No other thread writes the first or uses the second.
 pub(super) type Lines<T> = unsafe fn(from: Grid<T>, to: Grid<T>, lines: usize, vectors: usize);
 
 /// Which matrix a transform applies.
@@ -137,6 +141,8 @@ impl<const SIZE: usize, const TERMS: usize> Transform for Collect<SIZE, TERMS> {
     }
 }
 
+/// # Safety
+/// See [`Lines`].
 unsafe fn apply<V: Vector, T: Transform>(from: Grid<V::Real>, to: Grid<V::Real>, lines: usize, vectors: usize) {
     vectorized!(V, {
         for line in 0..lines as isize {
@@ -146,14 +152,14 @@ unsafe fn apply<V: Vector, T: Transform>(from: Grid<V::Real>, to: Grid<V::Real>,
                 let mut values = [V::zero(); MAX_SIZE];
                 unrolled!(index in {
                     if index < T::INPUTS {
-                        // SAFETY: the caller's promise.
+                        // SAFETY: this is one vector of one of the line's inputs.
                         values[index] = unsafe { V::load(source.offset(index as isize * from.along)) };
                     }
                 });
                 let values = T::of(&values);
                 unrolled!(index in {
                     if index < T::OUTPUTS {
-                        // SAFETY: the caller's promise.
+                        // SAFETY: this is one vector of one of the line's outputs.
                         unsafe { values[index].store(target.offset(index as isize * to.along)) };
                     }
                 });

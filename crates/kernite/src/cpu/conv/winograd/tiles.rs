@@ -204,8 +204,8 @@ impl Tiles {
     /// Transforms some channels of the source into `to`, a layout for `all` channels.
     ///
     /// # Safety
-    /// For this and the other transforms: the operand is valid in `call`, `scratch` has the staging, and the points
-    /// have room.
+    /// See [`Place`]. `to` has a row of a [`source_layout`](Self::source_layout) for each tile of `cells`, which no
+    /// other thread uses, and there are at most `all` channels.
     pub unsafe fn spread_source<V: Vector>(
         &self,
         (call, staging, scratch): Place<'_>,
@@ -219,7 +219,8 @@ impl Tiles {
         for (run, first_tile) in self.runs(cells) {
             for first in channels.clone().step_by(band) {
                 let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + band) };
-                // SAFETY: the caller's promise.
+                // SAFETY: the patch is sized for a run and a band, and only these loads write it, so `margins` follows
+                // it.
                 let patch =
                     unsafe { self.source.load::<V>(call, &run, &part, staging.patch.reals(scratch), &mut margins) };
                 let (tiles, steps) = self.tiles_of(&run, &self.source);
@@ -227,7 +228,7 @@ impl Tiles {
                     for plane in 0..self.planes() {
                         let from = offset + self.correlation.entry([0, plane, 0, 0])[1] * self.source.taps[1];
                         let at = tile * points.row + plane * all.next_multiple_of(V::LANES) + first - channels.start;
-                        // SAFETY: the caller's promise.
+                        // SAFETY: the patch holds the run's tiles in whole vectors, and `at` is in this tile's row.
                         unsafe {
                             square.spread(
                                 (patch.add(from).cast_mut(), steps),
@@ -242,6 +243,10 @@ impl Tiles {
     }
 
     /// Transforms a band of the target.
+    ///
+    /// # Safety
+    /// See [`Place`]. At each point, `to` has a row of `band_width` for each tile of `cells`, which no other thread
+    /// uses.
     pub unsafe fn spread_target<V: Vector>(
         &self,
         (call, staging, scratch): Place<'_>,
@@ -253,7 +258,8 @@ impl Tiles {
             (Square::<V>::new(self, staging, scratch, self.outputs, Kind::Evaluate), Margins::default());
         for (run, first_tile) in self.runs(cells) {
             let (tiles, steps) = self.tiles_of(&run, &self.target);
-            // SAFETY: the caller's promise.
+            // SAFETY: the patch is sized for a run of a band, and only these loads write it. It then holds the run's
+            // tiles in whole vectors, and each has a row of `to`.
             unsafe {
                 let patch =
                     self.target.load::<V>(call, &run, band, staging.patch.reals(scratch), &mut margins).cast_mut();
@@ -265,6 +271,10 @@ impl Tiles {
     }
 
     /// Finishes a band of the target from its sums at the points.
+    ///
+    /// # Safety
+    /// See [`Place`]. At each point, `from` has the band's sums, in whole vectors, for each tile of `cells`. No other
+    /// thread uses that part of the target.
     pub unsafe fn collect_target<V: Vector>(
         &self,
         (call, staging, scratch): Place<'_>,
@@ -279,7 +289,8 @@ impl Tiles {
             let (tiles, steps) = self.tiles_of(&run, &self.target);
             let inside =
                 Block { size: std::array::from_fn(|axis| run.size[axis].min(sizes[axis] - run.start[axis])), ..run };
-            // SAFETY: the caller's promise.
+            // SAFETY: the patch is sized for a run of a band. The tiles fill it, and `inside` is its part in the
+            // target.
             unsafe {
                 for (tile, offset) in (first_tile..).zip(tiles) {
                     square.collect(
@@ -293,7 +304,11 @@ impl Tiles {
         }
     }
 
-    /// Transforms some channels of a band of the filter. The staging has room for one vector's count of channels.
+    /// Transforms some channels of a band of the filter.
+    ///
+    /// # Safety
+    /// See [`Place`], whose staging has taps for one vector's count of channels. At each point, `to` has a row of
+    /// `band_width` for each channel and plane, which no other thread uses.
     pub unsafe fn spread_filter<V: Vector>(
         &self,
         (call, staging, scratch): Place<'_>,
@@ -306,7 +321,8 @@ impl Tiles {
         for first in channels.clone().step_by(V::LANES) {
             let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + V::LANES) };
             let (windows, steps) = self.windows(part.channels.len());
-            // SAFETY: the caller's promise.
+            // SAFETY: the part fits the staging's taps, and `read` fills their rows up to whole vectors. Each window
+            // has a row of `to`.
             unsafe {
                 self.matrix.read::<V>(call, &part, band.clone(), taps, self.band_width);
                 for (row, offset) in ((first - channels.start) * self.planes()..).zip(windows) {
@@ -317,6 +333,10 @@ impl Tiles {
     }
 
     /// Turns the sums for `channels` of a band into rows of the [`FilterMatrix`], `band_width` apart.
+    ///
+    /// # Safety
+    /// See [`Place`]. At each point, `from` has the sums of `filters`, in whole vectors, for each channel and plane.
+    /// `taps` has a row for each channel and tap, which no other thread uses.
     pub unsafe fn collect_filter<V: Vector>(
         &self,
         (_, staging, scratch): Place<'_>,
@@ -327,7 +347,7 @@ impl Tiles {
         let (square, (windows, steps)) =
             (Square::<V>::new(self, staging, scratch, self.window(), Kind::Collect), self.windows(channels));
         for (row, offset) in windows.enumerate() {
-            // SAFETY: the caller's promise.
+            // SAFETY: each window is a row of `from` and one channel's plane of `taps`, and a band fits `BAND_BYTES`.
             unsafe { square.collect((from.add(row * points.row), points), (taps.add(offset), steps), filters) };
         }
     }
@@ -346,6 +366,10 @@ impl Tiles {
 }
 
 /// A run's operands, and a worker's scratch memory with its layout.
+///
+/// # Safety
+/// A function that takes one needs the operands that it names to be valid in the call. The memory holds the [`Staging`]
+/// that these tiles laid out, and is this thread's alone.
 pub(super) type Place<'a> = (&'a Call, &'a Staging, Address);
 
 /// A transform along the height and the width, between a tile of `narrow` values and the points.
@@ -379,20 +403,25 @@ impl<V: Vector> Square<V> {
         ]
     }
 
+    /// # Safety
+    /// `channels` take at most [`BAND_BYTES`]. Filled up to whole vectors, they are initialised at each value of the
+    /// tile, and have room at each point. That room and `halfway` are this thread's alone.
     unsafe fn spread(&self, tile: (*mut V::Real, [isize; 2]), points: (*mut V::Real, Points), channels: usize) {
         let vectors = channels.div_ceil(V::LANES);
         let [tile, columns, rows, points] = self.grids(tile, points, vectors);
-        // SAFETY: the caller's promise.
+        // SAFETY: `halfway` has `BAND_BYTES` for each point, and the first pass writes all that the second reads.
         unsafe {
             self.lines[0](tile, columns, self.narrow[1], vectors);
             self.lines[1](rows, points, self.size[0], vectors);
         }
     }
 
+    /// # Safety
+    /// As for [`spread`](Self::spread), with the roles of the tile and the points exchanged.
     unsafe fn collect(&self, points: (*mut V::Real, Points), tile: (*mut V::Real, [isize; 2]), channels: usize) {
         let vectors = channels.div_ceil(V::LANES);
         let [tile, columns, rows, points] = self.grids(tile, points, vectors);
-        // SAFETY: the caller's promise.
+        // SAFETY: `halfway` has `BAND_BYTES` for each point, and the first pass writes all that the second reads.
         unsafe {
             self.lines[1](points, rows, self.size[0], vectors);
             self.lines[0](columns, tile, self.narrow[1], vectors);

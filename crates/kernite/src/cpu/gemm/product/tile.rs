@@ -18,6 +18,10 @@ pub(super) struct Panel<'a, T> {
 }
 
 /// Adds up the tiles of `ROWS` by `VECTORS` that cover a panel.
+///
+/// # Safety
+/// The product meets the conditions of [`Product::run`], and the panel is some of its rows in one of its panels.
+/// `columns` ends within the last of the `VECTORS`.
 type Tiles<T> = unsafe fn(&Product<'_, T>, &Panel<'_, T>, &mut Fetcher<'_>);
 
 /// The most rows that a tile of `vectors` can have. It is even.
@@ -48,6 +52,8 @@ pub(super) fn select<V: Vector, const LANEWISE: bool>(rows: usize, vectors: usiz
     unreachable!("no tile has {rows} rows of {vectors} vectors")
 }
 
+/// # Safety
+/// See [`Tiles`].
 unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
     product: &Product<'_, V::Real>,
     panel: &Panel<'_, V::Real>,
@@ -63,7 +69,7 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
             for &row in c_rows {
                 (0..VECTORS).for_each(|vector| prefetch(panel.c.wrapping_add(row + vector * V::LANES)));
             }
-            // SAFETY: the promise made to `Product::run`.
+            // SAFETY: `a` and `c_rows` are rows of the panel, whose width takes `VECTORS`.
             unsafe {
                 let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, panel.b, fetcher);
                 store(product, panel, &sums, c_rows);
@@ -72,6 +78,9 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
     })
 }
 
+/// # Safety
+/// Each of `a` has an element, or if `LANEWISE` a vector, at each offset in `a_depth`. `b` has as many rows, `b_pitch`
+/// apart, of `VECTORS` whole vectors. All are initialised.
 #[inline(always)]
 unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE: bool>(
     product: &Product<'_, V::Real>,
@@ -87,11 +96,11 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
         for &offset in stretch {
             let mut right = [V::zero(); VECTORS];
             for (vector, right) in right.iter_mut().enumerate() {
-                // SAFETY: the rows of `b` are padded to whole vectors.
+                // SAFETY: `b` moves on by a row for each offset, and this is one of the row's vectors.
                 *right = unsafe { V::load(b.add(vector * V::LANES)) };
             }
             for (sums, a) in sums.iter_mut().zip(a) {
-                // SAFETY: each row and depth name an element of `a`.
+                // SAFETY: the offset is from `a_depth`.
                 let left = unsafe { if LANEWISE { V::load(a.add(offset)) } else { V::splat(*a.add(offset)) } };
                 for (sum, right) in sums.iter_mut().zip(right) {
                     *sum = left.mul_add(right, *sum);
@@ -103,6 +112,9 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
     sums
 }
 
+/// # Safety
+/// At each offset in `c_rows`, `panel.c` has `columns` elements that no other thread uses. They end within the last
+/// vector, and are initialised unless `beta` is 0.
 #[inline(always)]
 unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     product: &Product<'_, V::Real>,
@@ -116,7 +128,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
         for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
             for (vector, &sum) in sums.iter().enumerate() {
                 let to = c.wrapping_add(row + vector * V::LANES);
-                // SAFETY: each row of `c` has `columns` elements.
+                // SAFETY: the row's `columns` fill all its vectors, and `beta` is not 0.
                 unsafe { (V::load(to) + sum).store(to) };
             }
         }
@@ -125,7 +137,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     if is_whole && beta == V::Real::ZERO {
         for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
             for (vector, sum) in sums.iter().enumerate() {
-                // SAFETY: each row of `c` has `columns` elements.
+                // SAFETY: the row's `columns` fill all its vectors.
                 unsafe { sum.store(c.add(row + vector * V::LANES)) };
             }
         }
@@ -136,7 +148,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     for (sums, &row) in sums.iter().zip(c_rows) {
         for (vector, &sum) in sums.iter().enumerate() {
             let count = if vector + 1 < VECTORS { V::LANES } else { columns - vector * V::LANES };
-            // SAFETY: each row of `c` has `columns` elements.
+            // SAFETY: `count` stops at the row's `columns`, which are read only if `beta` is not 0.
             unsafe {
                 let (to, mut value) = (c.add(row + vector * V::LANES), sum * V::splat(alpha));
                 if beta != V::Real::ZERO {
