@@ -69,7 +69,7 @@ impl<V: Vector> Filter<V> {
     }
 
     /// # Safety
-    /// As for [`Stage::pack`](super::Stage::pack), with the tiling that this was made for.
+    /// As for [`Stage::pack`](super::Stage::pack), with the tiling that this was made for, which is not a gradient's.
     pub unsafe fn pack(&self, tiling: &Tiling, call: &Call) {
         let counts = [tiling.correlation.groups, tiling.target.vectors, tiling.depths.count()];
         parallel_for(counts.iter().product(), |task, _| {

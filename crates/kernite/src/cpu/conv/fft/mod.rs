@@ -94,8 +94,10 @@ impl<V: Vector> Stage for Fourier<V> {
     }
 
     unsafe fn pack(&self, call: &Call) {
-        // SAFETY: the contract is the same, and the filter was made for this tiling.
-        unsafe { self.filter.pack(&self.tiling, call) }
+        if !self.tiling.is_gradient {
+            // SAFETY: the filter was made for this tiling, which asked for its packed bytes.
+            unsafe { self.filter.pack(&self.tiling, call) }
+        }
     }
 
     unsafe fn run(&self, call: &Call) {
