@@ -1,10 +1,13 @@
 //! Adding up the parts of a sum that was split among tasks, in a fixed order.
 
 use crate::backend::Address;
+use crate::cpu::blocks::Cut;
+use crate::cpu::cost;
 use crate::cpu::simd::{Vector, vectorized};
 use crate::cpu::threads::parallel_for;
 
-use crate::cpu::blocks::Cut;
+/// Adding one vector of a part, which one core stored and another loads, in the units of [`cost`].
+pub(super) const ADDING: f64 = 2.0 * cost::MEMORY;
 
 /// Adds the later of `parts` arrays, each of `len` elements and one after another, to the first.
 ///

@@ -15,6 +15,12 @@ use crate::op::conv::Pass;
 /// The products in one task, roughly.
 const TASK_PRODUCTS: usize = 1 << 14;
 
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Finding and storing one result.
+const RESULT: f64 = 2.0 * cost::CALL;
+/// One product of its sum.
+const TERM: f64 = 8.0;
+
 /// `correlation` is the forward pass, whichever `pass` is to run.
 pub(super) fn plan(correlation: &Correlation, pass: Pass) -> Box<dyn Stage> {
     let Correlation { groups, channels, filters, slides, .. } = *correlation;
@@ -49,7 +55,7 @@ struct Plain {
 
 impl Stage for Plain {
     fn costs(&self) -> Costs {
-        let total = self.results.len as f64 * (2.0 * cost::CALL + 8.0 * self.terms as f64);
+        let total = self.results.len as f64 * (RESULT + TERM * self.terms as f64);
         Costs { run: cost::elapsed(self.results.count(), total), ..Costs::default() }
     }
 

@@ -25,6 +25,20 @@ const ROWS: usize = 96;
 /// The most that the padding around a block may come to.
 const MAX_MARGIN: usize = 256;
 
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up a piece's load and its product.
+const PIECE: f64 = 2.0 * cost::CALL;
+/// Adding one vector of a window to the sums.
+const ADDITION: usize = 4;
+/// Clearing and storing one element of the sums, in a core's cache.
+const NEAR_SUM: f64 = 1.0;
+/// The same, where the sums take more than [`NEAR_BYTES`].
+const FAR_SUM: f64 = 2.0;
+/// The most bytes of sums that stay in a core's cache.
+const NEAR_BYTES: usize = 2 * cost::BUFFER_BYTES;
+/// Packing one element of the filter.
+const PACKED_ELEMENT: f64 = 3.0;
+
 struct Tiling {
     forward: Correlation,
     registers: Registers,
@@ -94,9 +108,9 @@ impl Estimate for Tiling {
         let products = self.met[..3].iter().product::<usize>() * self.met[3].div_ceil(rows);
         let additions = forward.taps() * forward.channels / self.run() * self.run().div_ceil(registers.lanes);
         let product = registers.product_cost(rows, forward.filters, columns, registers.panel_width(columns));
-        let each = 2.0 * cost::CALL + self.patch.cost + product + (4 * rows * additions) as f64;
-        let is_large = self.sums_len * registers.lane_bytes > 2 * cost::BUFFER_BYTES;
-        let block = self.sums_len as f64 * if is_large { 2.0 } else { 1.0 };
+        let each = PIECE + self.patch.cost + product + (ADDITION * rows * additions) as f64;
+        let is_large = self.sums_len * registers.lane_bytes > NEAR_BYTES;
+        let block = self.sums_len as f64 * if is_large { FAR_SUM } else { NEAR_SUM };
         cost::elapsed(self.tasks(), self.tasks() as f64 * (products as f64 * each + block))
     }
 
@@ -155,7 +169,7 @@ impl Stage for Scatter {
         let len = forward.groups * forward.filters * columns;
         Costs {
             run: self.tiling.cost(),
-            pack: cost::elapsed(forward.groups, 3.0 * len as f64),
+            pack: cost::elapsed(forward.groups, PACKED_ELEMENT * len as f64),
             workspace: self.tiling.bytes(),
             packed: len * registers.lane_bytes,
         }

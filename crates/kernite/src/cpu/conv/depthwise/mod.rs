@@ -8,7 +8,7 @@ mod weights;
 use reach::Combs;
 pub(super) use reach::Reach;
 use tile::{Line, Placed, RESULTS, Tile};
-use tiling::{Piece, Tiling};
+use tiling::{PACKED_WEIGHT, Piece, Tiling};
 use weights::Weights;
 
 use super::correlation::{Correlation, Operand};
@@ -95,7 +95,7 @@ impl Stage for Depthwise {
         if self.tiling.splits.is_none() {
             let len = self.tiling.weights_len();
             costs.packed = len.saturating_mul(self.tiling.registers.lane_bytes);
-            costs.pack = cost::elapsed(self.tiling.vectors(), 2.0 * len as f64);
+            costs.pack = cost::elapsed(self.tiling.vectors(), PACKED_WEIGHT * len as f64);
         }
         costs
     }

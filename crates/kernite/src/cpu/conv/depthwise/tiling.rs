@@ -7,6 +7,7 @@ use super::reach::Reach;
 use super::tile::RESULTS;
 use crate::cpu::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
+use crate::cpu::conv::stages::OVERLAPPED_MEMORY;
 use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::threads;
 use crate::op::conv::Pass;
@@ -17,6 +18,22 @@ const IN_PLACE_PRODUCTS: usize = 25;
 
 /// The most pixels that one copy of a filter's gradient sums, which bounds the rounding error.
 const SPLIT_PIXELS: usize = 1 << 15;
+
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up a piece.
+const PIECE: f64 = 2.0 * cost::CALL;
+/// Setting up a tile.
+const TILE: f64 = 30.0;
+/// Loading or storing a tile's results, for one vector of channels.
+const VECTOR: f64 = 20.0;
+/// Setting up one round of that vector.
+const ROUND: f64 = 10.0;
+/// One product of a round, with its share of the loads.
+const PRODUCT: f64 = 1.1;
+/// Writing one element of the filter's gradient.
+const WRITTEN_WEIGHT: f64 = 3.0;
+/// Packing one element of the filter.
+pub(super) const PACKED_WEIGHT: f64 = 2.0;
 
 pub(super) struct Tiling {
     /// One group of all channels, whose target has the results.
@@ -151,7 +168,7 @@ impl Estimate for Tiling {
         let Self { flat, registers, reaches, channels, blocks, .. } = self;
         let (block, vectors) = (blocks.full(), (self.pitch / registers.lanes) as f64);
         let moving = |operand: &Operand, pixels: usize, in_place: bool| match in_place {
-            true => 0.4 * cost::MEMORY * vectors * pixels as f64,
+            true => OVERLAPPED_MEMORY * vectors * pixels as f64,
             false => {
                 cost::CALL + cost::transfer(*registers, (channels.size, operand.channel), (pixels, operand.axes[3]))
             }
@@ -160,16 +177,17 @@ impl Estimate for Tiling {
         let tiles = block.len() / block.size[3] * spacing * block.size[3].div_ceil(spacing * RESULTS);
         let met = |reach: &Reach| reach.slide.taps as f64 / if reach.backward { reach.slide.step as f64 } else { 1.0 };
         let products = reaches.iter().map(met).product::<f64>() * RESULTS as f64;
-        let tile = 30.0 + vectors * (20.0 + self.rounds as f64 * (1.1 * products + 10.0));
-        let piece = 2.0 * cost::CALL
+        let tile = TILE + vectors * (VECTOR + self.rounds as f64 * (PRODUCT * products + ROUND));
+        let piece = PIECE
             + moving(&flat.source, source_pixels(reaches, blocks), self.source_in_place)
             + moving(&flat.target, block.len(), self.results_in_place)
             + tiles as f64 * tile;
+        // A short block counts halfway between its share and a full one.
         let pieces =
             (flat.pixels() as f64 / block.len() as f64 + blocks.count() as f64) / 2.0 * channels.count() as f64;
         let adding = self.splits.map_or(0.0, |splits| {
             let copies = cost::MEMORY * splits as f64 / registers.lanes as f64;
-            cost::elapsed(self.vectors(), (3.0 + copies) * self.weights_len() as f64)
+            cost::elapsed(self.vectors(), (WRITTEN_WEIGHT + copies) * self.weights_len() as f64)
         });
         cost::elapsed(self.tasks(), pieces * piece) + adding
     }

@@ -5,8 +5,9 @@ use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand};
-use crate::cpu::conv::partials::add_up;
+use crate::cpu::conv::partials::{ADDING, add_up};
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
+use crate::cpu::conv::stages::OVERLAPPED_MEMORY;
 use crate::cpu::conv::{Costs, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
 use crate::cpu::gemm::Product;
@@ -17,6 +18,14 @@ const MAX_DEPTH: usize = 512;
 
 /// What is fetched in vain after each run.
 const STRAY_BYTES: usize = 256;
+
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up a block's two loads and its product.
+const BLOCK: f64 = 3.0 * cost::CALL;
+/// Loading and storing one vector of the sums around a product.
+const SUM_VECTOR: f64 = 3.0;
+/// The share of a full block's cost that a short one has too.
+const FIXED_SHARE: f64 = 0.25;
 
 struct Tiling {
     shape: Shape,
@@ -88,25 +97,25 @@ impl Estimate for Tiling {
         let (rows, columns) = (channels.size * correlation.taps(), filters.size * unit);
         let sums = (self.sums_len / registers.lanes) as f64;
         let panels = match self.panel.layout {
-            Layout::InPlace => 0.4 * cost::MEMORY * (block.len() * columns / registers.lanes) as f64,
+            Layout::InPlace => OVERLAPPED_MEMORY * (block.len() * columns / registers.lanes) as f64,
             _ => shape.target_cost(block.size, filters.size),
         };
-        let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + 3.0 * sums;
+        let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + SUM_VECTOR * sums;
         // The processor fetches on past the end of a run, so part of a pixel's channels brings much of the rest along.
         let stray = |cut: &Cut, operand: &Operand| match cut.count() > 1 && operand.channel == 1 {
             true => cost::MEMORY * (block.len() * STRAY_BYTES / registers.lane_bytes / registers.lanes) as f64,
             false => 0.0,
         };
         let strays = stray(channels, &correlation.source) + stray(filters, &correlation.target);
-        let each = 3.0 * cost::CALL + self.patch.cost + panels + strays + product;
+        let each = BLOCK + self.patch.cost + panels + strays + product;
         let fullness = correlation.pixels() as f64 / (block.len() * self.blocks.count()) as f64;
-        let task = self.blocks.count().div_ceil(*splits) as f64 * each * (0.25 + 0.75 * fullness);
+        let task = self.blocks.count().div_ceil(*splits) as f64 * each * (FIXED_SHARE + (1.0 - FIXED_SHARE) * fullness);
         let writing = shape.matrix.cost(*registers, channels.size, filters.size);
         let (tasks, cells) = (self.tasks(), self.cells());
         match splits {
             1 => cost::elapsed(tasks, tasks as f64 * (task + writing)),
             _ => {
-                let adding = cost::elapsed(threads::count(), 2.0 * cost::MEMORY * sums * tasks as f64);
+                let adding = cost::elapsed(threads::count(), ADDING * sums * tasks as f64);
                 cost::elapsed(tasks, tasks as f64 * task) + adding + cost::elapsed(cells, cells as f64 * writing)
             }
         }

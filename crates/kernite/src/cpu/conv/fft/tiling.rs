@@ -21,6 +21,34 @@ const MAX_DEPTH: usize = 64;
 /// What the pixels of a task that transforms rows should fit in.
 const PATCH_BYTES: usize = 64 << 10;
 
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up one pass of a transform.
+const PASS: f64 = 30.0;
+/// Moving one complex vector through a pass.
+const PASS_VALUE: f64 = 4.0;
+/// Its arithmetic, for each unit of the radix.
+const PASS_TERM: f64 = 0.6;
+/// Folding and twisting one complex vector of a row.
+const ROW_VALUE: f64 = 8.0;
+/// Moving one complex vector to or from the spectra.
+const SPECTRUM_VALUE: f64 = 2.0 * cost::MEMORY;
+/// Gathering one complex vector of a column.
+const COLUMN_VALUE: f64 = 4.0;
+/// The count of forms that it has in a stack.
+const FORMS: f64 = 3.0;
+/// Moving one form to or from a stack in a core's cache.
+const FORM: f64 = 3.0;
+/// The count of moves through memory that a form adds if it does not stay there.
+const SPILT_MOVES: f64 = 2.0;
+/// The bytes that stay in a core's cache.
+const OWN_CACHE_BYTES: f64 = 3.0 * cost::BUFFER_BYTES as f64;
+/// Setting up one of the products of a stack.
+const PRODUCT: f64 = cost::CALL / 2.0;
+/// One vector of taps at one frequency, either way.
+const TAP: f64 = 4.0;
+/// Loading and storing one complex vector of a gradient's rows.
+const GRADIENT_ROW: f64 = 4.0 * cost::MEMORY;
+
 /// Tiles along one axis, each transformed at length `len` and giving `valid` outputs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Span {
@@ -146,14 +174,14 @@ impl Side {
         let transfer =
             cost::transfer(registers, (self.channels, self.operand.channel), (columns, self.operand.axes[3]));
         let transforms = (across * self.vectors) as f64
-            * (transform_cost(frequencies) + frequencies as f64 * (8.0 + 2.0 * cost::MEMORY));
+            * (transform_cost(frequencies) + frequencies as f64 * (ROW_VALUE + SPECTRUM_VALUE));
         let tasks = images * rows.div_ceil(self.band) * self.vectors.div_ceil(self.width);
         cost::elapsed(tasks, (images * rows) as f64 * (transfer + transforms) + tasks as f64 * cost::CALL)
     }
 }
 
 fn transform_cost(len: usize) -> f64 {
-    radices(len).map(|radix| 30.0 + len as f64 * (4.0 + 0.6 * radix as f64)).sum()
+    radices(len).map(|radix| PASS + len as f64 * (PASS_VALUE + PASS_TERM * radix as f64)).sum()
 }
 
 /// One real matrix for each of the three forms of each frequency down the columns.
@@ -298,16 +326,17 @@ impl Tiling {
         let (chunk, len, frequencies, lanes) =
             (self.chunks.full(), self.spans[0].len, self.frequencies(), registers.lanes);
         // Stacks that overflow a core's cache make each of their vectors dearer.
-        let spilt = (1.0 - 3.0 * cost::BUFFER_BYTES as f64 / self.own.bytes as f64).max(0.0);
-        let column = transform_cost(len) + len as f64 * (4.0 + 3.0 * (3.0 + 2.0 * spilt * cost::MEMORY));
-        let image_column = |side: &Side| column + 2.0 * cost::MEMORY * len.min(side.reaches[0].extent) as f64;
+        let spilt = (1.0 - OWN_CACHE_BYTES / self.own.bytes as f64).max(0.0);
+        let column =
+            transform_cost(len) + len as f64 * (COLUMN_VALUE + FORMS * (FORM + SPILT_MOVES * spilt * cost::MEMORY));
+        let image_column = |side: &Side| column + SPECTRUM_VALUE * len.min(side.reaches[0].extent) as f64;
         let (rows, depth) = if self.is_gradient { (depths.size, chunk.len()) } else { (chunk.len(), depths.size) };
-        let product = cost::CALL / 2.0 + registers.product_cost(rows, depth, self.panel * lanes, self.panel * lanes);
+        let product = PRODUCT + registers.product_cost(rows, depth, self.panel * lanes, self.panel * lanes);
         let products = (3 * len * depths.count()) as f64 * product * shares.size as f64 / self.panel as f64;
         let filter_rows = if self.is_gradient {
-            4.0 * cost::MEMORY * correlation.slides[2].taps as f64
+            GRADIENT_ROW * correlation.slides[2].taps as f64
         } else {
-            4.0 * correlation.taps() as f64
+            TAP * correlation.taps() as f64
         };
         let task = (chunk.len() * source.vectors) as f64 * image_column(source)
             + (chunk.len() * shares.size) as f64 * image_column(target)
@@ -326,7 +355,7 @@ impl Tiling {
         let filter = |cost: f64| correlation.groups as f64 * cost::elapsed(target.vectors * correlation.channels, cost);
         let run = correlation.groups as f64 * self.chunks.count() as f64 * each;
         if self.is_gradient {
-            (run + filter(moving + 4.0 * filter_vectors * frequencies as f64), 0.0)
+            (run + filter(moving + TAP * filter_vectors * frequencies as f64), 0.0)
         } else {
             (run, filter(moving))
         }

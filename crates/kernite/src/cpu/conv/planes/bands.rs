@@ -16,6 +16,16 @@ const BAND_BYTES: usize = 28 << 10;
 const MAX_EXTENT: usize = 64;
 const MAX_WIDTH: usize = 1 << 14;
 
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Loading and multiplying one tap of a vector of results.
+const TAP: f64 = 1.5;
+/// Storing that vector.
+const RESULT: f64 = 6.0;
+/// Setting up the copy of a row.
+const ROW: f64 = 20.0;
+/// Moving one vector of the source or the results, which is fetched ahead.
+const MOVED: f64 = 0.5 * cost::MEMORY;
+
 /// One axis. Results that are `period` apart meet the same taps, at source positions that are `advance` apart.
 #[derive(Clone, Copy)]
 pub(super) struct Side {
@@ -177,10 +187,11 @@ impl Bands {
     }
 
     pub fn cost(&self) -> f64 {
-        let product = |class: &Class| cost::CALL + class.sources.len() as f64 * (1.5 * class.taps.len() as f64 + 6.0);
+        let product =
+            |class: &Class| cost::CALL + class.sources.len() as f64 * (TAP * class.taps.len() as f64 + RESULT);
         let source = self.held_rows * self.wide.reach.sources().div_ceil(self.registers.lanes);
         let moved = (source + self.rows.size * self.vectors * self.wide.period) as f64;
-        let band = self.classes.iter().map(product).sum::<f64>() + 20.0 * self.held_rows as f64;
-        cost::elapsed(self.tasks(), self.items() as f64 * (cost::CALL + band + 0.5 * cost::MEMORY * moved))
+        let band = self.classes.iter().map(product).sum::<f64>() + ROW * self.held_rows as f64;
+        cost::elapsed(self.tasks(), self.items() as f64 * (cost::CALL + band + MOVED * moved))
     }
 }

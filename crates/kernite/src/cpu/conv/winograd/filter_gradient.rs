@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::forward::slices;
 use super::tiles::{Points, Staging, Tiles};
-use super::{Form, traffic};
+use super::{Form, POINT, PRODUCT_TRAFFIC, SPREAD_TRAFFIC, traffic};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
-use crate::cpu::conv::partials::add_up;
+use crate::cpu::conv::partials::{ADDING, add_up};
 use crate::cpu::conv::{Costs, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
 use crate::cpu::gemm::Product;
@@ -103,18 +103,17 @@ impl Estimate for Tiling {
         let Self { tiles, channels, bands, cells, copies, .. } = self;
         let held = self.scratch.bytes.saturating_add(if self.form == Form::Passes { self.shared.bytes } else { 0 });
         let moving = |points: &Points| traffic(tiles, points.len, held);
-        let source = cells.size as f64 * tiles.source_cost(channels.size) + 1.5 * moving(&self.source);
-        let target = cells.size as f64 * tiles.target_cost() + 1.5 * moving(&self.target);
+        let source = cells.size as f64 * tiles.source_cost(channels.size) + SPREAD_TRAFFIC * moving(&self.source);
+        let target = cells.size as f64 * tiles.target_cost() + SPREAD_TRAFFIC * moving(&self.target);
         let (rows, depth) = (channels.size * tiles.planes(), cells.size * tiles.per_cell());
-        let point = 100.0 + tiles.registers.product_cost(rows, depth, tiles.band_width, tiles.panel_width);
-        let product = tiles.points() as f64 * point + 0.6 * (moving(&self.source) + moving(&self.target));
+        let point = POINT + tiles.registers.product_cost(rows, depth, tiles.band_width, tiles.panel_width);
+        let product = tiles.points() as f64 * point + PRODUCT_TRAFFIC * (moving(&self.source) + moving(&self.target));
         let collect = tiles.filter_cost(channels.size);
         let blocks: usize = self.blocks().iter().product();
-        let adding =
-            |copies: usize| 2.0 * cost::MEMORY * (copies * blocks * self.block_len() / tiles.registers.lanes) as f64;
+        let adding = |copies: usize| ADDING * (copies * blocks * self.block_len() / tiles.registers.lanes) as f64;
         let (summing, adding) = match self.form {
             Form::Fused => {
-                let round = source + bands.size as f64 * (target + product + 0.6 * moving(&self.sums));
+                let round = source + bands.size as f64 * (target + product + PRODUCT_TRAFFIC * moving(&self.sums));
                 let task =
                     cells.count().div_ceil(*copies) as f64 * round + bands.size as f64 * (collect + moving(&self.sums));
                 let tasks = self.grid().iter().product();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tiles::{Place, Points, Staging, Tiles};
-use super::{Form, traffic};
+use super::{Form, POINT, PRODUCT_TRAFFIC, SPREAD_TRAFFIC, traffic};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
@@ -14,6 +14,11 @@ use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for};
 
 const MAX_DEPTH: usize = 512;
+
+/// The factor on [`traffic`] for storing the packed filter.
+const PACK_TRAFFIC: f64 = 2.0;
+/// The most bytes of a packed filter that compete with the points for a core's cache.
+const CACHED_FILTER_BYTES: usize = 2 * cost::BUFFER_BYTES;
 
 struct Tiling {
     tiles: Tiles,
@@ -109,7 +114,7 @@ impl Tiling {
     fn pack_cost(&self) -> f64 {
         let pieces = self.pieces().iter().product();
         let each = self.tiles.filter_cost(self.channels.size)
-            + 2.0 * traffic(&self.tiles, self.filter.len, self.packed_bytes()[0]);
+            + PACK_TRAFFIC * traffic(&self.tiles, self.filter.len, self.packed_bytes()[0]);
         if self.packing == Packing::Ahead { cost::elapsed(pieces, pieces as f64 * each) } else { 0.0 }
     }
 
@@ -117,21 +122,22 @@ impl Tiling {
         let Self { tiles, channels, cells, splits, .. } = self;
         let Tiles { correlation, registers, bands, .. } = tiles;
         let packed = self.packed_bytes()[0];
-        let held =
-            self.scratch.bytes.saturating_add(self.shared.bytes).saturating_add(packed.min(2 * cost::BUFFER_BYTES));
+        let held = self.scratch.bytes.saturating_add(self.shared.bytes).saturating_add(packed.min(CACHED_FILTER_BYTES));
         let pieces = channels.len as f64 / channels.size as f64;
         let product = |cells: usize| {
             let (rows, depth) = (cells * tiles.per_cell(), channels.size * tiles.planes());
             let filter = match self.packing {
-                Packing::Ahead => 0.6 * traffic(tiles, self.filter.len, packed.max(held)),
+                Packing::Ahead => PRODUCT_TRAFFIC * traffic(tiles, self.filter.len, packed.max(held)),
                 Packing::InTasks => tiles.filter_cost(channels.size),
             };
-            let point = 100.0 + registers.product_cost(rows, depth, tiles.band_width, tiles.panel_width);
+            let point = POINT + registers.product_cost(rows, depth, tiles.band_width, tiles.panel_width);
             let moving = traffic(tiles, tiles.points() * rows * (depth + tiles.band_width), held);
-            pieces * (filter + tiles.points() as f64 * point + 0.6 * moving)
+            pieces * (filter + tiles.points() as f64 * point + PRODUCT_TRAFFIC * moving)
         };
-        let spread = cells.size as f64 * tiles.source_cost(channels.len) + 1.5 * traffic(tiles, self.source.len, held);
+        let spread = cells.size as f64 * tiles.source_cost(channels.len)
+            + SPREAD_TRAFFIC * traffic(tiles, self.source.len, held);
         let collect = cells.size as f64 * tiles.target_cost() + traffic(tiles, self.sums.len, held);
+        // A short last round counts halfway between its share and a full one.
         let rounds = correlation.groups as f64 * (cells.count() as f64 + cells.len as f64 / cells.size as f64) / 2.0;
         match self.form {
             Form::Fused => {

@@ -11,6 +11,7 @@ mod tiles;
 use tiles::Tiles;
 
 use super::correlation::Correlation;
+use super::stages::OVERLAPPED_MEMORY;
 use super::{Packing, Setting, Stages};
 use crate::Algorithm;
 use crate::backend::Offer;
@@ -20,6 +21,16 @@ use crate::winograd::MAX_SIZE;
 
 /// The most tiles that dilation may interleave.
 const MAX_PER_CELL: usize = 256;
+
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up the product at one point.
+const POINT: f64 = 100.0;
+/// The factor on [`traffic`] that a product causes, and partly hides.
+const PRODUCT_TRAFFIC: f64 = 0.6;
+/// The factor on [`traffic`] for storing an image's points.
+const SPREAD_TRAFFIC: f64 = 1.5;
+/// The bytes that stay in a core's own cache.
+const OWN_CACHE_BYTES: usize = 3 * cost::BUFFER_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Form {
@@ -75,6 +86,6 @@ fn transforms(setting: &Setting, correlation: &Correlation) -> impl Iterator<Ite
 /// The cost of moving `len` elements to or from buffers that hold `held` bytes in all.
 fn traffic(tiles: &Tiles, len: usize, held: usize) -> f64 {
     let beyond = |cache: usize| (1.0 - cache as f64 / held as f64).max(0.0);
-    let each = 0.4 * cost::MEMORY * (beyond(3 * cost::BUFFER_BYTES) + beyond(cost::SHARED_CACHE_BYTES));
+    let each = OVERLAPPED_MEMORY * (beyond(OWN_CACHE_BYTES) + beyond(cost::SHARED_CACHE_BYTES));
     each * (len / tiles.registers.lanes) as f64
 }

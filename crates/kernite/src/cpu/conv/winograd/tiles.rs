@@ -20,6 +20,16 @@ const BAND_BYTES: usize = 256;
 /// The widest run of pixels that is staged at once, unless one cell is wider.
 const RUN_PIXELS: usize = 64;
 
+// Terms of the estimate, in the units of `cost` unless they are counts or factors.
+/// Setting up the transfer of a run and its transforms.
+const RUN: f64 = 2.0 * cost::CALL;
+/// Setting up one tile's transform.
+const TILE: f64 = 200.0;
+/// Moving one vector through a pass of a transform.
+const VALUE: f64 = 1.5;
+/// Its arithmetic, for each of the tile's rows.
+const VALUE_TERM: f64 = 0.25;
+
 /// The sizes of transform that an axis can have.
 pub(super) fn sizes(slide: &Slide) -> impl Iterator<Item = usize> + Clone {
     let taps = slide.taps;
@@ -152,12 +162,12 @@ impl Tiles {
     pub fn source_cost(&self, channels: usize) -> f64 {
         let bands = channels as f64 / self.correlation.channels.min(BAND_BYTES / self.registers.lane_bytes) as f64;
         let lines = (self.per_cell() * self.planes()) as f64 * self.lines_cost(self.size, channels);
-        bands * (2.0 * cost::CALL + self.source.cost) / self.run as f64 + lines
+        bands * (RUN + self.source.cost) / self.run as f64 + lines
     }
 
     /// The cost of transforming one cell of one band of the target, either way.
     pub fn target_cost(&self) -> f64 {
-        (2.0 * cost::CALL + self.target.cost) / self.run as f64
+        (RUN + self.target.cost) / self.run as f64
             + self.per_cell() as f64 * self.lines_cost(self.outputs, self.band_width)
     }
 
@@ -169,7 +179,7 @@ impl Tiles {
 
     fn lines_cost(&self, narrow: [usize; 2], channels: usize) -> f64 {
         let values = self.size[0] * (self.size[1] + narrow[1]);
-        200.0 + (values * channels.div_ceil(self.registers.lanes)) as f64 * (1.5 + 0.25 * narrow[0] as f64)
+        TILE + (values * channels.div_ceil(self.registers.lanes)) as f64 * (VALUE + VALUE_TERM * narrow[0] as f64)
     }
 
     fn window(&self) -> [usize; 2] {
