@@ -1,12 +1,12 @@
 //! Depthwise layers and small groups, with lanes across the channels of all groups.
 
-mod reach;
+mod stencil;
 mod tile;
 mod tiling;
 mod weights;
 
-use reach::Combs;
-pub(super) use reach::Reach;
+use stencil::Polyphase;
+pub(super) use stencil::Stencil;
 use tile::{Line, Placed, RESULTS, Tile};
 use tiling::{PACKED_WEIGHT, Piece, Tiling};
 use weights::Weights;
@@ -26,36 +26,36 @@ use crate::cpu::threads::{parallel_for, share};
 use crate::op::conv::Pass;
 use crate::op::nest::Axis;
 
-/// The most rows that a window may have, and the most combs and strips that its width may make.
+/// The most rows that a window may have, and the most phases and subfilters that its width may make.
 const MAX_LINES: usize = 64;
-const MAX_COMBS: usize = 64;
-const MAX_STRIPS: usize = 16;
+const MAX_PHASES: usize = 64;
+const MAX_SUBFILTERS: usize = 16;
 
 /// Takes groups with as many results as channels, where that is a power of two within a vector.
 pub(super) fn plan(setting: &Setting, forward: &Correlation, pass: Pass) -> Option<Box<dyn Stage>> {
     let Correlation { groups, channels, filters, slides, .. } = *forward;
     let (lanes, backward) = (setting.registers.lanes, pass == Pass::BackwardData);
-    let reaches = slides.map(|slide| Reach { slide, backward });
+    let stencils = slides.map(|slide| Stencil { slide, backward });
     // Lanes run on from one group into the next, which in a batch of matrices lies elsewhere.
     let adjoins = |operand: &Operand| channels == 1 || operand.group == channels * operand.channel;
     let fit_lanes = groups > 1 && channels == filters && lanes.is_multiple_of(channels);
     let has_small_groups = fit_lanes && adjoins(&forward.source) && adjoins(&forward.target);
     let has_usual_window = slides[1].taps * slides[2].taps <= MAX_LINES
-        && slides[3].taps <= MAX_STRIPS * reach::MAX_TAPS
-        && reaches[3].spacings().iter().all(|&spacing| spacing <= MAX_COMBS);
-    let combs = (has_small_groups && has_usual_window).then(|| reaches[3].combs())?;
-    if combs.strips.iter().any(|strips| strips.len() > MAX_STRIPS) {
+        && slides[3].taps <= MAX_SUBFILTERS * stencil::MAX_TAPS
+        && stencils[3].spacings().iter().all(|&spacing| spacing <= MAX_PHASES);
+    let polyphase = (has_small_groups && has_usual_window).then(|| stencils[3].polyphase())?;
+    if polyphase.subfilters.iter().any(|subfilters| subfilters.len() > MAX_SUBFILTERS) {
         return None;
     }
-    let tiling = Tiling::best(Tiling::all(setting.registers, forward, pass, reaches), setting.limit)?;
+    let tiling = Tiling::best(Tiling::all(setting.registers, forward, pass, stencils), setting.limit)?;
     let (pack, run) = dispatch!(setting.isa, forward.dtype, V => (
         Depthwise::pack_with::<V> as unsafe fn(&Depthwise, &Call),
         if pass == Pass::BackwardFilter { Depthwise::sum_filter::<V> } else { Depthwise::sum_results::<V> },
     ));
     Some(Box::new(Depthwise {
-        weights: Weights::new(forward, backward, lanes, &combs.order),
+        weights: Weights::new(forward, backward, lanes, &polyphase.order),
         tiling,
-        combs,
+        polyphase,
         pack,
         run,
     }))
@@ -63,7 +63,7 @@ pub(super) fn plan(setting: &Setting, forward: &Correlation, pass: Pass) -> Opti
 
 struct Depthwise {
     tiling: Tiling,
-    combs: Combs,
+    polyphase: Polyphase,
     weights: Weights,
     pack: unsafe fn(&Self, &Call),
     run: unsafe fn(&Self, &Call),
@@ -128,7 +128,7 @@ impl Depthwise {
     unsafe fn sum_results<V: Vector>(&self, call: &Call) {
         let Tiling { flat, pitch, .. } = &self.tiling;
         let is_direct = self.tiling.results_in_place && flat.blend(call) == (1.0, 0.0);
-        let sources: usize = self.tiling.reaches.iter().map(Reach::sources).product();
+        let sources: usize = self.tiling.stencils.iter().map(Stencil::sources).product();
         let is_large = (sources + flat.pixels()) * flat.filters * size_of::<V::Real>() >= 2 * cost::SHARED_CACHE_BYTES;
         let is_aligned = flat.target.axes.iter().all(|stride| stride.is_multiple_of(V::LANES))
             && call.args[flat.target.slot].address.pointer::<V>().is_aligned();
@@ -270,41 +270,42 @@ impl Depthwise {
         streams: bool,
         ahead: &Ahead,
     ) {
-        let (&Tiling { rounds, taps, .. }, Combs { spacing, pitch, .. }) = (&self.tiling, &self.combs);
+        let (&Tiling { rounds, taps, .. }, Polyphase { spacing, pitch, .. }) = (&self.tiling, &self.polyphase);
         let tiles = block.len() / block.size[3] * spacing * block.size[3].div_ceil(spacing * RESULTS);
         let mut fetcher = ahead.over(tiles * channels.len().div_ceil(V::LANES), 64);
         let weights = weights.wrapping_add(channels.start / V::LANES * self.weights.pitch());
-        let (mut lines, mut placed) = ([Line::default(); MAX_LINES], [Placed::default(); MAX_STRIPS]);
-        let mut teeth = [(0, 0); MAX_COMBS];
-        for (comb, teeth) in teeth[..*spacing].iter_mut().enumerate() {
-            let before = |column: usize| column.saturating_sub(comb).div_ceil(*spacing);
-            *teeth = (before(block.start[3]), before(block.start[3] + block.size[3]));
+        let (mut lines, mut placed) = ([Line::default(); MAX_LINES], [Placed::default(); MAX_SUBFILTERS]);
+        let mut ranges = [(0, 0); MAX_PHASES];
+        for (phase, range) in ranges[..*spacing].iter_mut().enumerate() {
+            let before = |column: usize| column.saturating_sub(phase).div_ceil(*spacing);
+            *range = (before(block.start[3]), before(block.start[3] + block.size[3]));
         }
         vectorized!(V, {
             for row in block.rows() {
                 let lines = self.lines(row, source.strides, &mut lines);
                 let row: usize = (0..3).map(|axis| row[axis] * results.strides[axis]).sum();
-                for (comb, (strips, &(start, end))) in self.combs.strips.iter().zip(&teeth).enumerate() {
-                    for tooth in (start..end).step_by(RESULTS) {
-                        let count = RESULTS.min(end - tooth);
-                        for (placed, strip) in placed.iter_mut().zip(strips) {
-                            let first = strip.first + tooth as isize;
-                            let below =
-                                |place: isize| (1 << (place - first).clamp(0, (count + strip.taps - 1) as isize)) - 1;
-                            let column = (first as usize).wrapping_mul(*pitch).wrapping_add(strip.phase);
+                for (phase, (subfilters, &(start, end))) in self.polyphase.subfilters.iter().zip(&ranges).enumerate() {
+                    for result in (start..end).step_by(RESULTS) {
+                        let count = RESULTS.min(end - result);
+                        for (placed, subfilter) in placed.iter_mut().zip(subfilters) {
+                            let first = subfilter.first + result as isize;
+                            let below = |place: isize| {
+                                (1 << (place - first).clamp(0, (count + subfilter.taps - 1) as isize)) - 1
+                            };
+                            let column = (first as usize).wrapping_mul(*pitch).wrapping_add(subfilter.offset);
                             *placed = Placed {
                                 source: column.wrapping_mul(source.strides[3]),
-                                slot: strip.slot,
-                                taps: strip.taps,
-                                inside: below(strip.len as isize) & !below(0),
+                                slot: subfilter.slot,
+                                taps: subfilter.taps,
+                                inside: below(subfilter.len as isize) & !below(0),
                             };
                         }
                         let tile = Tile {
                             source: source.origin,
                             source_pitch: pitch.wrapping_mul(source.strides[3]),
                             lines,
-                            strips: &placed[..strips.len()],
-                            results: results.origin.wrapping_add(row + (comb + tooth * spacing) * results.strides[3]),
+                            subfilters: &placed[..subfilters.len()],
+                            results: results.origin.wrapping_add(row + (phase + result * spacing) * results.strides[3]),
                             results_pitch: spacing.wrapping_mul(results.strides[3]),
                             count,
                             streams,
@@ -324,9 +325,12 @@ impl Depthwise {
 
     /// The rows of the source that a row of results meets.
     fn lines<'a>(&self, [image, plane, row]: [usize; 3], strides: [usize; 4], lines: &'a mut [Line]) -> &'a [Line] {
-        let ([_, deep, high, wide], mut count) = (&self.tiling.reaches, 0);
-        let inside = |reach: &Reach, result, tap| {
-            reach.meeting(result, tap).map(|position| position as usize).filter(|&position| position < reach.sources())
+        let ([_, deep, high, wide], mut count) = (&self.tiling.stencils, 0);
+        let inside = |stencil: &Stencil, result, tap| {
+            stencil
+                .meeting(result, tap)
+                .map(|position| position as usize)
+                .filter(|&position| position < stencil.sources())
         };
         for depth in 0..deep.slide.taps {
             let Some(plane) = inside(deep, plane, depth) else { continue };

@@ -1,9 +1,9 @@
-//! The innermost loop: a few results of one comb stay in registers while the source slides past them.
+//! The innermost loop: a few results of one phase stay in registers while the source slides past them.
 //!
 //! A group of several channels takes one round for each. In round `r`, lane `l` of the source meets lane `l ^ r` of the
 //! results, so it is the results that change lanes, once for all taps, and the source is read as it lies.
 
-use super::reach::MAX_TAPS;
+use super::stencil::MAX_TAPS;
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::Vector;
 
@@ -16,7 +16,7 @@ pub(super) struct Line {
     pub weights: usize,
 }
 
-/// A strip, as one tile meets it.
+/// A subfilter, as one tile meets it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Placed {
     /// Of the run's first element from the start of a line. It wraps, and may lie in the padding.
@@ -27,18 +27,18 @@ pub(super) struct Placed {
     pub inside: u32,
 }
 
-/// Some results of one comb. Offsets and pitches count elements.
+/// Some results of one phase. Offsets and pitches count elements.
 ///
 /// # Safety
-/// To run one, on every line each element that a strip marks as inside has `channels` initialised values. So does each
-/// of the `count` results, or it has room for them if it is written. The weights are initialised whole vectors. What is
-/// written, the results or else the weights, is this thread's alone. Results that stream are aligned to a vector, and
-/// [`order_streams`](crate::cpu::simd::order_streams) follows.
+/// To run one, on every line each element that a subfilter marks as inside has `channels` initialised values. So does
+/// each of the `count` results, or it has room for them if it is written. The weights are initialised whole vectors.
+/// What is written, the results or else the weights, is this thread's alone. Results that stream are aligned to a
+/// vector, and [`order_streams`](crate::cpu::simd::order_streams) follows.
 pub(super) struct Tile<'a, T> {
     pub source: *const T,
     pub source_pitch: usize,
     pub lines: &'a [Line],
-    pub strips: &'a [Placed],
+    pub subfilters: &'a [Placed],
     /// For the filter's gradient, these are read and the weights are added to.
     pub results: *mut T,
     pub results_pitch: usize,
@@ -76,8 +76,8 @@ impl<T: Copy> Tile<'_, T> {
         let (source, results) =
             (self.source.wrapping_add(vector * V::LANES), self.results.wrapping_add(vector * V::LANES));
         let mut held = [V::zero(); RESULTS];
-        // SAFETY: only the first `count` results are touched, and only in `lanes`. Each strip gets its own run, its own
-        // weights of this round and its own number of taps.
+        // SAFETY: only the first `count` results are touched, and only in `lanes`. Each subfilter gets its own run, its
+        // own weights of this round and its own number of taps.
         unsafe {
             for (index, held) in held.iter_mut().enumerate() {
                 if GRADIENT && index < self.count {
@@ -93,16 +93,16 @@ impl<T: Copy> Tile<'_, T> {
                 }
                 exchanged = round;
                 let weights = self.weights.add((vector * self.rounds + round) * self.taps * V::LANES);
-                for strip in self.strips {
-                    let at = (source.wrapping_add(strip.source), weights.add(strip.slot * V::LANES));
-                    match strip.taps {
-                        1 => self.strip::<V, 1, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        2 => self.strip::<V, 2, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        3 => self.strip::<V, 3, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        4 => self.strip::<V, 4, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        5 => self.strip::<V, 5, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        6 => self.strip::<V, 6, GRADIENT>(&mut held, at, strip.inside, lanes),
-                        _ => self.strip::<V, MAX_TAPS, GRADIENT>(&mut held, at, strip.inside, lanes),
+                for subfilter in self.subfilters {
+                    let at = (source.wrapping_add(subfilter.source), weights.add(subfilter.slot * V::LANES));
+                    match subfilter.taps {
+                        1 => self.subfilter::<V, 1, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        2 => self.subfilter::<V, 2, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        3 => self.subfilter::<V, 3, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        4 => self.subfilter::<V, 4, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        5 => self.subfilter::<V, 5, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        6 => self.subfilter::<V, 6, GRADIENT>(&mut held, at, subfilter.inside, lanes),
+                        _ => self.subfilter::<V, MAX_TAPS, GRADIENT>(&mut held, at, subfilter.inside, lanes),
                     }
                 }
             }
@@ -121,7 +121,7 @@ impl<T: Copy> Tile<'_, T> {
     /// # Safety
     /// As for [`slide`](Self::slide).
     #[inline(always)]
-    unsafe fn strip<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
+    unsafe fn subfilter<V: Vector<Real = T>, const TAPS: usize, const GRADIENT: bool>(
         &self,
         held: &mut [V; RESULTS],
         at: (*const T, *mut T),

@@ -3,7 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::reach::Reach;
+use super::stencil::Stencil;
 use super::tile::RESULTS;
 use crate::cpu::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
@@ -39,7 +39,7 @@ pub(super) struct Tiling {
     /// One group of all channels, whose target has the results.
     pub flat: Correlation,
     pub registers: Registers,
-    pub reaches: [Reach; 4],
+    pub stencils: [Stencil; 4],
     pub rounds: usize,
     pub taps: usize,
     pub channels: Cut,
@@ -67,9 +67,9 @@ impl Tiling {
         registers: Registers,
         forward: &Correlation,
         pass: Pass,
-        reaches: [Reach; 4],
+        stencils: [Stencil; 4],
     ) -> impl Iterator<Item = Self> {
-        let (flat, rounds, taps) = (flat(forward, &reaches), forward.channels, forward.taps());
+        let (flat, rounds, taps) = (flat(forward, &stencils), forward.channels, forward.taps());
         let is_plain = |operand: &Operand| flat.is_wide() && operand.channel == 1;
         let source_in_place = is_plain(&flat.source) && rounds * taps <= IN_PLACE_PRODUCTS;
         let results_in_place = is_plain(&flat.target) && !flat.has_epilogue();
@@ -86,7 +86,7 @@ impl Tiling {
         let buffer = cost::BUFFER_BYTES * if registers.lanes * registers.lane_bytes == 64 { 2 } else { 1 };
         let tilings = cost::halvings(flat.pixels().min(buffer / pixel_bytes)).map(move |pixels| {
             let blocks = Blocks::at_most(flat.sizes(), pixels);
-            let source = if source_in_place { 0 } else { source_pixels(&reaches, &blocks) };
+            let source = if source_in_place { 0 } else { source_pixels(&stencils, &blocks) };
             let mut scratch = Scratch::default();
             let parts = [source, blocks.full().len()].map(|pixels| scratch.reserve(pixels.saturating_mul(pixel_bytes)));
             let wanted = (8 * threads::count()).div_ceil(channels.count()).max((flat.pixels() / SPLIT_PIXELS).min(256));
@@ -94,7 +94,7 @@ impl Tiling {
             Self {
                 flat,
                 registers,
-                reaches,
+                stencils,
                 rounds,
                 taps,
                 channels,
@@ -109,7 +109,7 @@ impl Tiling {
         });
         // The next piece is fetched beside this one.
         tilings.skip_while(move |Self { blocks, .. }| {
-            let pixels = source_pixels(&reaches, blocks).saturating_add(blocks.full().len());
+            let pixels = source_pixels(&stencils, blocks).saturating_add(blocks.full().len());
             pixels > buffer / pixel_bytes && blocks.full().len() > 8 * RESULTS
         })
     }
@@ -134,28 +134,28 @@ impl Tiling {
     pub fn piece(&self, index: usize) -> Piece {
         let [block, channels] = unravel(index, [self.blocks.count(), self.channels.count()]);
         let results = self.blocks.get(block);
-        let source = Block::of(from_fn(|axis| self.reaches[axis].span(results.start[axis], results.size[axis])));
+        let source = Block::of(from_fn(|axis| self.stencils[axis].span(results.start[axis], results.size[axis])));
         Piece { channels: self.channels.get(channels), results, source }
     }
 }
 
-fn source_pixels(reaches: &[Reach; 4], blocks: &Blocks) -> usize {
-    reaches.iter().zip(blocks.full().size).map(|(reach, size)| reach.longest_span(size)).product()
+fn source_pixels(stencils: &[Stencil; 4], blocks: &Blocks) -> usize {
+    stencils.iter().zip(blocks.full().size).map(|(stencil, size)| stencil.longest_span(size)).product()
 }
 
-fn flat(forward: &Correlation, reaches: &[Reach; 4]) -> Correlation {
+fn flat(forward: &Correlation, stencils: &[Stencil; 4]) -> Correlation {
     let merged = |operand: Operand| Operand {
         group: 0,
         channel: if forward.channels == 1 { operand.group } else { operand.channel },
         ..operand
     };
     let (source, target) =
-        if reaches[0].backward { (forward.target, forward.source) } else { (forward.source, forward.target) };
+        if stencils[0].backward { (forward.target, forward.source) } else { (forward.source, forward.target) };
     Correlation {
         groups: 1,
         channels: forward.groups * forward.channels,
         filters: forward.groups * forward.filters,
-        slides: reaches.map(|reach| Slide::identity(reach.results())),
+        slides: stencils.map(|stencil| Slide::identity(stencil.results())),
         source: merged(source),
         target: merged(target),
         epilogue: forward.epilogue.map(|epilogue| epilogue.laid_out(merged)),
@@ -165,7 +165,7 @@ fn flat(forward: &Correlation, reaches: &[Reach; 4]) -> Correlation {
 
 impl Estimate for Tiling {
     fn cost(&self) -> f64 {
-        let Self { flat, registers, reaches, channels, blocks, .. } = self;
+        let Self { flat, registers, stencils, channels, blocks, .. } = self;
         let (block, vectors) = (blocks.full(), (self.pitch / registers.lanes) as f64);
         let moving = |operand: &Operand, pixels: usize, in_place: bool| match in_place {
             true => OVERLAPPED_MEMORY * vectors * pixels as f64,
@@ -173,13 +173,15 @@ impl Estimate for Tiling {
                 cost::CALL + cost::transfer(*registers, (channels.size, operand.channel), (pixels, operand.axes[3]))
             }
         };
-        let spacing = reaches[3].spacings()[0];
+        let spacing = stencils[3].spacings()[0];
         let tiles = block.len() / block.size[3] * spacing * block.size[3].div_ceil(spacing * RESULTS);
-        let met = |reach: &Reach| reach.slide.taps as f64 / if reach.backward { reach.slide.step as f64 } else { 1.0 };
-        let products = reaches.iter().map(met).product::<f64>() * RESULTS as f64;
+        let met = |stencil: &Stencil| {
+            stencil.slide.taps as f64 / if stencil.backward { stencil.slide.step as f64 } else { 1.0 }
+        };
+        let products = stencils.iter().map(met).product::<f64>() * RESULTS as f64;
         let tile = TILE + vectors * (VECTOR + self.rounds as f64 * (PRODUCT * products + ROUND));
         let piece = PIECE
-            + moving(&flat.source, source_pixels(reaches, blocks), self.source_in_place)
+            + moving(&flat.source, source_pixels(stencils, blocks), self.source_in_place)
             + moving(&flat.target, block.len(), self.results_in_place)
             + tiles as f64 * tile;
         // A short block counts halfway between its share and a full one.

@@ -146,7 +146,7 @@ impl<V: Vector> Task<'_, V> {
         for (image, across) in (0..images).flat_map(|image| (0..width).map(move |across| (image, across))) {
             for (column, vector) in vectors.clone().enumerate() {
                 for down in 0..height {
-                    let (inside, first) = side.reaches[0].tile(tiles.start[2] + down, rows.start);
+                    let (inside, first) = side.segments[0].tile(tiles.start[2] + down, rows.start);
                     let start = spectra.wrapping_add(side.column(tiles, image, across, vector) + first);
                     body((image * width + across) * height + down, column, inside, start);
                 }

@@ -49,7 +49,7 @@ impl Band {
             (tiling.patch.reals::<V>(self.scratch), side.spectra.reals::<Complex<V>>(chunk.call.workspace));
         let [.., row_pitch, pixel_pitch] = self.strides(1);
         for across in 0..chunk.tiles.size[3] {
-            let (inside, first) = side.reaches[1].tile(chunk.tiles.start[3] + across, self.pixels.start[3]);
+            let (inside, first) = side.segments[1].tile(chunk.tiles.start[3] + across, self.pixels.start[3]);
             for (index, vector) in self.vectors.clone().enumerate() {
                 let column = side.column(&chunk.tiles, self.image, across, vector) + self.first_row;
                 for row in 0..self.pixels.size[2] {

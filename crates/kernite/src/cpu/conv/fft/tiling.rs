@@ -80,16 +80,16 @@ impl Span {
     }
 }
 
-/// Where the tiles lie along one axis of one image.
+/// Where the tiles lie along one axis of one image: the segments of overlap-save.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Reach {
+pub(super) struct Segments {
     origin: isize,
     step: usize,
     extent: usize,
     size: usize,
 }
 
-impl Reach {
+impl Segments {
     /// The pixels that `count` tiles from `first` cover.
     fn pixels(&self, first: usize, count: usize) -> Range<usize> {
         let within = |at: usize| (self.origin + at as isize).clamp(0, self.size as isize) as usize;
@@ -111,7 +111,7 @@ pub(super) struct Side {
     pub operand: Operand,
     pub channels: usize,
     pub vectors: usize,
-    pub reaches: [Reach; 2],
+    pub segments: [Segments; 2],
     pub spectra: Part,
     pub frequency_pitch: usize,
     /// The most rows and columns of pixels in a chunk.
@@ -125,7 +125,7 @@ impl Side {
     fn new(
         operand: Operand,
         channels: usize,
-        reaches: [Reach; 2],
+        segments: [Segments; 2],
         chunk: Block,
         Registers { lanes, lane_bytes, .. }: Registers,
         frequencies: usize,
@@ -133,8 +133,8 @@ impl Side {
     ) -> Self {
         let ([images, _, down, across], vectors, vector_bytes) =
             (chunk.size, channels.div_ceil(lanes), lanes * lane_bytes);
-        let sizes = [(reaches[0], down), (reaches[1], across)]
-            .map(|(reach, tiles)| reach.size.min((tiles - 1) * reach.step + reach.extent));
+        let sizes = [(segments[0], down), (segments[1], across)]
+            .map(|(segments, tiles)| segments.size.min((tiles - 1) * segments.step + segments.extent));
         // An odd pitch keeps the frequencies of a row out of each other's cache sets.
         let frequency_pitch = (images * across * sizes[0]).saturating_mul(vectors) | 1;
         let spectra = shared.reserve(frequency_pitch.saturating_mul(frequencies * 2 * vector_bytes));
@@ -145,7 +145,7 @@ impl Side {
             operand,
             channels,
             vectors,
-            reaches,
+            segments,
             spectra,
             frequency_pitch,
             sizes,
@@ -156,7 +156,7 @@ impl Side {
 
     /// The rows and the columns of pixels that a chunk covers.
     pub fn pixels(&self, tiles: &Block) -> [Range<usize>; 2] {
-        [0, 1].map(|axis| self.reaches[axis].pixels(tiles.start[axis + 2], tiles.size[axis + 2]))
+        [0, 1].map(|axis| self.segments[axis].pixels(tiles.start[axis + 2], tiles.size[axis + 2]))
     }
 
     /// Where the rows of one image, tile across and vector start, within a frequency.
@@ -265,9 +265,9 @@ impl Tiling {
             (registers.lanes, registers.lanes * registers.lane_bytes, spans[1].len / 2);
         let chunks = Blocks::at_most([slides[0].target, 1, spans[0].count, spans[1].count], most_tiles);
         let (chunk, mut shared, mut own) = (chunks.full(), Scratch::default(), Scratch::default());
-        let reach = |axis: usize, origin, extent, size| Reach { origin, step: spans[axis].valid, extent, size };
-        let read = [0, 1].map(|axis| reach(axis, slides[axis + 2].origin, spans[axis].len, slides[axis + 2].source));
-        let written = [0, 1].map(|axis| reach(axis, 0, spans[axis].valid, slides[axis + 2].target));
+        let segments = |axis: usize, origin, extent, size| Segments { origin, step: spans[axis].valid, extent, size };
+        let read = [0, 1].map(|axis| segments(axis, slides[axis + 2].origin, spans[axis].len, slides[axis + 2].source));
+        let written = [0, 1].map(|axis| segments(axis, 0, spans[axis].valid, slides[axis + 2].target));
         let source = Side::new(correlation.source, channels, read, chunk, registers, frequencies, &mut shared);
         let target = Side::new(correlation.target, filters, written, chunk, registers, frequencies, &mut shared);
         let filter_bytes = (target.vectors * slides[2].taps * vector_bytes).saturating_mul(channels);
@@ -329,7 +329,7 @@ impl Tiling {
         let spilt = (1.0 - OWN_CACHE_BYTES / self.own.bytes as f64).max(0.0);
         let column =
             transform_cost(len) + len as f64 * (COLUMN_VALUE + FORMS * (FORM + SPILT_MOVES * spilt * cost::MEMORY));
-        let image_column = |side: &Side| column + SPECTRUM_VALUE * len.min(side.reaches[0].extent) as f64;
+        let image_column = |side: &Side| column + SPECTRUM_VALUE * len.min(side.segments[0].extent) as f64;
         let (rows, depth) = if self.is_gradient { (depths.size, chunk.len()) } else { (chunk.len(), depths.size) };
         let product = PRODUCT + registers.product_cost(rows, depth, self.panel * lanes, self.panel * lanes);
         let products = (3 * len * depths.count()) as f64 * product * shares.size as f64 / self.panel as f64;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::cpu::blocks::{Cut, Part, Scratch};
 use crate::cpu::conv::correlation::{Correlation, Operand};
-use crate::cpu::conv::depthwise::Reach;
+use crate::cpu::conv::depthwise::Stencil;
 use crate::cpu::cost::{self, Registers};
 use crate::cpu::threads;
 use crate::op::conv::Pass;
@@ -29,7 +29,7 @@ const MOVED: f64 = 0.5 * cost::MEMORY;
 /// One axis. Results that are `period` apart meet the same taps, at source positions that are `advance` apart.
 #[derive(Clone, Copy)]
 pub(super) struct Side {
-    pub reach: Reach,
+    pub stencil: Stencil,
     pub period: usize,
     pub advance: usize,
     /// The least source position that is held, which is 0 or in the padding.
@@ -37,24 +37,24 @@ pub(super) struct Side {
 }
 
 impl Side {
-    fn new(reach: Reach) -> Self {
-        let slide = reach.slide;
-        let (period, advance) = if reach.backward { (slide.step, 1) } else { (1, slide.step) };
+    fn new(stencil: Stencil) -> Self {
+        let slide = stencil.slide;
+        let (period, advance) = if stencil.backward { (slide.step, 1) } else { (1, slide.step) };
         let least = (-slide.position(0, slide.taps - 1)).div_euclid(slide.step as isize);
-        Self { reach, period, advance, first: if reach.backward { least.min(0) } else { slide.origin } }
+        Self { stencil, period, advance, first: if stencil.backward { least.min(0) } else { slide.origin } }
     }
 
     /// The source positions to hold for `results`.
     fn held(&self, results: usize) -> usize {
-        let Reach { slide, backward } = self.reach;
+        let Stencil { slide, backward } = self.stencil;
         let last = (results - 1 + slide.origin.unsigned_abs()) / slide.step;
         if backward { last + 1 + self.first.unsigned_abs() } else { slide.reach(results) }
     }
 
     /// Each tap that `result` meets, and the place among the held positions where it does.
     fn taps(&self, result: usize) -> impl Iterator<Item = (usize, usize)> + Clone {
-        let met = move |tap| Some((tap, (self.reach.meeting(result, tap)? - self.first) as usize));
-        (0..self.reach.slide.taps).filter_map(met)
+        let met = move |tap| Some((tap, (self.stencil.meeting(result, tap)? - self.first) as usize));
+        (0..self.stencil.slide.taps).filter_map(met)
     }
 }
 
@@ -108,10 +108,10 @@ impl Bands {
         }
         let backward = pass == Pass::BackwardData;
         let correlation = if backward { Correlation { source: target, target: source, ..*forward } } else { *forward };
-        let [high, wide] = [high, wide].map(|slide| Side::new(Reach { slide, backward }));
-        let (height, width) = (high.reach.results(), wide.reach.results());
+        let [high, wide] = [high, wide].map(|slide| Side::new(Stencil { slide, backward }));
+        let (height, width) = (high.stencil.results(), wide.stencil.results());
         let vectors = width.div_ceil(wide.period).div_ceil(lanes);
-        let columns = wide.held(vectors * lanes * wide.period).max(wide.reach.sources() + wide.first.unsigned_abs());
+        let columns = wide.held(vectors * lanes * wide.period).max(wide.stencil.sources() + wide.first.unsigned_abs());
         // Whole vectors are stored, from any start.
         let run = (columns.div_ceil(wide.advance) + lanes).next_multiple_of(lanes);
 
@@ -147,7 +147,7 @@ impl Bands {
 
     fn add_class(&mut self, row: usize, column: usize) {
         let (&Self { high, wide, run, vectors, .. }, lanes) = (&*self, self.registers.lanes);
-        let (pitch, width, first_tap) = (run * wide.advance, wide.reach.results(), self.tap_sources.len());
+        let (pitch, width, first_tap) = (run * wide.advance, wide.stencil.results(), self.tap_sources.len());
         for (down, held_row) in high.taps(row) {
             for (along, held) in wide.taps(column) {
                 self.tap_sources.push(held_row * pitch + held % wide.advance * run + held / wide.advance);
@@ -189,7 +189,7 @@ impl Bands {
     pub fn cost(&self) -> f64 {
         let product =
             |class: &Class| cost::CALL + class.sources.len() as f64 * (TAP * class.taps.len() as f64 + RESULT);
-        let source = self.held_rows * self.wide.reach.sources().div_ceil(self.registers.lanes);
+        let source = self.held_rows * self.wide.stencil.sources().div_ceil(self.registers.lanes);
         let moved = (source + self.rows.size * self.vectors * self.wide.period) as f64;
         let band = self.classes.iter().map(product).sum::<f64>() + ROW * self.held_rows as f64;
         cost::elapsed(self.tasks(), self.items() as f64 * (cost::CALL + band + MOVED * moved))

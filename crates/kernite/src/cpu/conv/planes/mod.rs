@@ -79,11 +79,11 @@ impl Planes {
 
     fn ahead<T>(&self, call: &Call, band: &Band) -> Ahead {
         let Bands { correlation, high, wide, .. } = &self.bands;
-        let read = high.reach.span(band.rows.start, band.rows.len());
+        let read = high.stencil.span(band.rows.start, band.rows.len());
         let source = band.row::<T>(call, &correlation.source, read.start);
         let results = band.row::<T>(call, &correlation.target, band.rows.start);
-        Ahead::new(source, read.len() * wide.reach.sources())
-            .and(Ahead::new(results, band.rows.len() * wide.reach.results()))
+        Ahead::new(source, read.len() * wide.stencil.sources())
+            .and(Ahead::new(results, band.rows.len() * wide.stencil.results()))
     }
 
     /// A worker's parts of the scratch memory, with the source's padding cleared.
@@ -104,7 +104,7 @@ impl Planes {
     /// The source is valid in `call`, and `to` is the first of this worker's [`parts`](Self::parts).
     unsafe fn hold<V: Vector>(&self, call: &Call, band: &Band, to: *mut V::Real) {
         let (&Bands { high, wide, held_rows, run, .. }, top) = (&self.bands, self.bands.top(&band.rows));
-        let (plane, width) = (band.row::<V::Real>(call, &self.bands.correlation.source, 0), wide.reach.sources());
+        let (plane, width) = (band.row::<V::Real>(call, &self.bands.correlation.source, 0), wide.stencil.sources());
         let place =
             |column: usize| (column + wide.first.unsigned_abs()) % 2 * run + (column + wide.first.unsigned_abs()) / 2;
         let (even, odd) = if wide.advance == 1 { (wide.first.unsigned_abs(), 0) } else { (place(0), place(1)) };
@@ -113,7 +113,7 @@ impl Planes {
         vectorized!(V, unsafe {
             for held in 0..held_rows {
                 let (to, row) = (to.add(held * run * wide.advance), (top + held as isize) as usize);
-                if row >= high.reach.sources() {
+                if row >= high.stencil.sources() {
                     (0..run * wide.advance).step_by(V::LANES).for_each(|at| V::zero().store(to.add(at)));
                     continue;
                 }
@@ -137,7 +137,7 @@ impl Planes {
     /// As for [`Stage::run`], in the forward pass or the data gradient.
     unsafe fn sum_results<V: Vector>(&self, call: &Call) {
         let Bands { correlation, high, wide, classes, tap_sources, tap_weights, .. } = &self.bands;
-        let (blend, width) = (correlation.blend(call), wide.reach.results());
+        let (blend, width) = (correlation.blend(call), wide.stencil.results());
         let is_direct = blend == (1.0, 0.0) && !correlation.has_epilogue();
         parallel_for(self.bands.tasks(), |task, worker| {
             let (items, mut channel) = (share(self.bands.items(), self.bands.tasks(), task), None);
@@ -194,7 +194,7 @@ impl Planes {
     /// As for [`Stage::run`], for the filter's gradient.
     unsafe fn sum_filter<V: Vector>(&self, call: &Call) {
         let Bands { correlation, wide, classes, tap_sources, tap_weights, vectors, .. } = &self.bands;
-        let (splits, taps, width) = (self.bands.splits.unwrap_or(1), tap_sources.len(), wide.reach.results());
+        let (splits, taps, width) = (self.bands.splits.unwrap_or(1), tap_sources.len(), wide.stencil.results());
         let totals = |task: usize| call.workspace.plus(self.own_bytes()).pointer::<f64>().wrapping_add(task * taps);
         parallel_for(self.bands.tasks(), |task, worker| {
             let first = task / splits * self.bands.per_channel();

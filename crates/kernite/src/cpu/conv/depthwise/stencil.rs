@@ -1,18 +1,19 @@
 //! Which taps and source positions each result meets along one axis, in the forward pass or the data gradient.
 //!
-//! Whatever the stride and the dilation, results fall into evenly spaced *combs* and taps into *strips*, such that
-//! result `i` of a comb and tap `j` of a strip meet source `i + j` of an evenly spaced run. One loop then serves all.
+//! This is the polyphase decomposition. Whatever the stride and the dilation, results fall into evenly spaced *phases*
+//! and taps into *subfilters*, such that result `i` of a phase and tap `j` of a subfilter meet source `i + j` of an
+//! evenly spaced run. One loop then serves all.
 
 use std::ops::Range;
 
 use crate::cpu::blocks::Cut;
 use crate::cpu::conv::correlation::{Slide, common_factor};
 
-/// The most taps in a strip.
+/// The most taps in a subfilter.
 pub(super) const MAX_TAPS: usize = 7;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu::conv) struct Reach {
+pub(in crate::cpu::conv) struct Stencil {
     /// Of the forward pass.
     pub slide: Slide,
     /// Whether the results are the slide's source.
@@ -21,28 +22,28 @@ pub(in crate::cpu::conv) struct Reach {
 
 /// Taps that meet neighbours in a run of the source.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Strip {
-    /// The place of the first in [`Combs::order`].
+pub(super) struct Subfilter {
+    /// The place of the first in [`Polyphase::order`].
     pub slot: usize,
     pub taps: usize,
     /// The run starts at this position, which is below the pitch, and has `len` inside the source.
-    pub phase: usize,
+    pub offset: usize,
     pub len: usize,
-    /// The place in the run that the comb's first result and the first tap meet.
+    /// The place in the run that the phase's first result and the first tap meet.
     pub first: isize,
 }
 
-pub(super) struct Combs {
-    /// The strips of the comb that starts at each result below `spacing`.
-    pub strips: Vec<Vec<Strip>>,
+pub(super) struct Polyphase {
+    /// The subfilters of the phase that starts at each result below `spacing`.
+    pub subfilters: Vec<Vec<Subfilter>>,
     pub spacing: usize,
     /// Between the neighbours of a run.
     pub pitch: usize,
-    /// The taps, with those of each strip together.
+    /// The taps, with those of each subfilter together.
     pub order: Vec<usize>,
 }
 
-impl Reach {
+impl Stencil {
     pub fn results(&self) -> usize {
         if self.backward { self.slide.source } else { self.slide.target }
     }
@@ -77,14 +78,14 @@ impl Reach {
         span.min(self.sources())
     }
 
-    /// The distance between the results of a comb, and that between the neighbours of a run.
+    /// The distance between the results of a phase, and that between the neighbours of a run.
     pub fn spacings(&self) -> [usize; 2] {
         let targets = self.slide.dilation / common_factor(self.slide.step, self.slide.dilation);
         let sources = targets.saturating_mul(self.slide.step);
         if self.backward { [sources, targets] } else { [targets, sources] }
     }
 
-    pub(super) fn combs(&self) -> Combs {
+    pub(super) fn polyphase(&self) -> Polyphase {
         let ([spacing, pitch], taps) = (self.spacings(), self.slide.taps);
         let period = self.slide.step / common_factor(self.slide.step, self.slide.dilation);
         let (mut order, mut slots) = (Vec::new(), Vec::new());
@@ -97,13 +98,13 @@ impl Reach {
             let pieces = Cut::at_most(order.len() - start, MAX_TAPS, 1);
             slots.extend(pieces.iter().map(|piece| start + piece.start..start + piece.end));
         }
-        let strip = |result: usize, slots: &Range<usize>| {
+        let subfilter = |result: usize, slots: &Range<usize>| {
             let position = self.meeting(result, order[slots.start])?;
-            let (first, phase) = (position.div_euclid(pitch as isize), position.rem_euclid(pitch as isize) as usize);
-            let len = self.sources().saturating_sub(phase).div_ceil(pitch);
-            Some(Strip { slot: slots.start, taps: slots.len(), phase, len, first })
+            let (first, offset) = (position.div_euclid(pitch as isize), position.rem_euclid(pitch as isize) as usize);
+            let len = self.sources().saturating_sub(offset).div_ceil(pitch);
+            Some(Subfilter { slot: slots.start, taps: slots.len(), offset, len, first })
         };
-        let comb = |result| slots.iter().filter_map(|slots| strip(result, slots)).collect();
-        Combs { strips: (0..spacing).map(comb).collect(), spacing, pitch, order }
+        let phase = |result| slots.iter().filter_map(|slots| subfilter(result, slots)).collect();
+        Polyphase { subfilters: (0..spacing).map(phase).collect(), spacing, pitch, order }
     }
 }
