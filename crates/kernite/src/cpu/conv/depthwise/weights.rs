@@ -56,7 +56,9 @@ impl Weights {
         // SAFETY: `for_each` gives offsets below the pitch, and offsets of weights in the filter, whose type is `S`.
         with_stored!(self.correlation.dtype, S => unsafe {
             to.write_bytes(0, self.pitch());
-            self.for_each(vector, |at, from| *to.add(at) = Stored::from_f64((*filter.pointer::<S<V>>().add(from)).to_f64()));
+            self.for_each(vector, |at, from| {
+                *to.add(at) = Stored::from_f64((*filter.pointer::<S<V>>().add(from)).to_f64());
+            });
         })
     }
 

@@ -1,9 +1,9 @@
 //! Convolution through Fourier transforms of tiles, or of whole images, with lanes across channels.
 //!
-//! A tile's rows are transformed first. A real row of `2m` pixels is folded into `m` complex numbers and evaluated at the
-//! roots of `u^m = i`, which gives `m` frequencies with no redundant ones and a product that wraps round with a change
-//! of sign. What is left for each frequency is a convolution down the columns. One task transforms those, multiplies
-//! and transforms back, so the spectra of whole tiles and of the filter never leave a core's cache.
+//! A tile's rows are transformed first. A real row of `2m` pixels is folded into `m` complex numbers and evaluated at
+//! the roots of `u^m = i`, which gives `m` frequencies with no redundant ones and a product that wraps round with a
+//! change of sign. What is left for each frequency is a convolution down the columns. One task transforms those,
+//! multiplies and transforms back, so the spectra of whole tiles and of the filter never leave a core's cache.
 
 mod columns;
 mod filter;
