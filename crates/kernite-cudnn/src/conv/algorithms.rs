@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernite::{Algorithm, Candidate, Device, DeviceKind, Plan, PlanOptions, TensorDesc};
+use kernite::{Algorithm, Candidate, Device, Plan, PlanOptions, TensorDesc};
 
 use super::descriptor::Convolution;
 use super::pass::Pass;
@@ -15,6 +15,12 @@ use crate::status::{Result, failure};
 
 /// A workspace beyond this share of the device's memory is not offered, since clients allocate the largest they see.
 const LARGEST_MEMORY_SHARE: usize = 4;
+
+/// For algorithm 0 the library takes no more than this share of the device's memory as its own scratch.
+const SCRATCH_MEMORY_SHARE: usize = 16;
+
+/// Algorithm 0 may take this many times the best estimate, if that saves memory.
+const NEARLY_AS_QUICK: f64 = 1.15;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Problem {
@@ -79,23 +85,55 @@ impl Problem {
             Ok((handle.device.plan_with(&operation, &engine.options())?, engine.workspace))
         })
     }
+
+    /// The plan for algorithm 0 on a device that has no room left for scratch.
+    pub fn planned_without_scratch<P: Pass>(&self, handle: &Handle) -> Result<Plan<P>> {
+        handle.cached(self, |handle, problem| {
+            let options = PlanOptions::new().algorithm(Algorithm::ImplicitGemm).workspace_limit(0);
+            Ok(handle.device.plan_with(&problem.operation::<P>()?, &options)?)
+        })
+    }
 }
 
 fn assign<P: Pass>(device: &Device, candidates: &[Candidate]) -> Vec<Entry> {
     let plain = P::PLAIN.iter().enumerate().map(|(rank, &number)| (number, Algorithm::ImplicitGemm, rank));
     let transforms = P::TRANSFORMS.into_iter().map(|(number, family)| (number, family, 0));
     let entry = |(number, family, rank)| {
-        let engine = if candidates.is_empty() { Ok(Engine::default()) } else { nth(device, candidates, family, rank) };
-        // Programs written for cuDNN run algorithm 0 with no workspace. Host memory is ours to take for them.
-        let is_free = number == 0 && device.kind() != DeviceKind::Cuda;
-        (number, engine.map(|engine| Engine { workspace: if is_free { 0 } else { engine.workspace }, ..engine }))
+        let engine = match number {
+            _ if candidates.is_empty() => Ok(Engine::default()),
+            0 => without_workspace(device, candidates),
+            _ => nth(device, candidates, family, rank),
+        };
+        (number, engine)
     };
     plain.chain(transforms).map(entry).collect()
 }
 
+/// Programs written for cuDNN run algorithm 0 with no workspace, so what its engine needs is the stream's scratch.
+fn without_workspace(device: &Device, candidates: &[Candidate]) -> Result<Engine> {
+    let plain = candidates.iter().filter(|one| is_of(one, Algorithm::ImplicitGemm)).filter_map(Engine::of);
+    let limit = device.memory().map_or(usize::MAX, |memory| memory / SCRATCH_MEMORY_SHARE);
+    let engine =
+        frugal(plain.collect(), limit).map_or_else(|| nth(device, candidates, Algorithm::ImplicitGemm, 0), Ok)?;
+    Ok(Engine { workspace: 0, ..engine })
+}
+
+/// Of the `ranked` engines within `limit` bytes that are nearly the quickest, the one that needs the least.
+fn frugal(mut ranked: Vec<Engine>, limit: usize) -> Option<Engine> {
+    ranked.retain(|engine| engine.workspace <= limit);
+    let slowest = ranked.first()?.estimate.as_secs_f64() * NEARLY_AS_QUICK;
+    // The first is algorithm 1 already, so a tie gives searches another engine to time.
+    ranked.rotate_left(1);
+    ranked.into_iter().filter(|engine| engine.estimate.as_secs_f64() <= slowest).min_by_key(|engine| engine.workspace)
+}
+
+fn is_of(candidate: &Candidate, family: Algorithm) -> bool {
+    candidate.algorithm().unwrap_or(Algorithm::ImplicitGemm) == family
+}
+
 /// The engine at `rank` in `family`, wrapping round when there are fewer.
 fn nth(device: &Device, candidates: &[Candidate], family: Algorithm, rank: usize) -> Result<Engine> {
-    let members = || candidates.iter().filter(|one| one.algorithm().unwrap_or(Algorithm::ImplicitGemm) == family);
+    let members = || candidates.iter().filter(|one| is_of(one, family));
     let limit = device.memory().map_or(usize::MAX, |memory| memory / LARGEST_MEMORY_SHARE);
     let (modest, greedy): (Vec<_>, Vec<_>) = members().filter_map(Engine::of).partition(|one| one.workspace <= limit);
     let mut usable = if modest.is_empty() && family == Algorithm::ImplicitGemm { greedy } else { modest };
@@ -105,4 +143,25 @@ fn nth(device: &Device, candidates: &[Candidate], family: Algorithm, rank: usize
     let too_much = format!("needs more than {limit} bytes of workspace");
     let reasons = members().map(|one| format!("; {} {}", one.engine(), one.refusal().unwrap_or(&too_much)));
     Err(failure!(NOT_SUPPORTED, "the algorithm {family} does not fit this problem{}", reasons.collect::<String>()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn algorithm_0_saves_memory_only_where_that_costs_little_time() {
+        let chosen = |engines: &[(u64, usize)], limit| {
+            let engine = |&(micros, workspace)| Engine {
+                estimate: Duration::from_micros(micros),
+                workspace,
+                ..Engine::default()
+            };
+            frugal(engines.iter().map(engine).collect(), limit).map(|engine| engine.estimate.as_micros())
+        };
+        assert_eq!(chosen(&[(100, 64), (110, 0), (900, 0)], 1000), Some(110));
+        assert_eq!(chosen(&[(100, 64), (300, 8), (900, 0)], 1000), Some(100));
+        assert_eq!(chosen(&[(100, 64), (300, 8), (900, 0)], 10), Some(300));
+        assert_eq!(chosen(&[(100, 0), (105, 0)], 0), Some(105));
+    }
 }

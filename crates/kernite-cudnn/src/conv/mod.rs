@@ -8,6 +8,7 @@ mod search;
 
 use std::ffi::c_int;
 
+use kernite::Plan;
 use kernite::op::{ConvBackwardData, ConvBackwardFilter, ConvForward};
 
 use self::algorithms::Problem;
@@ -18,7 +19,7 @@ use crate::ffi::{Data, In, Out, Scalar, store};
 use crate::handle::Handle;
 use crate::operands::{Operand, Workspace};
 use crate::shape::Shape;
-use crate::status::{Result, Status, guard};
+use crate::status::{ALLOCATION_FAILED, Result, Status, guard};
 
 fn run<P: Pass>(
     handle: &Handle,
@@ -33,10 +34,19 @@ fn run<P: Pass>(
     let (plan, needed) = problem.planned::<P>(handle, algorithm)?;
     workspace.require("the workspace", needed)?;
     let blend = out.blend(&alpha, &beta)?;
-    handle.run(|io| {
-        let launch = io.launch_in(workspace, plan.workspace_size())?;
-        Ok(P::run(&plan, launch, io.input(&a)?, io.input(&b)?, io.output(&out, blend)?)?)
-    })
+    let attempt = |plan: &Plan<P>| {
+        handle.run(|io| {
+            let launch = io.launch_in(workspace, plan.workspace_size())?;
+            Ok(P::run(plan, launch, io.input(&a)?, io.input(&b)?, io.output(&out, blend)?)?)
+        })
+    };
+    match attempt(&plan) {
+        // Scratch is allocated before anything is launched, so the output is still as it was.
+        Err(failure) if algorithm == 0 && failure.status == ALLOCATION_FAILED => {
+            attempt(&problem.planned_without_scratch(handle)?)
+        }
+        outcome => outcome,
+    }
 }
 
 macro_rules! export_pass {

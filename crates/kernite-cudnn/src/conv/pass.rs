@@ -9,7 +9,8 @@ use kernite::{Algorithm, Launch, Plan, Result, TensorDesc, View, ViewMut};
 pub trait Pass: Operation + Sized + 'static {
     /// The two inputs and the output.
     const OPERANDS: [&str; 3];
-    /// The algorithm numbers that stand for the best implicit GEMM engine, the second best, and so on.
+    /// The algorithm numbers that stand for the best implicit GEMM engine, the second best, and so on. Number 0
+    /// has a rule of its own.
     const PLAIN: &[c_int];
     /// The other algorithm numbers.
     const TRANSFORMS: [(c_int, Algorithm); 4];

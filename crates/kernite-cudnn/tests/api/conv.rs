@@ -115,6 +115,16 @@ macro_rules! pass_tests {
             }
 
             #[test]
+            fn algorithm_0_needs_no_workspace() {
+                on_each_device(|handle| {
+                    let layer = Layer::new(4, [3, 8, 8, 9]);
+                    let ([a, b, out], conv) = ([$a, $b, $out].map(|index| layer.descs[index]), layer.conv);
+                    assert_eq!(ask!($workspace(handle, a, b, conv, out, 0) -> usize), 0);
+                    assert_near(&run(handle, &layer, 0, 0).1, &layer.right($out));
+                });
+            }
+
+            #[test]
             fn an_empty_batch_gives_nothing_or_zeros() {
                 on_each_device(|handle| {
                     let layer = Layer::new(3, [0, 2, 3, 4]);

@@ -24,6 +24,11 @@ pub trait Sample {
         self.convolution(&Conv::new().padding([2, 2]), &image(DType::F32, [3, 3, 13, 11], false)?, [5, 3, 5, 5])?;
         let volume = TensorDesc::new(DType::F32, &[2, 3, 4, 7, 5])?;
         self.convolution(&Conv::new().padding([1, 1, 1]), &volume, [5, 3, 3, 3, 3])?;
+        let dilated = Conv::new().padding([9, 2]).dilation([9, 2]);
+        self.convolution(&dilated, &image(DType::F32, [2, 8, 7, 6], true)?, [2, 8, 3, 3])?;
+        let wide = TensorDesc::new(DType::F16, &[200, 200])?;
+        self.run(&MatMul::new(&TensorDesc::new(DType::F16, &[3, 200])?, &wide)?)?;
+        self.run(&MatMul::new(&wide, &TensorDesc::new(DType::F16, &[200, 1])?)?)?;
         let logits = TensorDesc::new(DType::F32, &[5, 10])?;
         self.run(&CrossEntropy::new(&logits, &TensorDesc::new(DType::I64, &[5])?)?)?;
         self.run(&Optimizer::adam().step(&logits, &logits)?)
@@ -35,8 +40,13 @@ pub trait Sample {
         self.convolution(&padded.groups(8), &image(DType::F16, [2, 32, 9, 7], true)?, [32, 4, 3, 3])?;
         self.convolution(&tf32, &image(DType::F32, [3, 40, 6, 10], false)?, [24, 40, 1, 1])?;
         self.convolution(&tf32.stride([2, 2]), &image(DType::F32, [2, 12, 9, 8], true)?, [20, 12, 2, 2])?;
-        let matrix = TensorDesc::new(DType::F64, &[3, 37, 21])?;
-        self.run(&MatMul::new(&matrix, &matrix.permute(&[0, 2, 1])?)?)
+        for dtype in [DType::F64, DType::F32, DType::F16] {
+            let matrix = TensorDesc::new(dtype, &[3, 296, 40])?;
+            let transposed = matrix.permute(&[0, 2, 1])?;
+            self.run(&MatMul::new(&matrix, &transposed)?.allow_tf32(true))?;
+            self.run(&MatMul::new(&transposed, &matrix)?.allow_tf32(true))?;
+        }
+        Ok(())
     }
 
     fn elements(&mut self, x: &TensorDesc, other_layout: &TensorDesc) -> Result<()> {

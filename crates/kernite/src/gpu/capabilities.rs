@@ -64,8 +64,12 @@ impl Capabilities {
 
     /// Operations each second, two for each multiply-add, without tensor cores.
     pub fn flops(&self, dtype: DType) -> f64 {
-        let penalty = if dtype == DType::F64 { self.f64_penalty } else { 1 };
-        2.0 * (self.units * self.lanes) as f64 * self.clock / penalty as f64
+        2.0 * (self.units * self.lanes) as f64 * self.clock / self.penalty(dtype) as f64
+    }
+
+    /// How many times slower than in f32 a multiply-add on `dtype` is.
+    pub fn penalty(&self, dtype: DType) -> usize {
+        if dtype == DType::F64 { self.f64_penalty } else { 1 }
     }
 
     /// An H100 SXM, for testing choices and compiling kernels without one.

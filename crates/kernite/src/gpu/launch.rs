@@ -146,6 +146,11 @@ impl Launch {
         self.argument(name, Argument::Index(value as i64))
     }
 
+    /// `index_t name`, compiled in if it is 1.
+    pub fn index_or_one(self, name: impl Into<Name>, value: usize) -> Self {
+        if value == 1 { self.define(name, 1) } else { self.index(name, value) }
+    }
+
     /// `index_t name`, which may be negative.
     pub fn signed(self, name: impl Into<Name>, value: isize) -> Self {
         self.argument(name, Argument::Index(value as i64))

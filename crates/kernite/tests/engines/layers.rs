@@ -121,6 +121,38 @@ pub fn dense(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.pick(&[1, 2, 3, 4, 8]), widths, &image, &vec![window; rank])
 }
 
+/// Layers whose padding and dilation reach so far that many taps meet nothing else.
+pub fn overpadded(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let rank = random.pick(&[1, 2, 2, 3]);
+    let (window, dilation) = (random.sizes(rank, 2..=[9, 5, 3][rank - 1]), random.sizes(rank, 1..=12));
+    let mut padding = || Vec::from_iter((0..rank).map(|axis| random.size(0..=window[axis] * dilation[axis])));
+    let (pad_before, pad_after, stride) = (padding(), padding(), random_setting(random, rank, 1, 9));
+    let conv =
+        Conv { stride, dilation, pad_before, pad_after, groups: random.pick(&[1, 1, 2]), flip: random.chance(0.3) };
+    let (widths, image) = ([(); 2].map(|()| random.pick(&[1, 3, 8, 16])), random.sizes(rank, 1..=[9, 9, 4][rank - 1]));
+    Layer::new(conv, random.size(1..=3), widths, &image, &window)
+}
+
+/// Layers with many stride phases and whole vectors of channels, as a patch embedding has.
+pub fn patches(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let (rank, stride) = random.pick(&[(1, 100), (2, 4), (2, 9), (2, 12), (3, 3)]);
+    let window = stride + random.pick(&[0, 0, 1, stride]);
+    let conv = Conv { groups: random.pick(&[1, 1, 2]), ..Conv::uniform(rank, stride, random.pick(&[0, window / 2])) };
+    let (widths, image) = ([(); 2].map(|()| random.pick(&[8, 16, 32])), random.sizes(rank, window..=3 * window));
+    Layer::new(conv, random.size(1..=3), widths, &image, &vec![window; rank])
+}
+
+/// 1x1 layers, which are plain matrix products, on anything from a single pixel to whole planes.
+pub fn pointwise(trial: &mut Trial) -> Layer {
+    let random = usual_layout(trial);
+    let conv = Conv { groups: random.pick(&[1, 1, 1, 2]), ..Conv::uniform(2, 1, 0) };
+    let (widths, image) =
+        ([(); 2].map(|()| random.pick(&[3, 8, 40, 136])), random.pick(&[[1, 1], [2, 3], [8, 9], [20, 14]]));
+    Layer::new(conv, random.size(1..=4), widths, &image, &[1; 2])
+}
+
 /// Layers in TF32, whose kernels turn operands that are not contiguous along the depth.
 pub fn tf32(trial: &mut Trial) -> Layer {
     let random = usual_layout(trial);

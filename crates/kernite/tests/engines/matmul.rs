@@ -76,6 +76,18 @@ fn large() {
     });
 }
 
+#[test]
+fn a_few_rows_or_columns_by_a_wide_matrix() {
+    check("matmul thin by wide", 40, |trial| {
+        let random = &mut trial.random;
+        let (few, many) = (random.pick(&[1, 1, 2, 3, 8, 11]), random.pick(&[5, 64, 250, 512, 1001]));
+        let depth = random.pick(&[7, 96, 515, 1024, 200_000 / many / 8 * 8]);
+        let (sizes, batch) =
+            (random.pick(&[[few, many, depth], [few, many, depth], [many, few, depth]]), random.size(1..=2));
+        product(trial, batch, sizes)
+    });
+}
+
 /// These look like a convolution's small groups, but a batch's matrices do not lie side by side as groups do.
 #[test]
 fn batches_of_small_square_factors() {

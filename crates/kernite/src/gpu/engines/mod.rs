@@ -4,6 +4,7 @@ mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
 mod conv;
+mod copying;
 pub(super) mod custom;
 mod expression;
 mod fold;
@@ -55,7 +56,7 @@ impl Bid {
 pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
     match problem {
         Problem::Conv(problem) => conv::bids(problem, context),
-        Problem::MatMul(problem) => conv::matmul_bids(problem, context),
+        Problem::MatMul(problem) => product::bids(&product::Product::of(problem, context.aligned), context),
         Problem::BatchNorm(problem) => batch_norm::bids(problem, context),
         Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
         Problem::Custom(problem) => custom::bids(&problem.kernel),

@@ -3,6 +3,10 @@
 // A row and a depth are each four digits, and add up to an element's offset in `a`. They also add up to its position
 // in the image, kept as bit fields with a guard bit each, so one test tells whether it lies in the padding.
 
+#define IS_POWER_OF_TWO(n) (((n) & ((n) - 1)) == 0)
+STATIC_ASSERT(IS_POWER_OF_TWO(TILE_M * TILE_N * TILE_K * THREADS), "threads find their vectors by shifts");
+STATIC_ASSERT(THREADS >= 2 * TILE_K, "a batch of sites lasts two steps at least");
+
 #if WIDE_POSITION
 typedef u64 position_t;
 #else

@@ -18,6 +18,8 @@ typedef ulong u64;
 #define BLOCKS ((index_t)get_num_groups(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define BEGIN_KERNEL
+// OpenCL C 1.2 has no such statement, but refuses an array of negative size.
+#define STATIC_ASSERT(condition, reason) void static_assertion(char holds[(condition) ? 1 : -1])
 #define float_from_bits as_float
 #define bits_of_float as_uint
 #else
@@ -33,6 +35,7 @@ typedef unsigned long long u64;
 #define BLOCK_ID ((index_t)blockIdx.x)
 #define BLOCKS ((index_t)gridDim.x)
 #define BARRIER() __syncthreads()
+#define STATIC_ASSERT static_assert
 #define float_from_bits __uint_as_float
 #define bits_of_float __float_as_uint
 #define mul_hi __umulhi

@@ -2,7 +2,7 @@
 
 use super::images::{Images, Target, kernel, pair, require_two_dimensions};
 use crate::DType;
-use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::product::schedule::{UNIT_REGISTERS, overlapped};
 use crate::gpu::engines::shortlist::{declined, quickest_or_refused};
 use crate::gpu::engines::walk::Cells;
 use crate::gpu::engines::{Bid, Context, best, require};
@@ -17,9 +17,29 @@ const FILTER: &str = include_str!("../../kernels/portable/depthwise_filter.cl");
 
 const THREADS: usize = 128;
 
-/// The registers of one unit, and the most of them that a thread can have.
-const UNIT_REGISTERS: usize = 65_536;
+/// The most registers that a thread can have.
 const THREAD_REGISTERS: usize = 248;
+
+/// A thread's instructions: to find its tile, for each load of the source and of the filter, for each result, and for
+/// each turn of a rolling loop.
+const START_INSTRUCTIONS: usize = 80;
+const LOAD_INSTRUCTIONS: usize = 4;
+const FILTER_LOAD_INSTRUCTIONS: usize = 2;
+const STORE_INSTRUCTIONS: usize = 6;
+const TURN_INSTRUCTIONS: usize = 20;
+/// Issue slots for each instruction of straight code: a base, what each instruction adds as the code outgrows the
+/// instruction cache, and the least and the most in all.
+const STRAIGHT_ISSUE: [f64; 4] = [0.75, 1.0 / 3300.0, 1.2, 1.9];
+/// The same in a rolling loop, and in that of the filter gradient.
+const ROLLING_ISSUE: [f64; 2] = [1.4, 1.75];
+/// Issue slots for each cache line that a warp touches.
+const LINE_SLOTS: f64 = 2.8;
+/// Bytes from the second-level cache that take as long as one from memory.
+const CACHE_SPEEDUP: usize = 5;
+/// Shares of the time that are lost: over the bytes in a load, over the resident blocks, and at most to a last wave.
+const NARROW_LOAD_LOSS: f64 = 0.3;
+const FEW_BLOCKS_LOSS: f64 = 0.4;
+const LAST_WAVE_LOSS: f64 = 0.5;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let layer = match Layer::new(problem, context) {
@@ -136,19 +156,19 @@ impl<'a> Layer<'a> {
         let (loads, filter_loads) =
             (inputs[0] * inputs[1], if *pass == Pass::BackwardFilter { 0 } else { geometry.taps() });
         let skipped = if *pass == Pass::BackwardData { geometry.stride[1] * geometry.stride[2] } else { 1 };
-        let penalty = if *dtype == DType::F64 { device.f64_penalty } else { 1 };
+        let penalty = device.penalty(*dtype);
         let conversions = if dtype.size() == 2 { tile.lanes } else { 0 };
         let worked = if tile.rolls { inputs[0].min(self.source.size[0]) * tile.size[1] } else { outputs };
         let instructions = worked * geometry.taps() * tile.lanes * penalty / skipped
-            + loads * (4 + conversions)
-            + filter_loads * 2
-            + outputs * (6 + tile.lanes + conversions)
+            + loads * (LOAD_INSTRUCTIONS + conversions)
+            + filter_loads * FILTER_LOAD_INSTRUCTIONS
+            + outputs * (STORE_INSTRUCTIONS + tile.lanes + conversions)
             + if tile.rolls {
-                inputs[0] * 20 + (inputs[0] * tile.size[1] - worked) * geometry.window[1] * tile.lanes
+                inputs[0] * TURN_INSTRUCTIONS + (inputs[0] * tile.size[1] - worked) * geometry.window[1] * tile.lanes
             } else {
                 0
             }
-            + 80;
+            + START_INSTRUCTIONS;
 
         // The 128-byte lines that a warp touches at once, when neighbouring threads are `step` columns apart.
         let lines = |step: usize| match cells.channels_are_inner {
@@ -164,22 +184,22 @@ impl<'a> Layer<'a> {
             loads * lines(source_step) + store_cost * stores * lines(tile.size[1]) + filter_loads * tile.lanes;
 
         let threads = cells.len().max(device.units * 2 * THREADS) as f64;
-        // Straight code past the instruction cache issues at little more than half speed.
+        let [base, growth, least, most] = STRAIGHT_ISSUE;
         let issue = match (tile.rolls, pass) {
-            (false, _) => (0.75 + instructions as f64 / 3300.0).clamp(1.2, 1.9),
-            (true, Pass::BackwardFilter) => 1.75,
-            (true, _) => 1.4,
+            (false, _) => (base + growth * instructions as f64).clamp(least, most),
+            (true, Pass::BackwardFilter) => ROLLING_ISSUE[1],
+            (true, _) => ROLLING_ISSUE[0],
         };
-        let cycles = overlapped(issue * instructions as f64, 2.8 * touched as f64) / device.lanes as f64;
+        let cycles = overlapped(issue * instructions as f64, LINE_SLOTS * touched as f64) / device.lanes as f64;
         let working = threads * cycles / (device.units as f64 * device.clock);
         // Rows that two tiles share come a second time, from the second-level cache.
         let reread = cells.len() * tile.lanes * inputs[0] * source_step * dtype.size();
-        let moving = device.memory_seconds((self.source.bytes() + self.tiled.bytes() + reread / 5) as f64);
+        let moving = device.memory_seconds((self.source.bytes() + self.tiled.bytes() + reread / CACHE_SPEEDUP) as f64);
         // Few blocks and narrow loads both leave less in flight.
-        let narrow = if cells.channels_are_inner { 0.3 / (tile.lanes * dtype.size()) as f64 } else { 0.0 };
-        let uneven =
-            if tile.rolls { 0.5 * (device.units * self.resident(tile) * THREADS) as f64 / threads } else { 0.0 };
-        overlapped(working * (1.0 + uneven.min(0.5)), moving) * (1.0 + 0.4 / self.resident(tile) as f64 + narrow)
+        let narrow = if cells.channels_are_inner { NARROW_LOAD_LOSS / (tile.lanes * dtype.size()) as f64 } else { 0.0 };
+        let uneven = if tile.rolls { (device.units * self.resident(tile) * THREADS) as f64 / threads } else { 0.0 };
+        overlapped(working * (1.0 + LAST_WAVE_LOSS * uneven.min(1.0)), moving)
+            * (1.0 + FEW_BLOCKS_LOSS / self.resident(tile) as f64 + narrow)
     }
 
     fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> Launch {

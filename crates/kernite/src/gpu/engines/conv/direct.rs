@@ -1,57 +1,49 @@
-//! The engine of last resort, which takes any convolution.
+//! The engine of last resort. It takes any convolution, needs no workspace, and visits only the terms that exist.
 
-use crate::gpu::engines::Context;
-use crate::gpu::engines::product::output::{Access, Output};
-use crate::gpu::launch::Launch;
+use super::staging::Layout;
+use super::window_sums::{Factor, WindowSums};
+use crate::gpu::engines::copying::Staging;
+use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
-use crate::op::conv::{ConvProblem, Pass, slot};
+use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 
-pub(super) fn recipe(problem: &ConvProblem, context: Context<'_>) -> Recipe {
-    let (output, geometry, dtype) = (Output::of(problem, context.aligned), &problem.geometry, problem.dtype);
-    let (a, b) = match problem.pass {
-        Pass::Forward => (slot::X, slot::W),
-        Pass::BackwardData => (slot::Y, slot::W),
-        Pass::BackwardFilter => (slot::X, slot::Y),
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let mut bids = vec![Bid::new("direct", Ok(recipe(problem, context)))];
+    // Threads that run across the channels of a channels-last result want a filter that does so too.
+    let (result, order) = match problem.pass {
+        _ if context.device.is_processor() => return bids,
+        Pass::Forward => (problem.y, [2, 3, 4, 5, 1, 0]),
+        Pass::BackwardData => (problem.x, [0, 3, 4, 5, 1, 2]),
+        Pass::BackwardFilter => return bids,
     };
-    let mut launch =
-        Launch::new("conv_direct", include_str!("../../kernels/portable/conv_direct.cl"), dtype.accumulator())
-            .flag("IS_BACKWARD_DATA", problem.pass == Pass::BackwardData)
-            .flag("IS_BACKWARD_FILTER", problem.pass == Pass::BackwardFilter)
-            .input("a", dtype, a)
-            .input("b", dtype, b)
-            .index("results", output.len())
-            .divisor("column_count", output.columns)
-            .divisor("group_count", output.groups)
-            .index("batch", problem.batch)
-            .index("channels", problem.channels)
-            .index("filters", problem.filters)
-            .index("flip", problem.flip.into())
-            .cover(output.len(), 128);
-    let images = [("x", problem.x), ("f", problem.w), ("y", problem.y)];
-    for (name, strides) in images {
-        let parts = [("outer", strides.outer), ("group", strides.group), ("channel", strides.channel)];
-        launch = parts.iter().fold(launch, |launch, (part, stride)| launch.index(format!("{name}_{part}"), *stride));
+    let (given, mut staging) = (Layout::of(problem, slot::W), Staging::default());
+    let (packed, elements) = given.packed(order, 1);
+    if (result.channel == 1 || result.group == 1) && packed.strides != given.strides {
+        let strides = [given, packed].map(|layout| layout.all_strides());
+        let copied = staging.add(slot::W, problem.dtype, &given.sizes, [&strides[0], &strides[1]], elements, context);
+        let inner = copied.map(|()| recipe(&ConvProblem { w: packed.strides, ..*problem }, context));
+        bids.extend(staging.before("packed", vec![Bid::new("direct", inner)]));
     }
-    let settings = [
-        ("input", geometry.input),
-        ("output", geometry.output),
-        ("window", geometry.window),
-        ("stride", geometry.stride),
-        ("dilation", geometry.dilation),
-        ("pad", geometry.pad),
-    ];
-    for (name, values) in settings.into_iter().chain(images.map(|(name, strides)| (name, strides.spatial))) {
-        launch = ["d", "h", "w"]
-            .iter()
-            .zip(values)
-            .fold(launch, |launch, (axis, value)| launch.index(format!("{name}_{axis}"), value));
-    }
-    // Positions in the padding are formed before they are tested.
-    launch.is_wide = (0..3).any(|i| geometry.output[i] * geometry.stride[i] + geometry.extent(i) > i32::MAX as usize);
+    bids
+}
 
-    let device = context.device;
-    let longest = problem.flops() / output.len() as f64 * 50.0 / device.clock;
-    let seconds =
-        (40.0 * problem.flops() / device.flops(dtype)).max(longest) + 4.0 * device.memory_seconds(output.bytes());
-    Recipe::single(output.bind(launch, Access { along_rows: false, vector: 1 }), seconds)
+fn recipe(problem: &ConvProblem, context: Context<'_>) -> Recipe {
+    let ConvProblem { dtype, x, w, y, .. } = *problem;
+    let factor = |slot: usize, strides: ConvStrides| Factor::new(dtype, slot.into(), strides.group);
+    let image = |slot, s: ConvStrides, outer, depth| Factor { outer, depth, source: s.spatial, ..factor(slot, s) };
+    let window = |slot, s: ConvStrides, column, depth| Factor { column, depth, tap: s.spatial, ..factor(slot, s) };
+    let (depth, a, b) = match problem.pass {
+        Pass::Forward => {
+            (problem.channels, image(slot::X, x, x.outer, x.channel), window(slot::W, w, w.outer, w.channel))
+        }
+        Pass::BackwardData => {
+            (problem.filters, image(slot::Y, y, y.outer, y.channel), window(slot::W, w, w.channel, w.outer))
+        }
+        // The output's gradient is the window that slides over the input.
+        Pass::BackwardFilter => {
+            (problem.batch, image(slot::X, x, x.channel, x.outer), window(slot::Y, y, y.channel, y.outer))
+        }
+    };
+    let (launch, seconds) = WindowSums::new(problem, depth, Some(a), b, context).launch();
+    Recipe::single(launch, seconds)
 }

@@ -3,8 +3,9 @@
 use std::f64::consts::TAU;
 
 use super::images::{Images, Target, kernel, require_two_dimensions};
+use super::point_products::Domain;
 use super::tiling::{TiledLayer, Tiles};
-use super::transformed::{self, Domain, Step, Transform, literal, rough_cost};
+use super::transformed::{self, Step, Transform, literal, rough_cost};
 use crate::gpu::engines::{Bid, Context, require};
 use crate::gpu::launch::{Launch, Place};
 use crate::gpu::recipe::Recipe;
@@ -42,6 +43,11 @@ const MOST_TAPS: usize = 32;
 /// The longest transform that a thread does alone in f32, and the planes that a block then holds.
 const LONGEST_IN_REGISTERS: usize = 32;
 const PLANES_HELD: usize = 8;
+
+/// The time of each kernel, over that of copying its bytes.
+const ROW_PASS_FACTOR: f64 = 1.625;
+const COLUMN_PASS_FACTOR: f64 = 1.125;
+const BOTH_PASSES_FACTOR: f64 = 1.5;
 
 const WHOLE_BUDGET: usize = 1 << 30;
 const TILED_BUDGET: usize = 256 << 20;
@@ -168,7 +174,7 @@ impl Fourier {
             .index("plane_count", planes)
             .index("line_count", planes * self.kept())
             .grid(planes.div_ceil(PLANES_HELD), PLANES_HELD * self.kept());
-        (launch, planes * self.plane_bytes(images, tiles, domain).iter().sum::<usize>() * 3 / 2)
+        (launch, BOTH_PASSES_FACTOR * (planes * self.plane_bytes(images, tiles, domain).iter().sum::<usize>()) as f64)
     }
 
     /// The passes along the rows and down the columns, with no pointers yet.
@@ -179,10 +185,10 @@ impl Fourier {
         let between = self.scratch(tiles.span[0]) * real.size();
         let [pixels, spectrum] = self.plane_bytes(images, tiles, domain);
         [
-            (tiles.bind(rows).flag("ALONG_ROWS", true), planes * (pixels + between) * 13 / 8),
+            (tiles.bind(rows).flag("ALONG_ROWS", true), ROW_PASS_FACTOR * (planes * (pixels + between)) as f64),
             (
                 columns.flag("ALONG_ROWS", false).flag("DOUBLED", domain.is_doubled),
-                planes * (between + spectrum) * 9 / 8,
+                COLUMN_PASS_FACTOR * (planes * (between + spectrum)) as f64,
             ),
         ]
     }

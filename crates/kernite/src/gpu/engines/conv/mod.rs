@@ -1,8 +1,10 @@
-//! Convolution, and the matrix product as a case of it.
+//! Convolution.
 //!
-//! `lowering` and `hopper` multiply operands as they lie in memory. `staging`, `skipping`, `stem` and
-//! `small_groups` first rewrite a problem into one that suits them better.
+//! `lowering`, `hopper` and `pointwise` multiply operands as they lie in memory. `staging`, `skipping`, `trimming`, `swapping`, `stem`
+//! and `small_groups` first rewrite a problem into one that suits them better. `col2im` and the transforms put passes of
+//! their own around a plain matrix product. `direct` takes anything.
 
+mod col2im;
 mod depthwise;
 mod direct;
 mod fft;
@@ -11,55 +13,46 @@ mod images;
 mod lowering;
 mod phase;
 mod point_products;
+mod pointwise;
 mod skipping;
 mod small_groups;
 mod staging;
 mod stem;
+mod swapping;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
 mod tiling;
 mod transformed;
+mod trimming;
+mod window_sums;
 mod winograd;
 
-use super::{Bid, Context, shortlist};
+use super::{Bid, Context, product};
 use crate::gpu::capabilities::Level;
-use crate::gpu::recipe::{Binding, Recipe};
-use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
-use crate::op::matmul::MatMulProblem;
+use crate::op::conv::{ConvProblem, Pass};
 use crate::{Algorithm, DType};
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let problem = &skipping::without_skipped_pixels(problem);
-    let mut bids = dense(problem, context);
-    bids.extend(skipping::bids(problem, context));
-    bids.extend(stem::bids(problem, context, dense));
-    bids.extend(small_groups::bids(problem, context));
-    bids.push(Bid::new("direct", Ok(direct::recipe(problem, context))));
-    bids.extend(depthwise::bids(problem, context));
+    let mut bids = sums_of_products(problem, context);
+    bids.extend(trimming::bids(problem, context, sums_of_products));
+    bids.extend(direct::bids(problem, context));
     let plain = bids.into_iter().map(|bid| bid.of_family(Algorithm::ImplicitGemm));
     let folded = stem::bids(problem, context, winograd::bids_in_passes);
     let folded = folded.into_iter().map(|bid| bid.of_family(Algorithm::WinogradNonFused));
     plain.chain(winograd::bids(problem, context)).chain(folded).chain(fft::bids(problem, context)).collect()
 }
 
-pub(super) fn matmul_bids(problem: &MatMulProblem, context: Context<'_>) -> Vec<Bid> {
-    let mut bids = dense(&problem.as_conv(), context);
-    if problem.a.row == 1
-        && problem.b.column == 1
-        && problem.epilogue.is_none()
-        && uses_tensor_cores(&problem.as_conv(), context)
-    {
-        let slots = [
-            Binding::operand(slot::Y, slot::X),
-            Binding::operand(slot::X, slot::W),
-            Binding::operand(slot::W, slot::Y),
-        ];
-        bids.extend(shortlist::wrapped("transposed", hopper::bids(&as_filter_gradient(problem), context), |inner| {
-            let mut recipe = Recipe::default();
-            recipe.append(inner, &slots);
-            recipe
-        }));
-    }
+/// The engines that take every tap of the filter, and transform nothing.
+fn sums_of_products(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let mut bids = dense(problem, context);
+    bids.extend(pointwise::bids(problem, context));
+    bids.extend(skipping::bids(problem, context));
+    bids.extend(stem::bids(problem, context, dense));
+    bids.extend(small_groups::bids(problem, context));
+    bids.extend(swapping::bids(problem, context, dense));
+    bids.extend(col2im::bids(problem, context));
+    bids.extend(depthwise::bids(problem, context));
     bids
 }
 
@@ -93,24 +86,5 @@ fn on_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 }
 
 fn uses_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> bool {
-    context.device.level >= Level::Sm80
-        && match problem.dtype {
-            DType::F32 => problem.tf32,
-            DType::F64 => context.device.f64_penalty <= 2,
-            _ => true,
-        }
-}
-
-/// `c = a b` with the depth as pixels, `a` as the gradient of `m` filters and `b` as an image of `n` channels.
-fn as_filter_gradient(problem: &MatMulProblem) -> ConvProblem {
-    let (forward, MatMulProblem { a, b, c, .. }) = (MatMulProblem { m: problem.k, ..*problem }.as_conv(), problem);
-    ConvProblem {
-        pass: Pass::BackwardFilter,
-        channels: problem.n,
-        filters: problem.m,
-        x: ConvStrides { outer: 0, group: b.batch, channel: b.column, spatial: [0, 0, b.row] },
-        y: ConvStrides { outer: 0, group: a.batch, channel: a.row, spatial: [0, 0, a.column] },
-        w: ConvStrides { outer: c.row, group: c.batch, channel: c.column, spatial: [0; 3] },
-        ..forward
-    }
+    product::uses_tensor_cores(problem.dtype, problem.tf32, context)
 }

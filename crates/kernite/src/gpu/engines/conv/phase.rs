@@ -90,7 +90,7 @@ impl GatherAxis {
 }
 
 /// How far the filter's entry 0 is from the start of a window, and how far each next entry is from the last.
-fn tap_positions(problem: &ConvProblem, axis: usize) -> (isize, isize) {
+pub(super) fn tap_positions(problem: &ConvProblem, axis: usize) -> (isize, isize) {
     let geometry = &problem.geometry;
     let (dilation, pad) = (geometry.dilation[axis] as isize, geometry.pad[axis] as isize);
     if problem.flip { (geometry.extent(axis) as isize - 1 - pad, -dilation) } else { (-pad, dilation) }
@@ -125,6 +125,6 @@ fn backward_axis(problem: &ConvProblem, axis: usize) -> GatherAxis {
     GatherAxis { source_size: geometry.output[axis], stride: 1, spacing, tap_step, source_step, phases }
 }
 
-fn greatest_common_divisor(a: isize, b: isize) -> isize {
+pub(super) fn greatest_common_divisor(a: isize, b: isize) -> isize {
     if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }

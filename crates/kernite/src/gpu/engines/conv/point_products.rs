@@ -2,13 +2,22 @@
 
 use super::dense;
 use super::tiling::TiledLayer;
-use super::transformed::Domain;
-use crate::gpu::engines::{Context, best, best_of};
+use crate::gpu::engines::product::{self, Product};
+use crate::gpu::engines::{Context, best_of};
+use crate::gpu::launch::Place;
 use crate::gpu::recipe::{Binding, Recipe};
-use crate::op::Problem;
 use crate::op::conv::{self, ConvProblem, ConvStrides, Pass};
-use crate::op::matmul::{self, MatMulProblem, MatrixStrides};
+use crate::op::matmul::{self, MatrixStrides};
 use crate::op::window::Geometry;
+
+/// A matrix of tiles by channels for each point and group, without gaps.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Domain {
+    pub place: Place,
+    pub channels_are_inner: bool,
+    /// Each complex number is the real 2x2 matrix that stands for it, in two rows.
+    pub is_doubled: bool,
+}
 
 /// Tiles by channels.
 #[derive(Clone, Copy)]
@@ -54,8 +63,7 @@ impl Products<'_> {
         let a = if layer.is_filter_gradient { MatrixStrides { row: a.column, column: a.row, ..a } } else { a };
         let (m, n, k) = (operands[2].rows, operands[2].columns, operands[1].rows);
         let (dtype, batch) = (layer.problem.dtype.accumulator(), self.matrices);
-        let recipe =
-            best(&Problem::MatMul(MatMulProblem { dtype, tf32, batch, m, n, k, a, b, c, epilogue: None }), context)?;
+        let recipe = product::best(&Product { tf32, ..Product::plain(dtype, [batch, m, n, k], [a, b, c]) }, context)?;
         let slots = [matmul::slot::A, matmul::slot::B, matmul::slot::C];
         Ok((recipe, std::array::from_fn(|at| Binding::plain(slots[at], operands[at].domain.place))))
     }

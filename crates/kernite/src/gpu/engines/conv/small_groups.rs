@@ -1,14 +1,13 @@
 //! Groups too narrow for a tensor core are merged, with a block-diagonal filter.
 
-use super::staging::{FILTER_CHANNELS_LAST, Layout, copy, copy_slots};
+use super::staging::{FILTER_CHANNELS_LAST, Layout};
 use super::{dense, uses_tensor_cores};
-use crate::TensorDesc;
+use crate::gpu::engines::copying::{copy, copy_slots, zeros};
 use crate::gpu::engines::shortlist::{declined, wrapped};
-use crate::gpu::engines::{Bid, Context, best};
+use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::{Binding, Recipe};
-use crate::op::Problem;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
-use crate::op::map::{self, MapProblem};
+use crate::op::map;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     // Depthwise layers have kernels of their own.
@@ -67,8 +66,7 @@ fn merged(problem: &ConvProblem, count: usize, name: &str, context: Context<'_>)
             recipe
         }));
     }
-    let out = TensorDesc::new(dtype, &[elements]).map_err(|error| error.to_string())?;
-    let zeroing = best(&Problem::Map(MapProblem::zeros(&out)), context)?;
+    let zeroing = zeros(dtype, elements, context)?;
     let mut preparation = Recipe::default();
     let place = preparation.packed(bytes);
     preparation.append_to_pack(zeroing, &[Binding::plain(map::slot::OUT, place)]);

@@ -1,16 +1,16 @@
 //! Copying operands into scratch memory, in the layout that a kernel is quickest with.
 
+use crate::DType;
+use crate::gpu::engines::copying::{Staging, copy};
 use crate::gpu::engines::product::output::{flat_stride, prefixed};
 use crate::gpu::engines::shortlist::{declined, wrapped};
-use crate::gpu::engines::{Bid, Context, best};
+use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Place;
 use crate::gpu::recipe::{Binding, Recipe};
-use crate::op::Problem;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
-use crate::op::map::{self, MapProblem};
-use crate::{DType, TensorDesc};
+use crate::op::map;
 
-type Engines = fn(&ConvProblem, Context<'_>) -> Vec<Bid>;
+pub(super) type Engines = fn(&ConvProblem, Context<'_>) -> Vec<Bid>;
 
 /// One operand, as `[outer, group, channel, depth, height, width]`.
 #[derive(Clone, Copy)]
@@ -43,6 +43,20 @@ impl Layout {
         }
         let [outer, group, channel, d, h, w] = strides;
         (Self { sizes: self.sizes, strides: ConvStrides { outer, group, channel, spatial: [d, h, w] } }, elements)
+    }
+
+    /// Has `staging` copy the operand at `from` into `order`, and gives the copy's layout.
+    pub fn staged(
+        &self,
+        from: impl Into<Place>,
+        order: [usize; 6],
+        dtype: DType,
+        staging: &mut Staging,
+        context: Context<'_>,
+    ) -> Result<Self, String> {
+        let (copy, elements) = self.packed(order, 16 / dtype.size());
+        staging.add(from, dtype, &self.sizes, [&self.all_strides(), &copy.all_strides()], elements, context)?;
+        Ok(copy)
     }
 
     pub fn all_strides(&self) -> [usize; 6] {
@@ -108,24 +122,30 @@ pub(super) fn depth_last(problem: &ConvProblem, context: Context<'_>, engines: E
     staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, FILTERS_LAST)] })
 }
 
-/// Has a strided data gradient written channels-last and then copied, where its phases would interleave in each line.
+/// Has a gradient written channels-last and then copied, where its kernels would scatter their stores: those of a
+/// strided data gradient interleave in each line, and those of a filter gradient run along the channels.
 pub(super) fn result_channels_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
-    let (given, dtype) = (Layout::of(problem, slot::X), problem.dtype);
-    let interleaves = problem.pass == Pass::BackwardData && problem.geometry.stride[2] > 1;
-    if !interleaves || given.has_lines_along(2, 1) || context.device.is_processor() {
+    let (slot, order) = match problem.pass {
+        Pass::BackwardData if problem.geometry.stride[2] > 1 => (slot::X, IMAGE_CHANNELS_LAST),
+        Pass::BackwardFilter if problem.geometry.taps() > 1 => (slot::W, FILTER_CHANNELS_LAST),
+        _ => return Vec::new(),
+    };
+    let (given, dtype, mut inner) = (Layout::of(problem, slot), problem.dtype, *problem);
+    let is_contiguous = given.sizes[2] == 1 || given.strides.channel == 1;
+    if is_contiguous || context.device.is_processor() {
         return Vec::new();
     }
-    let (layout, elements) = given.packed(IMAGE_CHANNELS_LAST, 16 / dtype.size());
+    let (layout, elements) = given.packed(order, 16 / dtype.size());
+    *strides_mut(&mut inner, slot) = layout.strides;
     let copying = match copy(dtype, &given.sizes, &layout.all_strides(), &given.all_strides(), context) {
         Ok(copying) => copying,
         Err(reason) => return declined("copied", reason),
     };
-    wrapped("copied", engines(&ConvProblem { x: layout.strides, ..*problem }, context), |product| {
+    wrapped("copied", engines(&inner, context), |product| {
         let mut recipe = Recipe::default();
         let place = recipe.workspace(elements * dtype.size());
-        recipe.append(product, &[Binding::plain(slot::X, place)]);
-        recipe
-            .append(copying.clone(), &[Binding::plain(map::slot::A, place), Binding::operand(map::slot::OUT, slot::X)]);
+        recipe.append(product, &[Binding::plain(slot, place)]);
+        recipe.append(copying.clone(), &[Binding::plain(map::slot::A, place), Binding::operand(map::slot::OUT, slot)]);
         recipe
     })
 }
@@ -142,22 +162,6 @@ pub(super) fn filters_last(problem: &ConvProblem, context: Context<'_>, engines:
     staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, order)] })
 }
 
-/// A recipe that copies between two layouts, from the slot `map::slot::A` to `map::slot::OUT`.
-pub(super) fn copy(
-    dtype: DType,
-    sizes: &[usize],
-    from: &[usize],
-    to: &[usize],
-    context: Context<'_>,
-) -> Result<Recipe, String> {
-    let desc = |strides| TensorDesc::strided(dtype, sizes, strides).map_err(|error| error.to_string());
-    best(&Problem::Map(MapProblem::copy(&desc(from)?, &desc(to)?)), context)
-}
-
-pub(super) fn copy_slots(from: impl Into<Place>, to: impl Into<Place>) -> [Binding; 2] {
-    [Binding::plain(map::slot::A, from), Binding::plain(map::slot::OUT, to)]
-}
-
 /// The `engines` on copies of the operands in `moves`, each with its axes in the given order.
 pub(super) fn staged(
     name: &str,
@@ -169,30 +173,20 @@ pub(super) fn staged(
     if moves.is_empty() || !context.aligned {
         return Vec::new();
     }
-    let (mut inner, mut preparation, mut bindings) = (*problem, Recipe::default(), Vec::new());
+    let (mut inner, mut staging) = (*problem, Staging::default());
     for (slot, order) in moves {
-        let given = Layout::of(problem, slot);
-        let (layout, elements) = given.packed(order, 16 / problem.dtype.size());
-        let copying = match copy(problem.dtype, &given.sizes, &given.all_strides(), &layout.all_strides(), context) {
-            Ok(copying) => copying,
+        match Layout::of(problem, slot).staged(slot, order, problem.dtype, &mut staging, context) {
+            Ok(layout) => *strides_mut(&mut inner, slot) = layout.strides,
             Err(reason) => return declined(name, reason),
-        };
-        let bytes = elements * problem.dtype.size();
-        let place = if slot == slot::W { preparation.packed(bytes) } else { preparation.workspace(bytes) };
-        match slot {
-            slot::W => preparation.append_to_pack(copying, &copy_slots(slot, place)),
-            _ => preparation.append(copying, &copy_slots(slot, place)),
         }
-        bindings.push(Binding::plain(slot, place));
-        *match slot {
-            slot::X => &mut inner.x,
-            slot::Y => &mut inner.y,
-            _ => &mut inner.w,
-        } = layout.strides;
     }
-    wrapped(name, engines(&inner, context), |product| {
-        let mut recipe = preparation.clone();
-        recipe.append(product, &bindings);
-        recipe
-    })
+    staging.before(name, engines(&inner, context))
+}
+
+fn strides_mut(problem: &mut ConvProblem, slot: usize) -> &mut ConvStrides {
+    match slot {
+        slot::X => &mut problem.x,
+        slot::Y => &mut problem.y,
+        _ => &mut problem.w,
+    }
 }

@@ -1,6 +1,6 @@
 //! Layers with very few input channels, as a network's first has.
 //!
-//! The stride phases of the image and the filter are folded into channels, which leaves a stride-1 problem with a
+//! The stride phases of the image and the filter are folded into channels (space-to-depth), which leaves a stride-1 problem with a
 //! smaller window and whole vectors in each pixel.
 
 use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
@@ -12,6 +12,9 @@ use crate::op::conv::{ConvProblem, Pass, slot};
 use crate::op::window::Geometry;
 
 const MAX_FOLDED_CHANNELS: usize = 48;
+
+/// The time to fold an image, over that of a plain copy.
+const FOLDING_FACTOR: f64 = 1.2;
 
 pub(super) fn bids(
     problem: &ConvProblem,
@@ -47,7 +50,7 @@ pub(super) fn bids(
         } else {
             recipe.packed(filter_bytes)
         };
-        let image_seconds = 1.2 * context.device.memory_seconds((2 * image_elements * size) as f64);
+        let image_seconds = FOLDING_FACTOR * context.device.memory_seconds((2 * image_elements * size) as f64);
         let moving = |slot, place, unfolds| launch(problem, &folded, slot, place, unfolds);
         if problem.pass != Pass::BackwardFilter {
             recipe.pack.push(moving(slot::W, filter, false), 0.0);

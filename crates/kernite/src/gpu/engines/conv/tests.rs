@@ -53,11 +53,38 @@ fn each_kind_of_layer_gets_its_kernel() {
 }
 
 #[test]
+fn unusual_layers_get_an_engine_whose_work_is_the_useful_work() -> crate::Result<()> {
+    let desc = |sizes: [usize; 4]| TensorDesc::new(DType::F16, &sizes);
+    let first = |ranked: Vec<(String, Recipe)>| ranked.into_iter().next().unwrap().0;
+    let data_gradients = [
+        ([64, 1, 100, 300], [100, 1, 5, 300], 1),
+        ([256, 3, 64, 64], [512, 3, 64, 64], 1),
+        ([16, 1, 1, 100_000], [1026, 1, 1, 1024], 256),
+        ([16, 64, 252, 252], [16, 64, 33, 33], 33),
+    ];
+    for (x, w, stride) in data_gradients {
+        let (conv, x, w) = (Conv::new().stride([stride; 2]), desc(x)?, desc(w)?);
+        let name = first(Compiler::ranked(&conv.backward_data(conv.forward(&x, &w)?.output(), &w, &x)?, Level::Sm90));
+        assert_eq!(name, "col2im", "{x} by {w}");
+    }
+
+    let (x, w) = (desc([16, 512, 33, 33])?, desc([256, 512, 3, 3])?);
+    let forward = Conv::new().dilation([36; 2]).padding([36; 2]).forward(&x, &w)?;
+    assert!(first(Compiler::ranked(&forward, Level::Sm90)).starts_with("trimmed"));
+
+    let (x, w) = (desc([1, 64, 69, 69])?, desc([1024, 64, 16, 16])?);
+    let conv = Conv::new().stride([8; 2]);
+    let filter_gradient = conv.backward_filter(&x, conv.forward(&x, &w)?.output(), &w)?;
+    assert!(first(Compiler::ranked(&filter_gradient, Level::Sm90)).starts_with("copied"));
+    Ok(())
+}
+
+#[test]
 fn strict_f32_stays_off_the_tensor_cores() {
-    for (name, _) in
+    for (name, recipe) in
         [STEM, NARROW, GROUPED].into_iter().flat_map(|layer| choices(layer, 128, DType::F32, false, Level::Sm90))
     {
-        assert!(name.contains("gemm-"), "{name}");
+        assert!(recipe.launches().all(|launch| !launch.name.contains("mma")), "{name}");
     }
 }
 

@@ -1,7 +1,7 @@
 //! Convolution as a transform of each tile, a matrix product at each point of the transform, and the way back.
 
 use super::images::{Images, Target, require_two_dimensions};
-use super::point_products::{Matrix, Products};
+use super::point_products::{Domain, Matrix, Products};
 use super::tiling::{TiledLayer, Tiles};
 use crate::DType;
 use crate::gpu::engines::{Context, require};
@@ -11,17 +11,11 @@ use crate::gpu::recipe::{Binding, Recipe};
 /// The most rounds into which a workspace limit may cut the tiles.
 const MOST_ROUNDS: usize = 1024;
 
-/// A matrix of tiles by channels for each point and group, without gaps.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Domain {
-    pub place: Place,
-    pub channels_are_inner: bool,
-    /// Each complex number is the real 2x2 matrix that stands for it, in two rows.
-    pub is_doubled: bool,
-}
+/// The multiply-adds that take as long as writing a real to memory and reading it back.
+const MOVING_COST: f64 = 60.0;
 
 /// A launch, and the bytes whose moving takes as long.
-pub(super) type Step = (Launch, usize);
+pub(super) type Step = (Launch, f64);
 
 pub(super) trait Transform {
     /// 2 for complex points, whose parts are neighbouring channels.
@@ -56,7 +50,7 @@ pub(super) fn rough_cost<T: Transform>(layer: &TiledLayer, transform: &T) -> f64
     let (tiles, reals) =
         (layer.tiles(transform.size(), T::IS_CYCLIC).count as f64, (transform.points() * T::PARTS) as f64);
     let (inputs, outputs) = (layer.source.channels as f64, layer.tiled().channels as f64);
-    reals * (inputs * outputs * T::PARTS as f64 * (tiles + 60.0) + 60.0 * tiles * (inputs + outputs))
+    reals * (inputs * outputs * T::PARTS as f64 * (tiles + MOVING_COST) + MOVING_COST * tiles * (inputs + outputs))
 }
 
 /// Takes as many tiles in each round as fit in `budget` bytes, or in the caller's limit. Volumes stay whole.
@@ -110,7 +104,7 @@ pub(super) fn recipe<T: Transform>(
         false => products.plain(problem.tf32 && T::PARTS > 1, inner)?,
     };
 
-    let timed = |(launch, bytes): Step| (launch, context.device.memory_seconds(bytes as f64));
+    let timed = |(launch, bytes): Step| (launch, context.device.memory_seconds(bytes));
     let run = |recipe: &mut Recipe, steps: Vec<Step>| {
         steps.into_iter().map(timed).for_each(|(launch, seconds)| recipe.run.push(launch, seconds));
     };

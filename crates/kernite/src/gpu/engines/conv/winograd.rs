@@ -1,8 +1,9 @@
 //! Winograd's method: as passes around a batched product, and fused into one kernel.
 
 use super::images::{Images, Target, kernel, require_two_dimensions};
+use super::point_products::Domain;
 use super::tiling::{TiledLayer, Tiles};
-use super::transformed::{self, Domain, Step, Transform, rough_cost};
+use super::transformed::{self, Step, Transform, rough_cost};
 use crate::Algorithm;
 use crate::gpu::engines::product::schedule::overlapped;
 use crate::gpu::engines::{Bid, Context, require};
@@ -17,6 +18,15 @@ const FUSED: &str = include_str!("../../kernels/portable/winograd_fused.cl");
 
 const MOST_TAPS: usize = 5;
 const WORKSPACE_BUDGET: usize = 1 << 30;
+
+/// The time of a pass, over that of copying its bytes.
+const PASS_FACTOR: f64 = 1.125;
+/// What touching a sector of the output again costs, as a share of writing it.
+const REPEATED_STORE_SHARE: f64 = 0.75;
+/// The time of the fused kernel's products, with their transforms and barriers, over that of their multiply-adds.
+const FUSED_FACTOR: usize = 2;
+/// The slices of depth that take as long as the fused kernel's way back.
+const FUSED_END_SLICES: usize = 24;
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let fused = Bid::new("winograd-fused", layer(problem).and_then(|layer| fused(&layer, context)));
@@ -85,7 +95,7 @@ impl Winograd {
             .divisor("outer_channels", outer)
             .cover(point_size, 128);
         let pixel_bytes = tiles.span[0] * tiles.span[1] * images.dtype.size();
-        (tiles.bind(launch), point_size * (self.points() * real.size() + pixel_bytes) * 9 / 8)
+        (tiles.bind(launch), PASS_FACTOR * (point_size * (self.points() * real.size() + pixel_bytes)) as f64)
     }
 }
 
@@ -133,7 +143,7 @@ impl Transform for Winograd {
         let repeats =
             if domain.channels_are_inner { 0 } else { tiles.span[1] / stored_columns(target, tiles, context) - 1 };
         let pixels = tiles.count * target.images.groups * target.images.channels * tiles.span[0] * tiles.span[1];
-        let repeated = repeats * pixels * target.images.dtype.size() * 3 / 4;
+        let repeated = REPEATED_STORE_SHARE * (repeats * pixels * target.images.dtype.size()) as f64;
         vec![(self.back(target, tiles, context, launch).flag("ANALYSES", false), bytes + repeated)]
     }
 }
@@ -176,8 +186,7 @@ fn fused(layer: &TiledLayer, context: Context<'_>) -> Result<Recipe, String> {
     let launch = source.bind("in", transform.forth("FORTH", transform.0, true, launch));
     let launch = tiles.of_source(transform.0, layer.pad).bind(launch);
 
-    // Transforms and barriers make each product cost about twice its multiply-add, and the way back 24 slices more.
-    let block_flops = (2 * 2 * 16 * SIDE * SIDE * (split_depth + 24)) as f64;
+    let block_flops = (FUSED_FACTOR * 2 * 16 * SIDE * SIDE * (split_depth + FUSED_END_SLICES)) as f64;
     let working = (blocks * splits).next_multiple_of(device.units) as f64 * block_flops / device.flops(real);
     let seconds = overlapped(working, device.memory_seconds((source.bytes() + layer.tiled().bytes()) as f64));
     if is_filter_gradient {
@@ -192,7 +201,7 @@ fn fused(layer: &TiledLayer, context: Context<'_>) -> Result<Recipe, String> {
         let place = recipe.packed(16 * point_size * real.size());
         let domain = Domain { place, channels_are_inner: true, is_doubled: false };
         for (launch, bytes) in transform.analyse(&other, Tiles::of_filter(&other), false, domain, place) {
-            recipe.pack.push(launch, device.memory_seconds(bytes as f64));
+            recipe.pack.push(launch, device.memory_seconds(bytes));
         }
         let launch = launch.input("other", real, place).index("point_size", point_size);
         recipe.run.push(transform.back(&target, tiles, context, launch), seconds);

@@ -1,5 +1,6 @@
 //! An implicit matrix product whose indices are digits: the host's side of `contraction.h`.
 
+use super::Product;
 use super::output::{Output, vector_width};
 use crate::DType;
 use crate::gpu::engines::require;
@@ -36,7 +37,7 @@ pub(in crate::gpu) struct Contraction {
 }
 
 /// Positions in the image as bit fields. The lowest says whether both the row and the depth exist.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(in crate::gpu) struct Fields {
     /// What a step along each axis adds, or 0 where no position can fall outside.
     units: [u64; 3],
@@ -81,8 +82,11 @@ impl Digit {
 }
 
 impl Fields {
+    /// With no position outside.
+    const UNBOUNDED: Self = Self { units: [0; 3], origin: 1, limits: 1, guards: 2 };
+
     pub fn new(origin: [isize; 3], sizes: [usize; 3], digits: &[Digit]) -> Result<Self, String> {
-        let (mut fields, mut shift) = (Self { units: [0; 3], origin: 1, limits: 1, guards: 2 }, 2);
+        let (mut fields, mut shift) = (Self::UNBOUNDED, 2);
         for (axis, (start, size)) in origin.into_iter().zip(sizes).enumerate() {
             let spans =
                 digits.iter().filter_map(|d| d.moves.filter(|m| m.0 == axis).map(|m| m.1 * (d.size as isize - 1)));
@@ -106,6 +110,27 @@ impl Fields {
 }
 
 impl Contraction {
+    pub fn of(product: &Product, aligned: bool) -> Self {
+        let Product { dtype, depth, left, right, output, .. } = *product;
+        let unused = Digit::new(1, 0, 0, None);
+        let alone = |digit: Digit| [unused, unused, unused, digit];
+        Self {
+            dtype,
+            output,
+            rows: alone(Digit::new(left.size, left.step as isize, 0, None)),
+            depth: alone(Digit::new(depth, left.depth_step as isize, right.depth_step as isize, None)),
+            a: left.slot.into(),
+            a_start: 0,
+            a_group: left.batch,
+            b: right.slot.into(),
+            b_column: right.step,
+            b_group: right.batch,
+            aligned,
+            fields: Fields::UNBOUNDED,
+            input_bytes: product.input_bytes(),
+        }
+    }
+
     pub fn depth(&self) -> usize {
         self.depth.iter().map(|digit| digit.size).product()
     }

@@ -2,7 +2,7 @@
 
 use super::contraction::{Contraction, Copying, Tile};
 use super::output::Output;
-use super::schedule::{BlockCost, Schedule, overlapped, schedule};
+use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, overlapped, schedule};
 use crate::DType;
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
@@ -28,6 +28,24 @@ const SHAPES: [Shape; 11] = [
 
 /// What the cache gives each unit when all ask at once.
 const L2_BYTES_PER_CYCLE: f64 = 45.0;
+/// The share of the tensor cores' peak that `mma.sync` sustains, and the share in the narrow types where `wgmma` exists.
+const SUSTAINED_SHARE: f64 = 0.9;
+const SUSTAINED_SHARE_BESIDE_WGMMA: f64 = 0.62;
+/// A unit's cycles for a warp's copy: its own price, and that of each byte of a vector.
+const COPY_CYCLES: [f64; 2] = [3.0, 0.5];
+/// On a copy whose elements have gaps between them.
+const SPACED_COPY_FACTOR: f64 = 2.5;
+/// A unit's cycles for a warp's copy of scattered elements, or of those too short for `cp.async`.
+const SCATTERED_COPY_CYCLES: f64 = 24.0;
+/// What each TF32 operand that is not contiguous along the depth adds to a step, as a share of it.
+const TURNING_SHARE: f64 = 0.25;
+/// On a step, when no other block on the unit fills its stalls.
+const LONE_BLOCK_FACTOR: f64 = 1.3;
+/// The least cycles that a step takes, and what it waits beyond its work if its copies block.
+const LEAST_STEP_CYCLES: f64 = 350.0;
+const BLOCKING_COPY_CYCLES: f64 = 1500.0;
+/// A unit's cycles for a block to list its sites and fill its ring.
+const START_CYCLES: f64 = 1200.0;
 
 struct Tiling {
     tile: Tile,
@@ -75,14 +93,18 @@ pub(in crate::gpu) fn with_fragments(launch: Launch, output: &Output) -> Launch 
         .flag("OUT_IS_BF16", output.dtype == DType::BF16)
 }
 
+/// The instruction for `dtype`, as a kernel's source writes a string.
+pub(super) fn form(dtype: DType) -> String {
+    match dtype {
+        DType::F64 => r#""m16n8k4.row.col.f64.f64.f64.f64""#.into(),
+        DType::F32 => r#""m16n8k8.row.col.f32.tf32.tf32.f32""#.into(),
+        half => format!(r#""m16n8k16.row.col.f32.{half}.{half}.f32""#),
+    }
+}
+
 fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> Launch {
-    let form = match part.dtype {
-        DType::F64 => "m16n8k4.row.col.f64.f64.f64.f64".into(),
-        DType::F32 => "m16n8k8.row.col.f32.tf32.tf32.f32".into(),
-        half => format!("m16n8k16.row.col.f32.{half}.{half}.f32"),
-    };
     let launch = Launch::new("mma", include_str!("../../kernels/sm80/mma.cu"), part.dtype.accumulator())
-        .define("MMA_FORM", format!("{form:?}"))
+        .define("MMA_FORM", form(part.dtype))
         .define("WARP_M", tiling.warp[0])
         .define("WARP_N", tiling.warp[1])
         .define("STAGES", tiling.stages)
@@ -102,7 +124,7 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         ..=64 => (sum_registers + fragment_registers + other_registers).max(96).next_multiple_of(32),
         _ => 256,
     };
-    let most_resident = (65_536 / (threads * registers)).max(1);
+    let most_resident = (UNIT_REGISTERS / (threads * registers)).max(1);
     let stage_bytes = |k: usize| (m + n) * k * size;
     let tables = m * 16 + threads * 48 + 1024;
     let stages =
@@ -123,17 +145,18 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         choices.into_iter().find(|&(k, resident)| stages(k, resident) >= 3).filter(|_| sum_registers <= 128)?;
     let tile = Tile { m, n, k, threads };
 
-    // Where wgmma exists, mma.sync reaches only part of the tensor cores' rate in the narrow types.
     let rate = device.tensor_lanes as f64
         * match size {
-            8 => 0.9 / 16.0,
-            _ if device.tensor_lanes > 1024 => 0.62 * 2.0 / size as f64,
-            _ => 0.9 * 2.0 / size as f64,
+            8 => SUSTAINED_SHARE / 16.0,
+            _ if device.tensor_lanes > 1024 => SUSTAINED_SHARE_BESIDE_WGMMA * 2.0 / size as f64,
+            _ => SUSTAINED_SHARE * 2.0 / size as f64,
         };
     let copies = [(m, copying[0]), (n, copying[1])].map(|(extent, c)| (extent * k) as f64 / (32 * c.vector) as f64);
     let lines = |c: Copying| match c.vector * size {
-        bytes @ 4.. if c.is_coalesced() => (3.0 + bytes as f64 / 2.0) * if c.spacing > 1 { 2.5 } else { 1.0 },
-        _ => 24.0,
+        bytes @ 4.. if c.is_coalesced() => {
+            (COPY_CYCLES[0] + bytes as f64 * COPY_CYCLES[1]) * if c.spacing > 1 { SPACED_COPY_FACTOR } else { 1.0 }
+        }
+        _ => SCATTERED_COPY_CYCLES,
     };
     let fragment_words = (warps * (warp[0] + warp[1]) * k * size) as f64 / 128.0;
     let shared_cycles = fragment_words + copies[0] * lines(copying[0]) + copies[1] * lines(copying[1]);
@@ -144,13 +167,13 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     );
     // TF32 has no transposing load of fragments.
     let turned = copying.iter().filter(|c| size == 4 && !c.along_depth).count();
-    let step = step * (1.0 + 0.25 * turned as f64);
+    let step = step * (1.0 + TURNING_SHARE * turned as f64);
     // The f64 instructions are so long that two warps for each scheduler keep it busy.
-    let stalls = if size == 8 && warps >= 8 { 1.0 } else { 1.3 };
+    let stalls = if size == 8 && warps >= 8 { 1.0 } else { LONE_BLOCK_FACTOR };
     let cost = BlockCost {
         step,
-        step_latency: if is_blocking { 1500.0 + step } else { (stalls * step).max(350.0) },
-        ends: (m * n) as f64 * part.output.cycles_to_store_fragments() + 1200.0,
+        step_latency: if is_blocking { BLOCKING_COPY_CYCLES + step } else { (stalls * step).max(LEAST_STEP_CYCLES) },
+        ends: (m * n) as f64 * part.output.cycles_to_store_fragments() + START_CYCLES,
         resident,
     };
     let schedule = schedule(part.tiles(tile), part.depth().div_ceil(k), cost, part.input_bytes, &part.output, context);

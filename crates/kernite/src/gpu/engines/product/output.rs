@@ -1,20 +1,30 @@
-//! The output of a convolution as its kernels see it: a matrix for each group, with rows numbered by four digits.
+//! The output of a product as its kernels see it: a matrix for each group, with rows numbered by four digits.
 
-use super::schedule::Schedule;
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::expression;
 use crate::gpu::engines::walk::dividing;
 use crate::gpu::launch::{Factor, Launch, Place};
-use crate::gpu::recipe::Recipe;
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 use crate::op::pointwise::Program;
 
-/// A store that fills part of a sector makes the cache fetch the rest.
+/// A unit's cycles for each element stored from fragments: each byte of whole vectors along the columns, f32 in vectors
+/// along the rows, and anything else.
+const VECTOR_STORE_CYCLES_PER_BYTE: f64 = 0.025;
+const QUAD_STORE_CYCLES: f64 = 0.12;
+const RAGGED_STORE_CYCLES: f64 = 0.28;
+
+/// A unit's cycles for each element stored from a kernel on multiply-adds.
+const PLAIN_STORE_CYCLES: f64 = 0.0625;
+
+/// The same where stride phases interleave: a store that fills part of a sector makes the cache fetch the rest.
 const INTERLEAVED_STORE_CYCLES: f64 = 2.5;
 
 /// Of a unit's 128 lanes, since few warps store at a time.
 const EPILOGUE_INSTRUCTIONS_PER_CYCLE: f64 = 96.0;
+
+/// A unit's cycles for each store that has a sector to itself.
+const SCATTERED_STORE_CYCLES: f64 = 3.0;
 
 /// The strides of a matrix for each group, in elements.
 #[derive(Clone, Copy, Debug, Default)]
@@ -107,6 +117,24 @@ impl Output {
         }
     }
 
+    /// Plain, aligned matrices in a product's own slot. Sizes and strides are for groups, rows and columns.
+    pub fn matrices(dtype: DType, sizes @ [groups, rows, columns]: [usize; 3], strides: [usize; 3]) -> Self {
+        let [group, row, column] = std::array::from_fn(|i| if sizes[i] > 1 { strides[i] } else { 0 });
+        Self {
+            dtype,
+            place: slot::Y.into(),
+            blend: (Factor::Alpha(slot::Y), Factor::Beta(slot::Y)),
+            row_sizes: [1, 1, 1, rows],
+            columns,
+            groups,
+            strides: Strides { rows: [0, 0, 0, row], column, group },
+            split_stride: 0,
+            aligned: true,
+            is_interleaved: false,
+            epilogue: None,
+        }
+    }
+
     pub fn rows(&self) -> usize {
         self.row_sizes.iter().product()
     }
@@ -140,7 +168,7 @@ impl Output {
     }
 
     /// The rows that one step of `digit` passes.
-    fn rows_within(&self, digit: usize) -> usize {
+    pub fn rows_within(&self, digit: usize) -> usize {
         self.row_sizes[digit + 1..].iter().product()
     }
 
@@ -162,9 +190,9 @@ impl Output {
         let (size, access) = (self.dtype.size(), self.access(16 / self.dtype.size()));
         let moving = match (access.along_rows, access.vector * size) {
             (true, _) if self.is_interleaved => INTERLEAVED_STORE_CYCLES,
-            (false, 16) => size as f64 / 40.0,
-            (true, 16) if size == 4 => 0.12,
-            _ => 0.28,
+            (false, 16) => size as f64 * VECTOR_STORE_CYCLES_PER_BYTE,
+            (true, 16) if size == 4 => QUAD_STORE_CYCLES,
+            _ => RAGGED_STORE_CYCLES,
         };
         // An input that differs from row to row costs as much to read as the output does to write.
         let read = expression::inputs(self.epilogue.as_ref()).filter(|(_, input)| input.layout.rows != [0; 4]).count();
@@ -174,7 +202,7 @@ impl Output {
 
     /// A unit's cycles for each element that a kernel on plain multiply-adds stores.
     pub fn cycles_to_store(&self) -> f64 {
-        if self.is_interleaved && self.access(1).along_rows { INTERLEAVED_STORE_CYCLES } else { 0.0625 }
+        if self.is_interleaved && self.access(1).along_rows { INTERLEAVED_STORE_CYCLES } else { PLAIN_STORE_CYCLES }
     }
 
     /// Adds what `output.h` needs.
@@ -215,16 +243,15 @@ impl Output {
         per_digit(launch, "out_row", self.strides.rows)
     }
 
-    /// The bytes of the partial sums when the depth is split so many ways.
-    pub fn partial_bytes(&self, splits: usize) -> usize {
-        if splits > 1 { self.len().saturating_mul(splits * self.dtype.accumulator().size()) } else { 0 }
-    }
-
-    /// The time to add the partial sums, which mostly stay in the cache.
-    pub fn summing_seconds(&self, splits: usize, device: &Capabilities) -> f64 {
-        let bytes = self.partial_bytes(splits);
-        let in_cache = if bytes < device.l2_bytes / 2 { 1.0 } else { 2.0 };
-        if splits > 1 { device.memory_seconds(in_cache * bytes as f64) + Capabilities::LAUNCH_SECONDS } else { 0.0 }
+    /// What storing loses where neighbouring rows are apart in memory, with those of another digit between them.
+    pub fn scattering_seconds(&self, device: &Capabilities) -> f64 {
+        let mut digits = self.row_sizes.into_iter().zip(self.strides.rows).rev().filter(|&(size, _)| size > 1);
+        let scattered = digits.next().filter(|&(_, stride)| digits.any(|(_, other)| other < stride));
+        let Some((size, stride)) = scattered.filter(|_| self.access(1).along_rows) else { return 0.0 };
+        let sectors = ((stride * self.dtype.size()) as f64 / 32.0).min(1.0) * (size as f64 / 16.0).min(1.0);
+        let seconds = self.len() as f64 * sectors * SCATTERED_STORE_CYCLES / (device.units as f64 * device.clock);
+        // The cache absorbs the last of them while the next kernel starts.
+        (seconds - Capabilities::LAUNCH_SECONDS).max(0.0)
     }
 
     /// The same output with its columns as rows and its rows as columns, if its rows are evenly spaced.
@@ -233,68 +260,15 @@ impl Output {
             let column = flat_stride(self.row_sizes.into_iter().zip(strides.rows))?;
             Some(Strides { rows: [0, 0, 0, strides.column], column, ..strides })
         };
-        let (strides, mut epilogue) = (turned(self.strides)?, self.epilogue);
-        for layout in epilogue.iter_mut().flat_map(Program::layouts_mut) {
-            *layout = turned(*layout)?;
-        }
-        Some(Self { row_sizes: [1, 1, 1, self.columns], columns: self.rows(), strides, epilogue, ..*self })
+        Some(Self { row_sizes: [1, 1, 1, self.columns], columns: self.rows(), ..self.laid_out(turned)? })
     }
 
-    /// Adds the launch that `product` makes for an output, and if there are several splits, the one that sums them.
-    pub fn produce(&self, recipe: &mut Recipe, schedule: &Schedule, product: impl FnOnce(&Self) -> Launch) {
-        match schedule.splits {
-            1 => recipe.run.push(product(self), schedule.seconds),
-            _ => self.produce_through_partials(recipe, schedule, product),
+    /// With other strides for the output and for all that its epilogue reads, if each has them.
+    pub fn laid_out(&self, strides: impl Fn(Strides) -> Option<Strides>) -> Option<Self> {
+        let mut output = Self { strides: strides(self.strides)?, ..*self };
+        for layout in output.epilogue.iter_mut().flat_map(Program::layouts_mut) {
+            *layout = strides(*layout)?;
         }
-    }
-
-    /// As `produce`, but `product` always gets a gapless output.
-    pub fn produce_through_partials(
-        &self,
-        recipe: &mut Recipe,
-        schedule: &Schedule,
-        product: impl FnOnce(&Self) -> Launch,
-    ) {
-        let Schedule { splits, seconds, .. } = *schedule;
-        let (access, real) = (self.access(4), self.dtype.accumulator());
-        let (rows, columns) = (self.rows(), self.columns);
-        let (inner, outer) = if access.along_rows { (rows, columns) } else { (columns, rows) };
-        let (row, column) = if access.along_rows { (1, rows) } else { (columns, 1) };
-        let stepped = |size: usize, stride: usize| if size > 1 { stride } else { 0 };
-        let digit = |i: usize| stepped(self.row_sizes[i], row * self.rows_within(i));
-        let partials = Self {
-            dtype: real,
-            place: recipe.workspace(self.len() * splits * real.size()),
-            blend: (1.0.into(), 0.0.into()),
-            strides: Strides {
-                rows: std::array::from_fn(digit),
-                column: stepped(columns, column),
-                group: rows * columns,
-            },
-            split_stride: self.len(),
-            aligned: true,
-            is_interleaved: false,
-            epilogue: None,
-            ..*self
-        };
-        recipe.run.push(product(&partials), seconds - Capabilities::LAUNCH_SECONDS);
-
-        const THREADS: usize = 256;
-        let items = self.len() / access.vector;
-        let parts = match splits {
-            64.. if items < 1 << 14 => 32,
-            16.. if items < 1 << 17 => 8,
-            _ => 1,
-        };
-        let launch = Launch::new("sum_splits", include_str!("../../kernels/portable/sum_splits.cl"), real)
-            .define("PARTS", parts)
-            .input("partials", real, partials.place)
-            .index("splits", splits)
-            .index("split_size", self.len())
-            .divisor("inner_size", inner)
-            .divisor("outer_size", outer)
-            .grid(items.div_ceil(THREADS / parts), THREADS)
-            .shrinks_to(parts);
-        recipe.run.push(self.bind(launch, access), 0.0);
+        Some(output)
     }
 }

@@ -1,8 +1,7 @@
 //! The tiled product on plain multiply-adds, for every device and for strict f32.
 
 use super::contraction::{Contraction, Copying, Tile};
-use super::schedule::{BlockCost, Schedule, schedule};
-use crate::DType;
+use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, schedule};
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
@@ -24,6 +23,18 @@ const SHAPES: [Shape; 11] = [
     ([128, 8], [4, 4]),
     ([32, 32], [4, 4]),
 ];
+
+/// A thread's instructions to copy into shared memory: for each vector, and for each of its elements.
+const COPY_INSTRUCTIONS: [f64; 2] = [10.0, 1.5];
+/// On a copy whose threads each read a sector of their own.
+const SCATTERED_COPY_FACTOR: f64 = 4.0;
+/// Instruction slots for each word that a thread reads from shared memory, which serves a quarter of the lanes at a time.
+const SHARED_READ_SLOTS: f64 = 3.9;
+/// On a step, when no other block on the unit fills its stalls, and the least cycles that it then takes.
+const LONE_BLOCK_FACTOR: f64 = 1.6;
+const LEAST_STEP_CYCLES: f64 = 700.0;
+/// A thread's instructions to find its tile and list its sites.
+const START_INSTRUCTIONS: usize = 200;
 
 struct Tiling {
     tile: Tile,
@@ -73,20 +84,22 @@ fn tiling(part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<
     let tile = Tile { m, n, k: [16, 8].into_iter().find(fits).unwrap_or(4), threads };
 
     let registers = (own_m * own_n + 2 * (own_m + own_n)) * real.size() / 4 + 32;
-    let resident = (65_536 / (threads * registers.next_multiple_of(32))).clamp(1, 8);
-    let copy_cost =
-        |copying: Copying| (10.0 / copying.vector as f64 + 1.5) * if copying.is_coalesced() { 1.0 } else { 4.0 };
-    let penalty = if real == DType::F64 { device.f64_penalty as f64 } else { 1.0 };
-    // Shared memory serves a quarter of the lanes at a time, so small shares of the tile wait for it.
+    let resident = (UNIT_REGISTERS / (threads * registers.next_multiple_of(32))).clamp(1, 8);
+    let copy_cost = |copying: Copying| {
+        (COPY_INSTRUCTIONS[0] / copying.vector as f64 + COPY_INSTRUCTIONS[1])
+            * if copying.is_coalesced() { 1.0 } else { SCATTERED_COPY_FACTOR }
+    };
+    let penalty = device.penalty(real) as f64;
+    // Small shares of the tile wait for shared memory.
     let reads = (real.size() * (own_m + own_n)) as f64 / (4 * own_m * own_n) as f64;
-    let arithmetic = (m * n) as f64 * (penalty + reads).max(3.9 * reads);
+    let arithmetic = (m * n) as f64 * (penalty + reads).max(SHARED_READ_SLOTS * reads);
     let instructions =
         tile.k as f64 * (arithmetic + m as f64 * copy_cost(copying[0]) + n as f64 * copy_cost(copying[1]));
     let lanes = device.lanes as f64;
     let cost = BlockCost {
         step: instructions / lanes,
-        step_latency: (1.6 * instructions / threads.min(device.lanes) as f64).max(700.0),
-        ends: (m * n) as f64 * part.output.cycles_to_store() + (200 * threads) as f64 / lanes,
+        step_latency: (LONE_BLOCK_FACTOR * instructions / threads.min(device.lanes) as f64).max(LEAST_STEP_CYCLES),
+        ends: (m * n) as f64 * part.output.cycles_to_store() + (START_INSTRUCTIONS * threads) as f64 / lanes,
         resident,
     };
     let schedule =

@@ -22,6 +22,9 @@
   EACH(column, TILE_W) \
     EACH(l, LANES) sums[row][column][l] = (row) > 0 ? sums[MAX((row) - 1, 0)][column][l] : 0
 
+STATIC_ASSERT(TILE_W % OUT_COLUMNS == 0 && (!ROLLS || TILE_H == WINDOW_H),
+              "stores are whole, and a strip holds a window");
+
 KERNEL {
   LOCATE_CELL;
   real taps[WINDOW_H][WINDOW_W][LANES], sums[TILE_H][TILE_W][LANES];

@@ -8,6 +8,8 @@
 #define LINE_OF(along_line) ((along_line) ? THREAD_ID / SECOND : THREAD_ID % LINES)
 #define PLACE_OF(along_line) ((along_line) ? THREAD_ID % SECOND : THREAD_ID / LINES)
 
+STATIC_ASSERT(THREADS == LINES * SECOND && FIRST <= SECOND, "each line has a thread for each of its short transforms");
+
 KERNEL {
   SHARED Complex exchange[N][LINES + 1];
   index_t row = BLOCK_ID;

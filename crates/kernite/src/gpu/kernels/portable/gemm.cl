@@ -48,6 +48,9 @@ typedef struct ALIGNED(16) {
     BARRIER(); \
   }
 
+STATIC_ASSERT(THREADS == THREADS_M * THREADS_N && THREADS % 32 == 0, "whole warps cover the tile");
+STATIC_ASSERT(OWN_M % 4 == 0 && OWN_N % 4 == 0 && OUT_VECTOR <= 4, "sums are kept in blocks of 4 x 4");
+
 KERNEL {
   // Declared as reals, or Oclgrind would take an index into them for one into a quad's lanes.
   SHARED ALIGNED(16) real a_tiles[2][TILE_K * A_PITCH], b_tiles[2][TILE_K * B_PITCH];

@@ -3,6 +3,8 @@
 
 #define ITEMS (THREADS / PARTS)
 
+STATIC_ASSERT(THREADS % PARTS == 0, "each item has all its parts");
+
 KERNEL {
   SHARED real shares[OUT_VECTOR][THREADS];
   const int part = THREAD_ID / ITEMS;

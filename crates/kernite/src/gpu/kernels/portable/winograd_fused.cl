@@ -12,6 +12,8 @@ typedef struct ALIGNED(16) {
   real lane[4];
 } Quad;
 
+STATIC_ASSERT(THREADS == 16 * SIDE * SIDE / 64 && DEPTH * SIDE <= THREADS, "each thread has 8 x 8 sums of one point");
+
 KERNEL {
   SHARED ALIGNED(16) real reals[2 * 16 * DEPTH * PITCH];
   IN_SHARED Quad* quads = (IN_SHARED Quad*)reals;

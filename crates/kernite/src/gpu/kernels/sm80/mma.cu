@@ -110,6 +110,10 @@ DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+STATIC_ASSERT(THREADS * WARP_M * WARP_N == 32 * TILE_M * TILE_N, "warps cover the tile");
+STATIC_ASSERT(WARP_M % 16 == 0 && WARP_N % 16 == 0, "fragments are loaded 16 indices at a time");
+STATIC_ASSERT(TILE_K % (2 * MMA_K) == 0 && STAGES >= 3, "one slice is loaded during another's product");
+
 KERNEL {
   extern __shared__ ALIGNED(128) a_t ring[];
   constexpr int SLICES = TILE_K / MMA_K;

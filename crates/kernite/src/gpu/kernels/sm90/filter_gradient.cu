@@ -1,4 +1,4 @@
-// The filter gradient, and the product of two transposed matrices. Rows are filters; columns are panels, each a chunk
+// The filter gradient. Rows are filters; columns are panels, each a chunk
 // of one tap's channels; the depth is pixels, of which a block takes one split. Both operands are transposed.
 
 constexpr int CHUNK = ROW_BYTES / 2, OWN_PANELS = TILE_N / CHUNK, PANELS = GROUPS_N * OWN_PANELS;
@@ -7,14 +7,13 @@ constexpr int GRADIENT_PANELS = CONSUMERS / GROUPS_N * ROWS, GRADIENT_PANEL_BYTE
 constexpr int GRADIENT_BYTES = GRADIENT_PANELS * GRADIENT_PANEL_BYTES,
               STAGE_BYTES = GRADIENT_BYTES + PANELS * PANEL_BYTES;
 
+STATIC_ASSERT(PANELS <= 32 && GRADIENT_PANELS <= 32, "a lane of one warp fetches each panel");
+STATIC_ASSERT(TILE_N % CHUNK == 0 && PIXELS % 16 == 0, "products take whole panels");
+
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
-  ring.create(CONSUMERS);
-  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(gradient);
-  BARRIER();
-  AWAIT_EARLIER_KERNELS();
+  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, CONSUMERS, source, gradient);
 
   index_t group = BLOCK_ID;
   const int first_panel = take_digit(&group, column_tiles) * PANELS,
@@ -57,7 +56,8 @@ KERNEL {
       begin_products();
       UNROLLED_FOR(int pixel = 0; pixel < PIXELS; pixel += 16)
         EACH(row, ROWS)
-          wgmma(sums[row], moved(left, row * GRADIENT_PANEL_BYTES + pixel * 128), moved(right, pixel * ROW_BYTES));
+          wgmma<TILE_N, true, true>(sums[row], moved(left, row * GRADIENT_PANEL_BYTES + pixel * 128),
+                                    moved(right, pixel * ROW_BYTES));
       commit_products();
       await_products<1>();
       if (step > 0) ring.release_previous();

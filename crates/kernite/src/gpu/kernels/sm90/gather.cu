@@ -1,9 +1,11 @@
-// The forward pass, the data gradient and the matrix product. Rows are pixels and columns are channels.
+// The forward pass and the data gradient. Rows are pixels and columns are channels.
 // Blocks are persistent. A job is one stride phase of one tile; a team's warpgroups each take ROWS x 64 of its rows.
+// A block takes all the phases of its tiles, unless tiles are so few that it SPREADS_PHASES over the blocks too.
 // After `filter_jobs` jobs, each stage of the ring already holds the part of the filter that it needs.
 
 constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TILE_M = TEAM_SIZE * ROWS * 64;
-constexpr int PIXEL_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = PIXEL_BYTES + (TAP_BYTES + 1023) / 1024 * 1024;
+constexpr int PIXEL_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = PIXEL_BYTES + (RIGHT_BYTES + 1023) / 1024 * 1024;
+constexpr int OWN_PHASES = SPREADS_PHASES ? 1 : PHASES;
 
 // For each axis: its first result, its taps, and how far the first of them is into the window.
 struct Phase {
@@ -21,20 +23,20 @@ struct Job {
   Phase phase;
 };
 
+STATIC_ASSERT(TILE_M <= 256, "TMA copies at most 256 rows at once");
+STATIC_ASSERT(CONSUMERS % TEAMS == 0 && TEAMS <= 2, "one team, or two alike");
+
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
-  ring.create(TEAM_SIZE);
-  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(filter);
-  BARRIER();
-  AWAIT_EARLIER_KERNELS();
+  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, TEAM_SIZE, source, filter);
 
-  const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS * PHASES, warpgroup = own_warpgroup();
+  const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS * OWN_PHASES, warpgroup = own_warpgroup();
   auto job_numbered = [&](u32 number) {
-    index_t tile = BLOCK_ID + number / PHASES * BLOCKS;
+    index_t tile = BLOCK_ID + number / OWN_PHASES * BLOCKS;
     const index_t column = take_digit(&tile, column_tiles), row = take_digit(&tile, row_tiles);
-    return Job{row * TILE_M, column * TILE_N, tile, phase_numbered(number % PHASES)};
+    const int phase = SPREADS_PHASES ? tile % PHASES : number % PHASES;
+    return Job{row * TILE_M, column * TILE_N, SPREADS_PHASES ? tile / PHASES : tile, phase_numbered(phase)};
   };
 
   if (warpgroup == CONSUMERS) {
@@ -50,13 +52,13 @@ KERNEL {
             ROLLED_FOR(int h = 0; h < phase.taps[1]; ++h)
               ROLLED_FOR(int w = 0; w < phase.taps[2]; ++w, ring.advance()) {
                 const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-                ring.claim(PIXEL_BYTES + (loads_filter ? TAP_BYTES : 0));
+                ring.claim(PIXEL_BYTES + (loads_filter ? RIGHT_BYTES : 0));
                 load_pixels(buffer, source, ring.full(), corner, channel, job.group, group_channels,
                             phase.offset[0] + d * SOURCE_STEP_D, phase.offset[1] + h * SOURCE_STEP_H,
                             phase.offset[2] + w * SOURCE_STEP_W);
                 if (loads_filter)
-                  load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel,
-                           phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
+                  load_right(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel,
+                             phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
               }
       }
   } else {
@@ -73,19 +75,9 @@ KERNEL {
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
-      ROLLED_FOR(int step = 0; step < steps; ++step, ring.advance()) {
+      ROLLED_FOR(int step = 0; step < steps; ++step) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-        const u64 pixels = operand<ROW_BYTES>(buffer + first_row * ROW_BYTES),
-                  weights = filter_operand(buffer + PIXEL_BYTES);
-        ring.await();
-        begin_products();
-        EACH(slice, SLICES)
-          EACH(row, ROWS)
-            wgmma(sums[row], moved(pixels, row * 64 * ROW_BYTES + 32 * slice),
-                  moved(weights, slice * FILTER_SLICE_BYTES));
-        commit_products();
-        await_products<1>();
-        if (step > 0) ring.release_previous();
+        multiply_stage<false>(sums, ring, buffer + first_row * ROW_BYTES, buffer + PIXEL_BYTES, step == 0);
       }
       if (TEAMS > 1 && number + 1 < jobs) pass_turn(team);
       await_products<0>();

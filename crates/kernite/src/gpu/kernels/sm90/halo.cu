@@ -4,7 +4,7 @@
 //
 // The 64 rows of a product are either an 8 x 8 patch, or a run through the loaded tile with the halo's columns wasted.
 
-constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TAP_PITCH = (TAP_BYTES + 1023) / 1024 * 1024,
+constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TAP_PITCH = (RIGHT_BYTES + 1023) / 1024 * 1024,
               TAP_ROW_BYTES = WINDOW_W * TAP_PITCH;
 constexpr int HALO_H = (WINDOW_H - 1) * (SOURCE_STEP_H < 0 ? -SOURCE_STEP_H : SOURCE_STEP_H),
               PATCHES_W = MAX(TILE_W / 8, 1);
@@ -16,6 +16,10 @@ DEVICE int first_position(int block) {
 struct Tile {
   int n, d, h, w;
 };
+
+STATIC_ASSERT(PITCH <= 256 && TILE_H + HALO_H <= 256, "a side of TMA's box is at most 256");
+STATIC_ASSERT(HALO_STAGES + TAP_STAGES <= 64, "the barriers of a block have 1024 bytes");
+STATIC_ASSERT(!IS_PATCHED || TILE_H * TILE_W == TEAM_SIZE * ROWS * 64, "patches cover the tile");
 
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
@@ -51,10 +55,10 @@ KERNEL {
             halo_ring.advance();
             if (IS_RESIDENT && number > 0) continue;
             ROLLED_FOR(int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
-              tap_ring.claim(WINDOW_W * TAP_BYTES);
+              tap_ring.claim(WINDOW_W * RIGHT_BYTES);
               ROLLED_FOR(int w = 0; w < WINDOW_W; ++w)
-                load_tap(taps + tap_ring.stage * TAP_ROW_BYTES + w * TAP_PITCH, filter, tap_ring.full(), column,
-                         channel, (d * WINDOW_H + h) * WINDOW_W + w, group);
+                load_right(taps + tap_ring.stage * TAP_ROW_BYTES + w * TAP_PITCH, filter, tap_ring.full(), column,
+                           channel, (d * WINDOW_H + h) * WINDOW_W + w, group);
             }
           }
       }
@@ -80,16 +84,17 @@ KERNEL {
         }
         halo_ring.await();
         ROLLED_FOR(int h = 0; h < WINDOW_H; ++h, tap_ring.advance()) {
-          const u64 weights = filter_operand(taps + tap_ring.stage * TAP_ROW_BYTES);
+          const u64 weights = right_operand(taps + tap_ring.stage * TAP_ROW_BYTES);
           if (!IS_RESIDENT) tap_ring.await();
           else if (number < TEAMS) await_phase(tap_ring.full(), 0);
           begin_products();
           EACH(w, WINDOW_W)
             EACH(slice, SLICES)
               EACH(row, ROWS)
-                wgmma(sums[row],
-                      moved(pixels[row], (h * SOURCE_STEP_H * PITCH + w * SOURCE_STEP_W) * ROW_BYTES + 32 * slice),
-                      moved(weights, w * TAP_PITCH + slice * FILTER_SLICE_BYTES));
+                wgmma<TILE_N, false, RIGHT_IS_TRANSPOSED>(
+                    sums[row],
+                    moved(pixels[row], (h * SOURCE_STEP_H * PITCH + w * SOURCE_STEP_W) * ROW_BYTES + 32 * slice),
+                    moved(weights, w * TAP_PITCH + slice * RIGHT_SLICE_BYTES));
           commit_products();
           await_products<1>();
           if (!IS_RESIDENT && (load > 0 || h > 0)) tap_ring.release_previous();

@@ -10,14 +10,14 @@ constexpr int GRADIENT_BYTES = (TILE_H + SHIFT) * TILE_W * GRADIENT_ROW, SOURCE_
 constexpr int SOURCE_AT = (GRADIENT_BYTES + 1023) / 1024 * 1024,
               STAGE_BYTES = SOURCE_AT + (SOURCE_BYTES + 1023) / 1024 * 1024;
 
+STATIC_ASSERT(TILE_N == TAPS_W * CHUNK, "a product's columns are whole taps");
+STATIC_ASSERT(TILE_H % 2 == 0 && TILE_W % 8 == 0, "a product is 2 x 8 pixels deep");
+STATIC_ASSERT(PITCH <= 256 && SOURCE_H <= 256 && TILE_H + SHIFT <= 256, "a side of TMA's box is at most 256");
+
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
-  ring.create(CONSUMERS);
-  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(gradient);
-  BARRIER();
-  AWAIT_EARLIER_KERNELS();
+  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, CONSUMERS, source, gradient);
 
   // Taps are counted here by their position in the window, whichever way the filter is stored.
   index_t split = BLOCK_ID;
@@ -55,7 +55,8 @@ KERNEL {
       begin_products();
       UNROLLED_FOR(int h = 0; h < TILE_H; h += 2)
         UNROLLED_FOR(int w = 0; w < TILE_W; w += 8)
-          wgmma(sums, moved(left, (h * TILE_W + w) * GRADIENT_ROW), moved(right, (h * PITCH + w) * ROW_BYTES));
+          wgmma<TILE_N, true, true>(sums, moved(left, (h * TILE_W + w) * GRADIENT_ROW),
+                                    moved(right, (h * PITCH + w) * ROW_BYTES));
       commit_products();
       await_products<1>();
       if (step > 0) ring.release_previous();

@@ -1,5 +1,7 @@
-// Hopper's barriers, copy engine (TMA) and warpgroup products. The host supplies wgmma(), whose operand list depends
-// on the tile. A block has CONSUMERS warpgroups that multiply, and after them one whose first thread feeds them.
+// Hopper's barriers and copy engine (TMA). A block has CONSUMERS warpgroups that multiply, and after them a producer
+// whose first thread feeds them.
+
+STATIC_ASSERT(THREADS == 128 * (CONSUMERS + 1), "a block is its consumers and one producer");
 
 struct ALIGNED(64) TensorMap {
   char opaque[128];
@@ -16,6 +18,7 @@ DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 // One thread's place in a ring of SIZE buffers, each with a "full" and an "empty" barrier.
 template <int SIZE> struct Ring {
   static constexpr int BARRIER_BYTES = 16 * SIZE;
+  STATIC_ASSERT(SIZE >= 1 && SIZE <= 64, "the barriers of a block have 1024 bytes");
   u32 barriers, stage = 0, parity = 0;
 
   DEVICE u32 full() const { return barriers + 16 * stage; }
@@ -59,6 +62,17 @@ template <int SIZE> struct Ring {
   }
 };
 
+// Sets up a ring whose barriers are at `barriers`, while the kernel before this one may still be running.
+template <int SIZE>
+DEVICE Ring<SIZE> begin_block(u32 barriers, int readers, const TensorMap& left, const TensorMap& right) {
+  const Ring<SIZE> ring = {barriers};
+  ring.create(readers);
+  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(left), prefetch_map(right);
+  BARRIER();
+  AWAIT_EARLIER_KERNELS();
+  return ring;
+}
+
 #define TMA_LOAD(form) "cp.async.bulk.tensor." form ".mbarrier::complete_tx::bytes"
 
 DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, int k) {
@@ -79,38 +93,8 @@ DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, i
                : "memory");
 }
 
-// An operand in shared memory with rows of ROW bytes, swizzled to match. `across` is the distance from 8 rows to the
-// next 8. `along` is the distance from a row's end to its continuation, which only a transposed operand has. The
-// swizzle follows the address, so an operand may start at any row.
-template <int ROW> DEVICE u64 operand(u32 address, u32 across = 8 * ROW, u32 along = 16) {
-  constexpr u64 SWIZZLE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3;
-  return (address & 0x3FFFF) >> 4 | (along >> 4) << 16 | (u64)(across >> 4) << 32 | SWIZZLE << 62;
-}
-
-// The same operand, `bytes` further on.
-DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor & ~0ull << 32 | (u32)descriptor + (bytes >> 4); }
-
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
-
-// Keeps the compiler from moving any use of the sums across this point.
-template <int COUNT> DEVICE void pin(f32* sums) {
-  EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
-template <int COUNT> DEVICE void clear(f32* sums) {
-  EACH(i, COUNT) sums[i] = 0;
-  pin<COUNT>(sums);
-}
-
 // The same in every lane, in a way that the compiler can see.
 DEVICE int own_warpgroup() { return __shfl_sync(~0u, THREAD_ID / 128, 0); }
-
-// The first of this lane's two rows among a warpgroup's 64.
-DEVICE int own_row() { return THREAD_ID % 128 / 32 * 16 + THREAD_ID % 32 / 4; }
 
 #if CONSUMER_REGISTERS
 DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 56 : 32)); }

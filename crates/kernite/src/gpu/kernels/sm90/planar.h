@@ -3,6 +3,8 @@
 
 constexpr int PLANAR_BYTES = 32 * 128;
 
+STATIC_ASSERT(ELEMENT_BYTES == 4 && (!QUADS || ROWS == 2), "panels hold TF32, and a quad spans two products");
+
 // With QUADS a warp takes a whole panel, and a lane's rows in the two products are these four neighbours of it.
 DEVICE int own_quad() { return THREAD_ID / 4 % 2 * 16 + THREAD_ID % 32 / 8 * 4; }
 
@@ -30,7 +32,7 @@ template <int SIZE> DEVICE void multiply_planar(f32 (*sums)[TILE_N / 2], Ring<SI
   }
   begin_products();
   EACH(slice, 4)
-    EACH(product, ROWS) wgmma(sums[product], left[slice][product], moved(right, 32 * slice));
+    EACH(product, ROWS) wgmma<TILE_N>(sums[product], left[slice][product], moved(right, 32 * slice));
   commit_products();
   await_products<0>();
   ring.advance();

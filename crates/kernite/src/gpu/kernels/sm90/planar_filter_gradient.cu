@@ -22,6 +22,9 @@ DEVICE void turn_panel(char* shared, int panel) {
   }
 }
 
+STATIC_ASSERT(PANELS <= 32 && STAGES <= 32, "a lane fetches each panel, and two rings share the barriers");
+STATIC_ASSERT(!TURNS || TILE_N % 32 == 0, "only whole panels are turned");
+
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);

@@ -2,16 +2,14 @@
 // whole panels, and columns are channels. Blocks are persistent.
 
 constexpr int TEAM_SIZE = CONSUMERS / TEAMS, PANELS = 2 * TEAM_SIZE * ROWS;
-constexpr int PIXEL_BYTES = PANELS * PLANAR_BYTES, STAGE_BYTES = PIXEL_BYTES + TAP_BYTES;
+constexpr int PIXEL_BYTES = PANELS * PLANAR_BYTES, STAGE_BYTES = PIXEL_BYTES + RIGHT_BYTES;
+
+STATIC_ASSERT(PANELS <= 32 && ROW_BYTES == 128, "a lane of one warp fetches each panel");
 
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = {buffers + STAGES * STAGE_BYTES};
-  ring.create(TEAM_SIZE);
-  if (THREAD_ID == 128 * CONSUMERS) prefetch_map(source), prefetch_map(filter);
-  BARRIER();
-  AWAIT_EARLIER_KERNELS();
+  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, TEAM_SIZE, source, filter);
 
   const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS, warpgroup = own_warpgroup();
   struct Job {
@@ -35,7 +33,7 @@ KERNEL {
           const u32 buffer = buffers + ring.stage * STAGE_BYTES;
           if (lane == 0) {
             ring.claim(STAGE_BYTES);
-            load_tap(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, 0, job.group);
+            load_right(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel, 0, job.group);
           }
           __syncwarp();
           if (lane < PANELS)
@@ -55,7 +53,7 @@ KERNEL {
       if (TEAMS > 1 && number > 0) await_turn(team);
       ROLLED_FOR(int step = 0; step < chunks; ++step) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-        multiply_planar(sums, ring, buffer + first_panel * PLANAR_BYTES, filter_operand(buffer + PIXEL_BYTES));
+        multiply_planar(sums, ring, buffer + first_panel * PLANAR_BYTES, right_operand(buffer + PIXEL_BYTES));
       }
       if (TEAMS > 1 && number + 1 < jobs) pass_turn(team);
       pin<ROWS * TILE_N / 2>(sums[0]);

@@ -1,13 +1,12 @@
 //! The filter gradient, with TMA gathering each tap's pixels.
 
-use super::maps::{Addressable, Image, Windows};
-use super::{
-    BARRIER_BYTES, Left, Products, filter_output, loading_cycles, produce_filter, row_widths, split_cost, stages,
-    within_taps,
-};
+use super::maps::{Image, Windows};
+use super::{IN_STEP_SHARE, filter_output, produce_filter, row_widths, split_cost, within_taps};
 use crate::gpu::engines::conv::phase::forward_axis;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{Schedule, schedule};
+use crate::gpu::engines::product::tma::Addressable;
+use crate::gpu::engines::product::wgmma::{BARRIER_BYTES, Left, Warpgroups, loading_cycles, stages};
 use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 
@@ -18,9 +17,13 @@ use crate::op::conv::{ConvProblem, slot};
 const WARPGROUP_LAYOUTS: [[usize; 3]; 8] =
     [[2, 1, 1], [2, 1, 2], [3, 1, 1], [1, 2, 1], [1, 3, 1], [1, 2, 2], [1, 3, 2], [1, 1, 1]];
 
+/// The least that a step takes: a barrier's round trip, and a warp's issuing of the panels.
+const LEAST_STEP_CYCLES: f64 = 200.0;
+/// The share of loading that multiplying does not hide.
+const EXPOSED_SHARE: f64 = 0.02;
+
 struct Operands<'a> {
     problem: &'a ConvProblem,
-
     windows: Windows,
     gradient: Addressable,
     output: Output,
@@ -28,7 +31,7 @@ struct Operands<'a> {
 
 #[derive(Clone, Copy)]
 struct Tiling {
-    products: Products,
+    warpgroups: Warpgroups,
     groups_n: usize,
     row_bytes: usize,
     pixels: usize,
@@ -44,18 +47,13 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         for ([groups_m, groups_n, rows], columns) in
             WARPGROUP_LAYOUTS.into_iter().flat_map(|layout| [64, 128, 192, 256].map(|n| (layout, n)))
         {
-            let products = Products {
-                dtype: problem.dtype,
-                left: Left::Transposed,
-                consumers: groups_m * groups_n,
-                rows,
-                columns,
-            };
-            let deep = Tiling { products, groups_n, row_bytes, pixels: 64 };
+            let warpgroups =
+                Warpgroups { dtype: problem.dtype, left: Left::Shared, consumers: groups_m * groups_n, rows, columns };
+            let deep = Tiling { warpgroups, groups_n, row_bytes, pixels: 64 };
             let tiling =
                 if stages(deep.stage_bytes(), 0, context.device) >= 4 { deep } else { Tiling { pixels: 32, ..deep } };
             // A lane of one warp fetches each panel.
-            if products.fit_in_registers() && tiling.panels() <= 32 {
+            if warpgroups.fit_in_registers() && tiling.panels() <= 32 {
                 let schedule = operands.schedule(tiling, context);
                 candidates.push((schedule.seconds, (tiling, schedule)));
             }
@@ -68,11 +66,11 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 
 impl Tiling {
     fn filters(&self) -> usize {
-        self.products.consumers / self.groups_n * self.products.rows * 64
+        self.warpgroups.consumers / self.groups_n * self.warpgroups.rows * 64
     }
 
     fn panels(&self) -> usize {
-        self.groups_n * self.products.columns * 2 / self.row_bytes
+        self.groups_n * self.warpgroups.columns * 2 / self.row_bytes
     }
 
     fn stage_bytes(&self) -> usize {
@@ -80,7 +78,7 @@ impl Tiling {
     }
 
     fn name(&self) -> String {
-        format!("{}x{}x{}p{}", self.filters(), self.groups_n, self.products.columns, self.row_bytes / 2)
+        format!("{}x{}x{}p{}", self.filters(), self.groups_n, self.warpgroups.columns, self.row_bytes / 2)
     }
 }
 
@@ -108,24 +106,28 @@ impl<'a> Operands<'a> {
     }
 
     fn schedule(&self, tiling: Tiling, context: Context<'_>) -> Schedule {
-        let (products, [row_tiles, column_tiles, steps]) = (tiling.products, self.tiles(tiling));
-        let multiplying = (products.consumers * products.rows * tiling.pixels / 16) as f64 * products.cycles();
+        let (warpgroups, [row_tiles, column_tiles, steps]) = (tiling.warpgroups, self.tiles(tiling));
+        let multiplying = (warpgroups.consumers * warpgroups.rows * tiling.pixels / 16) as f64 * warpgroups.cycles();
         let loading = loading_cycles(
             tiling.pixels * tiling.panels() * tiling.row_bytes.max(64),
             row_tiles,
             2 * tiling.pixels * tiling.filters(),
         );
-        let cost = split_cost(products, multiplying.max(0.9 * loading).max(200.0) + 0.02 * loading);
+        let cost = split_cost(
+            warpgroups,
+            multiplying.max(IN_STEP_SHARE * loading).max(LEAST_STEP_CYCLES) + EXPOSED_SHARE * loading,
+        );
         let input_bytes = self.windows.image.bytes() + Image::of(self.problem, slot::Y).bytes();
         schedule(row_tiles * column_tiles * self.problem.groups, steps, cost, input_bytes, &self.output, context)
     }
 
     fn recipe(&self, tiling: Tiling, schedule: &Schedule, context: Context<'_>) -> Recipe {
-        let (problem, products, [row_tiles, column_tiles, steps]) = (self.problem, tiling.products, self.tiles(tiling));
+        let (problem, warpgroups, [row_tiles, column_tiles, steps]) =
+            (self.problem, tiling.warpgroups, self.tiles(tiling));
         let stages = stages(tiling.stage_bytes(), 0, context.device).min(12);
         produce_filter(&self.output, schedule, |output| {
             let text = include_str!("../../../kernels/sm90/filter_gradient.cu");
-            let launch = products.launch("wgmma_filter_gradient", text, true, &within_taps(output, problem.channels));
+            let launch = warpgroups.launch("wgmma_filter_gradient", text, &within_taps(output, problem.channels));
             self.windows
                 .bind_every_tap(launch, problem, tiling.row_bytes, tiling.pixels)
                 .define("GROUPS_N", tiling.groups_n)
@@ -140,7 +142,7 @@ impl<'a> Operands<'a> {
                 .divisor("column_tiles", column_tiles)
                 .divisor("splits", schedule.splits)
                 .dynamic_shared(stages * tiling.stage_bytes() + BARRIER_BYTES)
-                .grid(row_tiles * column_tiles * schedule.splits * problem.groups, products.threads())
+                .grid(row_tiles * column_tiles * schedule.splits * problem.groups, warpgroups.threads())
         })
     }
 }

@@ -1,20 +1,16 @@
-//! The forward pass, the data gradient and the matrix product, with TMA gathering each tap's pixels.
+//! The forward pass and the data gradient, with TMA gathering each tap's pixels.
 
 use super::maps::{Filter, Image, Windows};
-use super::{AXES, BARRIER_BYTES, Left, Products, job_cycles, loading_cycles, row_widths, stages, tile_widths};
+use super::{AXES, row_widths};
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::conv::phase::{Gather, Phase};
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::product::wgmma::{BARRIER_BYTES, Left, TEAM_LAYOUTS, Teams, Warpgroups, job_cycles, stages};
 use crate::gpu::engines::shortlist::{declined, quickest};
-use crate::gpu::engines::{Bid, Context, require};
+use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
-
-const MAX_PHASES: usize = 64;
-
-/// Consumers, the teams that they form, and each one's products of 64 rows.
-const WARPGROUP_LAYOUTS: [[usize; 3]; 6] = [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2], [2, 2, 4]];
 
 struct Operands {
     gather: Gather,
@@ -26,8 +22,7 @@ struct Operands {
 
 #[derive(Clone, Copy)]
 struct Tiling {
-    products: Products,
-    teams: usize,
+    teams: Teams,
     row_bytes: usize,
 }
 
@@ -38,34 +33,24 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     };
     let mut candidates = Vec::new();
     for row_bytes in row_widths(operands.gather.depth, problem.dtype, operands.windows.needs_whole_chunks()) {
-        for columns in tile_widths(operands.output.columns, operands.filter.is_transposed) {
-            for [consumers, teams, rows] in WARPGROUP_LAYOUTS {
-                let tiling = Tiling {
-                    products: Products { dtype: problem.dtype, left: Left::Plain, consumers, rows, columns },
-                    teams,
-                    row_bytes,
-                };
-                if tiling.products.fit_in_registers() {
+        for columns in operands.filter.operand.tile_widths(operands.output.columns) {
+            for [consumers, count, rows] in TEAM_LAYOUTS {
+                let warpgroups = Warpgroups { dtype: problem.dtype, left: Left::Shared, consumers, rows, columns };
+                let tiling = Tiling { teams: Teams { warpgroups, count }, row_bytes };
+                if tiling.teams.fit_in_registers() {
                     candidates.push((operands.seconds(tiling, context), tiling));
                 }
             }
         }
     }
-    quickest("wgmma", Ok(candidates), |seconds, tiling| (tiling.name(), operands.recipe(tiling, seconds, context)))
+    quickest("wgmma", Ok(candidates), |seconds, tiling| {
+        (tiling.teams.name(tiling.row_bytes), operands.recipe(tiling, seconds, context))
+    })
 }
 
 impl Tiling {
-    fn rows(&self) -> usize {
-        self.products.consumers / self.teams * self.products.rows * 64
-    }
-
     fn stage_bytes(&self) -> usize {
-        self.rows() * self.row_bytes + (self.products.columns * self.row_bytes).next_multiple_of(1024)
-    }
-
-    fn name(&self) -> String {
-        let Self { products, teams, row_bytes } = self;
-        format!("{}x{}x{}t{teams}", self.rows(), products.columns, row_bytes / products.dtype.size())
+        self.teams.rows() * self.row_bytes + (self.teams.warpgroups.columns * self.row_bytes).next_multiple_of(1024)
     }
 }
 
@@ -74,7 +59,6 @@ impl Operands {
         let (gather, mut output) = (Gather::of(problem)?, Output::of(problem, true));
         output.is_interleaved = gather.axes[2].phases.len() > 1;
         let phases: Vec<_> = gather.phases().collect();
-        require!(phases.len() <= MAX_PHASES, "takes at most {MAX_PHASES} stride phases");
         // Rows of different phases are not neighbours.
         output.aligned = phases.len() == 1 || !output.access(1).along_rows;
         let windows = Windows::new(Image::of(problem, gather.source_slot), &gather.axes)?;
@@ -83,7 +67,7 @@ impl Operands {
     }
 
     fn chunks(&self, tiling: Tiling) -> usize {
-        (self.gather.depth * tiling.products.dtype.size()).div_ceil(tiling.row_bytes)
+        (self.gather.depth * tiling.teams.warpgroups.dtype.size()).div_ceil(tiling.row_bytes)
     }
 
     /// The steps of a tile, over all of its phases.
@@ -98,28 +82,34 @@ impl Operands {
         let most = stages(tiling.stage_bytes(), 0, device).min(16);
         let whole = most - most % self.steps(tiling).max(1);
         let has_own_columns = self.output.groups == 1 && device.units.is_multiple_of(self.tiles(tiling)[1]);
-        if has_own_columns && 3 * whole >= 2 * most { (whole, true) } else { (most, false) }
+        let has_all_phases = self.own_phases(tiling, device) == self.phases.len();
+        if has_own_columns && has_all_phases && 3 * whole >= 2 * most { (whole, true) } else { (most, false) }
     }
 
     /// Along the rows and along the columns.
     fn tiles(&self, tiling: Tiling) -> [usize; 2] {
         let pixels = self.output.row_sizes[0] * self.windows.grid.iter().product::<usize>();
-        [pixels.div_ceil(tiling.rows()), self.output.columns.div_ceil(tiling.products.columns)]
+        [pixels.div_ceil(tiling.teams.rows()), self.output.columns.div_ceil(tiling.teams.warpgroups.columns)]
+    }
+
+    /// The phases that a block takes of a tile: all, or one if the tiles alone would leave a third of the units idle.
+    fn own_phases(&self, tiling: Tiling, device: &Capabilities) -> usize {
+        let tiles = self.tiles(tiling).iter().product::<usize>() * self.output.groups;
+        if 3 * tiles < 2 * tiles.next_multiple_of(device.units) { 1 } else { self.phases.len() }
+    }
+
+    /// What is dealt to the blocks: tiles, or their phases.
+    fn shares(&self, tiling: Tiling, device: &Capabilities) -> usize {
+        let tiles = self.tiles(tiling).iter().product::<usize>() * self.output.groups;
+        tiles * self.phases.len() / self.own_phases(tiling, device)
     }
 
     fn seconds(&self, tiling: Tiling, context: Context<'_>) -> f64 {
-        let (device, Tiling { products, teams, row_bytes }) = (context.device, tiling);
-        let tiles = self.tiles(tiling).iter().product::<usize>() * self.output.groups;
-        let jobs = tiles.div_ceil(device.units) * self.phases.len();
-        let multiplying = (tiling.rows() / 64 * row_bytes / 32) as f64 * products.cycles();
-        // The cache serves a short row no faster than a whole line's half.
-        let loading =
-            loading_cycles(tiling.rows() * row_bytes.max(64), self.tiles(tiling)[1], products.columns * row_bytes);
-        let step =
-            multiplying.max(loading).max(150.0) + 0.05 * multiplying.min(loading) + (128 - row_bytes) as f64 / 2.0;
+        let (device, teams) = (context.device, tiling.teams);
+        let jobs = self.shares(tiling, device).div_ceil(device.units) * self.own_phases(tiling, device);
         let steps = self.steps(tiling) as f64 / self.phases.len() as f64;
-        let storing = products.storing_cycles(products.consumers / teams, &self.output);
-        let cycles = job_cycles(jobs, teams, steps * step, storing);
+        let step = teams.step_cycles(tiling.row_bytes, self.tiles(tiling)[1]);
+        let cycles = job_cycles(jobs, teams.count, steps * step, teams.storing_cycles(&self.output));
         overlapped(
             cycles / device.clock,
             device.memory_seconds(self.windows.image.bytes() + self.filter.bytes + self.output.bytes()),
@@ -127,12 +117,10 @@ impl Operands {
     }
 
     fn recipe(&self, tiling: Tiling, seconds: f64, context: Context<'_>) -> Recipe {
-        let Tiling { products, teams, row_bytes } = tiling;
-        let ([row_tiles, column_tiles], (stages, keeps_filter)) =
-            (self.tiles(tiling), self.ring(tiling, context.device));
-        let tiles = row_tiles * column_tiles * self.output.groups;
-        let filter_tiles =
-            if keeps_filter { stages / self.steps(tiling).max(1) } else { tiles.div_ceil(context.device.units) };
+        let (Tiling { teams, row_bytes }, warpgroups, device) = (tiling, tiling.teams.warpgroups, context.device);
+        let ([row_tiles, column_tiles], (stages, keeps_filter)) = (self.tiles(tiling), self.ring(tiling, device));
+        let (tiles, own_phases) = (self.shares(tiling, device), self.own_phases(tiling, device));
+        let filter_tiles = if keeps_filter { stages / self.steps(tiling).max(1) } else { tiles.div_ceil(device.units) };
         let window = self.gather.window;
         let tap_pitches = [window[1] * window[2], window[2], 1];
         let entry = |phases: &[Phase; 3]| {
@@ -143,26 +131,28 @@ impl Operands {
         };
 
         let text = include_str!("../../../kernels/sm90/gather.cu");
-        let mut launch = products.launch("wgmma_gather", text, self.filter.is_transposed, &self.output);
-        launch = self.filter.bind(self.windows.bind(launch, row_bytes, tiling.rows()), row_bytes, products.columns);
+        let mut launch = warpgroups.launch("wgmma_gather", text, &self.output);
+        launch =
+            self.filter.bind(self.windows.bind(launch, row_bytes, tiling.teams.rows()), row_bytes, warpgroups.columns);
         for ((name, axis), pitch) in AXES.iter().zip(&self.gather.axes).zip(tap_pitches) {
             launch = launch
                 .define(format!("SPACING_{name}"), axis.spacing)
                 .define(format!("TAP_STEP_{name}"), axis.tap_step * pitch);
         }
         let launch = launch
-            .define("TEAMS", teams)
+            .define("TEAMS", teams.count)
+            .flag("SPREADS_PHASES", own_phases < self.phases.len())
             .define("STAGES", stages)
             .define("PHASES", self.phases.len())
             .define("PHASE_TABLE", format!("{{{}}}", self.phases.iter().map(entry).collect::<Vec<_>>().join(", ")))
             .index("batch", self.output.row_sizes[0])
             .index("chunks", self.chunks(tiling))
             .index("tiles", tiles)
-            .index("filter_jobs", filter_tiles * self.phases.len())
+            .index("filter_jobs", filter_tiles * own_phases)
             .divisor("row_tiles", row_tiles)
             .divisor("column_tiles", column_tiles)
             .dynamic_shared(stages * tiling.stage_bytes() + BARRIER_BYTES)
-            .grid(tiles.min(context.device.units), products.threads());
+            .grid(tiles.min(context.device.units), warpgroups.threads());
         Recipe::single(launch, seconds)
     }
 }

@@ -1,12 +1,12 @@
 //! The forward pass and the data gradient at stride 1, with one load of the source serving every tap.
 
-use super::maps::{Addressable, Filter, Image};
-use super::{
-    AXES, BARRIER_BYTES, LOWERCASE_AXES, Left, Products, job_cycles, loading_cycles, row_widths, stages, tile_widths,
-};
+use super::maps::{Filter, Image};
+use super::{AXES, LOWERCASE_AXES, row_widths};
 use crate::gpu::engines::conv::phase::Gather;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::overlapped;
+use crate::gpu::engines::product::tma::Addressable;
+use crate::gpu::engines::product::wgmma::{BARRIER_BYTES, Left, Teams, Warpgroups, job_cycles, loading_cycles, stages};
 use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
@@ -17,6 +17,19 @@ pub(super) const MAX_BOX: usize = 256;
 
 /// With the ring of halos, as many as there is room for barriers.
 const MAX_TAP_STAGES: usize = 56;
+
+/// For each row of taps, to wait on its barrier and commit its products.
+const TAP_ROW_CYCLES: f64 = 10.0;
+/// From asking for a halo to having it. The ring's buffers divide it among them.
+const HALO_LATENCY_CYCLES: f64 = 2500.0;
+/// On multiplying, when the filter streams through only two buffers.
+const SHORT_RING_FACTOR: f64 = 1.2;
+/// The share of loading that multiplying does not hide.
+const EXPOSED_SHARE: f64 = 0.03;
+/// Over the bytes in a row, the cycles that each halo costs beyond its bytes, since TMA works row by row.
+const HALO_BYTE_CYCLES: f64 = 4000.0;
+/// On the memory's time, when a group's channels are less than one burst of 64 bytes.
+const SHORT_GROUP_FACTOR: f64 = 1.6;
 
 struct Operands {
     gather: Gather,
@@ -30,7 +43,7 @@ struct Operands {
 
 #[derive(Clone, Copy)]
 struct Tiling {
-    products: Products,
+    warpgroups: Warpgroups,
     teams: usize,
     row_bytes: usize,
     is_patched: bool,
@@ -57,17 +70,17 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     };
     let mut candidates = Vec::new();
     for row_bytes in row_widths(operands.gather.depth, problem.dtype, problem.groups > 1) {
-        for columns in tile_widths(operands.output.columns, operands.filter.is_transposed) {
+        for columns in operands.filter.operand.tile_widths(operands.output.columns) {
             for ([consumers, teams], rows) in
                 [[2, 1], [3, 1], [2, 2]].into_iter().flat_map(|layout| (1..=6).map(move |rows| (layout, rows)))
             {
-                let products = Products { dtype: problem.dtype, left: Left::Plain, consumers, rows, columns };
+                let warpgroups = Warpgroups { dtype: problem.dtype, left: Left::Shared, consumers, rows, columns };
                 let tiles = operands
                     .tiles_of(consumers / teams * rows)
                     .into_iter()
-                    .filter(|_| products.fit_in_registers() && products.sums() <= 128);
+                    .filter(|_| warpgroups.fit_in_registers() && warpgroups.sums() <= 128);
                 let tilings = tiles.map(|(is_patched, height, width)| Tiling {
-                    products,
+                    warpgroups,
                     teams,
                     row_bytes,
                     is_patched,
@@ -89,11 +102,11 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 
 impl Tiling {
     fn blocks(&self) -> usize {
-        self.products.consumers / self.teams * self.products.rows
+        self.warpgroups.consumers / self.teams * self.warpgroups.rows
     }
 
     fn name(&self) -> String {
-        let Self { products: Products { dtype, consumers, rows, columns, .. }, teams, height, width, .. } = self;
+        let Self { warpgroups: Warpgroups { dtype, consumers, rows, columns, .. }, teams, height, width, .. } = self;
         format!("{height}x{width}x{columns}x{}g{consumers}r{rows}t{teams}", self.row_bytes / dtype.size())
     }
 }
@@ -125,7 +138,7 @@ impl Operands {
     }
 
     fn chunks(&self, tiling: Tiling) -> usize {
-        (self.gather.depth * tiling.products.dtype.size()).div_ceil(tiling.row_bytes)
+        (self.gather.depth * tiling.warpgroups.dtype.size()).div_ceil(tiling.row_bytes)
     }
 
     fn buffers(&self, tiling: Tiling, context: Context<'_>) -> Option<Buffers> {
@@ -133,7 +146,7 @@ impl Operands {
         let pitch = tiling.width + self.halo[1];
         let halo_bytes = (pitch * (tiling.height + self.halo[0]) * tiling.row_bytes).next_multiple_of(1024);
         let read = (64 * tiling.blocks() + self.halo[0] * pitch + self.halo[1]) * tiling.row_bytes;
-        let tap_row_bytes = width * (tiling.products.columns * tiling.row_bytes).next_multiple_of(1024);
+        let tap_row_bytes = width * (tiling.warpgroups.columns * tiling.row_bytes).next_multiple_of(1024);
         let slack = read.saturating_sub(halo_bytes + tap_row_bytes);
         let all_rows = self.chunks(tiling) * depth * height;
         let halos_beside = |tap_rows: usize| stages(halo_bytes, tap_rows * tap_row_bytes + slack, device).min(8);
@@ -162,32 +175,38 @@ impl Operands {
     }
 
     fn column_tiles(&self, tiling: Tiling) -> usize {
-        self.output.columns.div_ceil(tiling.products.columns)
+        self.output.columns.div_ceil(tiling.warpgroups.columns)
     }
 
     fn seconds(&self, tiling: Tiling, buffers: Buffers, context: Context<'_>) -> Option<f64> {
-        let (device, products, [depth, height, width]) = (context.device, tiling.products, self.gather.window);
+        let (device, warpgroups, [depth, height, width]) = (context.device, tiling.warpgroups, self.gather.window);
         let (tiles, _, workers @ 1..) = self.division(tiling, context) else { return None };
-        let tap_row = (width * tiling.blocks() * tiling.row_bytes / 32) as f64 * products.cycles() + 10.0;
+        let tap_row = (width * tiling.blocks() * tiling.row_bytes / 32) as f64 * warpgroups.cycles() + TAP_ROW_CYCLES;
         let streamed = if buffers.is_resident { 0 } else { height * buffers.tap_row_bytes };
         // Few buffers expose the wait for the next one.
-        let waits = if buffers.halos < 3 { 2500.0 } else { 5000.0 / buffers.halos as f64 };
-        let stalls = if !buffers.is_resident && buffers.tap_rows < 3 { 1.2 } else { 1.0 };
-        let loading = loading_cycles(buffers.halo_bytes, self.column_tiles(tiling), streamed).max(waits / 2.0);
-        let load = (stalls * height as f64 * tap_row).max(loading) + 0.03 * loading + 4000.0 / tiling.row_bytes as f64;
-        let storing = products.storing_cycles(products.consumers / tiling.teams, &self.stored(tiling));
+        let waits = HALO_LATENCY_CYCLES / buffers.halos.max(2) as f64;
+        let stalls = if !buffers.is_resident && buffers.tap_rows < 3 { SHORT_RING_FACTOR } else { 1.0 };
+        let loading = loading_cycles(buffers.halo_bytes, self.column_tiles(tiling), streamed).max(waits);
+        let load = (stalls * height as f64 * tap_row).max(loading)
+            + EXPOSED_SHARE * loading
+            + HALO_BYTE_CYCLES / tiling.row_bytes as f64;
+        let storing = Teams { warpgroups, count: tiling.teams }.storing_cycles(&self.stored(tiling));
         let cycles =
             job_cycles(tiles.div_ceil(workers), tiling.teams, (depth * self.chunks(tiling)) as f64 * load, storing);
-        let short_rows = if self.output.groups > 1 && tiling.row_bytes * self.chunks(tiling) < 64 { 1.6 } else { 1.0 };
+        let short_rows = if self.output.groups > 1 && tiling.row_bytes * self.chunks(tiling) < 64 {
+            SHORT_GROUP_FACTOR
+        } else {
+            1.0
+        };
         let memory = short_rows * device.memory_seconds(self.image.bytes() + self.filter.bytes + self.output.bytes());
         Some(overlapped(cycles / device.clock, memory))
     }
 
     fn recipe(&self, tiling: Tiling, buffers: Buffers, seconds: f64, context: Context<'_>) -> Recipe {
-        let Tiling { products, row_bytes, .. } = tiling;
+        let Tiling { warpgroups, row_bytes, .. } = tiling;
         let ((tiles, across, workers), pitch) = (self.division(tiling, context), tiling.width + self.halo[1]);
         let text = include_str!("../../../kernels/sm90/halo.cu");
-        let mut launch = products.launch("wgmma_halo", text, self.filter.is_transposed, &self.stored(tiling));
+        let mut launch = warpgroups.launch("wgmma_halo", text, &self.stored(tiling));
         for (i, axis) in self.gather.axes.iter().enumerate() {
             let (phase, (lower, _)) = (&axis.phases[0], axis.reach(&axis.phases[0]));
             launch = launch
@@ -196,11 +215,11 @@ impl Operands {
                 .define(format!("SOURCE_STEP_{}", AXES[i]), format!("({})", axis.source_step))
                 .signed(format!("lower_{}", LOWERCASE_AXES[i]), lower);
         }
-        let source = self.source.tiled(&[row_bytes / products.dtype.size(), pitch, tiling.height + self.halo[0]]);
+        let source = self.source.tiled(&[row_bytes / warpgroups.dtype.size(), pitch, tiling.height + self.halo[0]]);
         let shared = buffers.halos * buffers.halo_bytes + buffers.tap_rows * buffers.tap_row_bytes + buffers.slack;
         let launch = self
             .filter
-            .bind(launch, row_bytes, products.columns)
+            .bind(launch, row_bytes, warpgroups.columns)
             .define("ROW_BYTES", row_bytes)
             .define("TEAMS", tiling.teams)
             .define("TILE_H", tiling.height)
@@ -221,7 +240,7 @@ impl Operands {
             .divisor("column_tiles", self.column_tiles(tiling))
             .divisor("groups", self.output.groups)
             .dynamic_shared(shared + BARRIER_BYTES)
-            .grid(workers * self.output.groups * self.column_tiles(tiling), products.threads());
+            .grid(workers * self.output.groups * self.column_tiles(tiling), warpgroups.threads());
         Recipe::single(launch, seconds)
     }
 }

@@ -1,13 +1,12 @@
 //! The filter gradient at stride 1, with one load of the source serving many taps.
 
 use super::halo::MAX_BOX;
-use super::maps::{Addressable, Image};
-use super::{
-    AXES, BARRIER_BYTES, LOWERCASE_AXES, Left, Products, filter_output, loading_cycles, produce_filter, row_widths,
-    split_cost, stages, within_taps,
-};
+use super::maps::Image;
+use super::{AXES, LOWERCASE_AXES, filter_output, produce_filter, row_widths, split_cost, within_taps};
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{Schedule, schedule};
+use crate::gpu::engines::product::tma::Addressable;
+use crate::gpu::engines::product::wgmma::{BARRIER_BYTES, Left, Warpgroups, loading_cycles, stages};
 use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
@@ -15,6 +14,11 @@ use crate::op::conv::{ConvProblem, slot};
 
 /// The most pixels in a step, whose products are all unrolled.
 const MAX_PIXELS: usize = 512;
+
+/// The least that a step takes: a barrier's round trip, and TMA's walk through two boxes.
+const LEAST_STEP_CYCLES: f64 = 300.0;
+/// Of a step's loading, what multiplying does not hide.
+const EXPOSED_CYCLES_PER_BYTE: f64 = 1e-3;
 
 struct Operands<'a> {
     problem: &'a ConvProblem,
@@ -25,7 +29,7 @@ struct Operands<'a> {
 
 #[derive(Clone, Copy)]
 struct Tiling {
-    products: Products,
+    warpgroups: Warpgroups,
     row_bytes: usize,
     /// The copies of the filters in a product's 64 rows.
     stack: usize,
@@ -48,12 +52,12 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         for (columns, consumers) in
             widths.into_iter().flat_map(|n| (1..=window_h.div_ceil(stack).min(4)).map(move |count| (n, count)))
         {
-            let products = Products { dtype: problem.dtype, left: Left::Transposed, consumers, rows: 1, columns };
+            let warpgroups = Warpgroups { dtype: problem.dtype, left: Left::Shared, consumers, rows: 1, columns };
             let tiles = [8, 16, 24, 32, 40, 48, 56, 64]
                 .into_iter()
                 .flat_map(|width| (2..=32).step_by(2).map(move |height| (height, width)));
-            let tilings = tiles.map(|(height, width)| Tiling { products, row_bytes, stack, height, width });
-            let fitting = tilings.filter(|&tiling| products.fit_in_registers() && operands.fits(tiling, context));
+            let tilings = tiles.map(|(height, width)| Tiling { warpgroups, row_bytes, stack, height, width });
+            let fitting = tilings.filter(|&tiling| warpgroups.fit_in_registers() && operands.fits(tiling, context));
             let quickest_tile = fitting.min_by(|&a, &b| operands.cycles(a).total_cmp(&operands.cycles(b)));
             candidates.extend(quickest_tile.map(|tiling| {
                 let schedule = operands.schedule(tiling, context);
@@ -68,12 +72,12 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 
 impl Tiling {
     fn taps_w(&self) -> usize {
-        2 * self.products.columns / self.row_bytes
+        2 * self.warpgroups.columns / self.row_bytes
     }
 
     fn name(&self) -> String {
-        let Self { products, height, width, .. } = self;
-        format!("{height}x{width}x{}x{}g{}", self.taps_w(), self.row_bytes / 2, products.consumers)
+        let Self { warpgroups, height, width, .. } = self;
+        format!("{height}x{width}x{}x{}g{}", self.taps_w(), self.row_bytes / 2, warpgroups.consumers)
     }
 }
 
@@ -91,7 +95,7 @@ impl<'a> Operands<'a> {
     /// The gradient's box and the source's, as channels, width and height.
     fn boxes(&self, tiling: Tiling) -> [[usize; 3]; 2] {
         let [_, down, across] = self.problem.geometry.dilation;
-        let source_h = tiling.height + (tiling.products.consumers - 1) * tiling.stack * down;
+        let source_h = tiling.height + (tiling.warpgroups.consumers - 1) * tiling.stack * down;
         [
             [64 / tiling.stack, tiling.width, tiling.height + self.shift(tiling)],
             [tiling.row_bytes / 2, tiling.width + (tiling.taps_w() - 1) * across, source_h],
@@ -123,7 +127,7 @@ impl<'a> Operands<'a> {
         let (problem, [depth, height, width]) = (self.problem, self.problem.geometry.window);
         [
             width.div_ceil(tiling.taps_w()),
-            height.div_ceil(tiling.products.consumers * tiling.stack),
+            height.div_ceil(tiling.warpgroups.consumers * tiling.stack),
             depth,
             (2 * problem.channels).div_ceil(tiling.row_bytes),
             problem.filters.div_ceil(64 / tiling.stack),
@@ -132,9 +136,9 @@ impl<'a> Operands<'a> {
     }
 
     fn step_cycles(&self, tiling: Tiling) -> f64 {
-        let (products, bytes) = (tiling.products, self.stage_bytes(tiling));
-        let multiplying = (products.consumers * tiling.height * tiling.width / 16) as f64 * products.cycles();
-        multiplying.max(loading_cycles(bytes, 2, 0)).max(300.0) + bytes as f64 / 1000.0
+        let (warpgroups, bytes) = (tiling.warpgroups, self.stage_bytes(tiling));
+        let multiplying = (warpgroups.consumers * tiling.height * tiling.width / 16) as f64 * warpgroups.cycles();
+        multiplying.max(loading_cycles(bytes, 2, 0)).max(LEAST_STEP_CYCLES) + bytes as f64 * EXPOSED_CYCLES_PER_BYTE
     }
 
     fn cycles(&self, tiling: Tiling) -> f64 {
@@ -142,19 +146,19 @@ impl<'a> Operands<'a> {
     }
 
     fn schedule(&self, tiling: Tiling, context: Context<'_>) -> Schedule {
-        let cost = split_cost(tiling.products, self.step_cycles(tiling));
+        let cost = split_cost(tiling.warpgroups, self.step_cycles(tiling));
         let input_bytes = [slot::X, slot::Y].map(|slot| Image::of(self.problem, slot).bytes()).iter().sum();
         schedule(self.parts(tiling).iter().product(), self.steps(tiling), cost, input_bytes, &self.output, context)
     }
 
     fn recipe(&self, tiling: Tiling, schedule: &Schedule, context: Context<'_>) -> Recipe {
-        let (problem, geometry, products) = (self.problem, &self.problem.geometry, tiling.products);
+        let (problem, geometry, warpgroups) = (self.problem, &self.problem.geometry, tiling.warpgroups);
         let (parts, across, [gradient, source]) = (self.parts(tiling), self.across(tiling), self.boxes(tiling));
         let stages = stages(self.stage_bytes(tiling), 0, context.device).min(8);
         produce_filter(&self.output, schedule, |output| {
             let text = include_str!("../../../kernels/sm90/halo_filter_gradient.cu");
             let mut launch =
-                products.launch("wgmma_halo_filter_gradient", text, true, &within_taps(output, problem.channels));
+                warpgroups.launch("wgmma_halo_filter_gradient", text, &within_taps(output, problem.channels));
             for i in 0..3 {
                 launch = launch
                     .define(format!("DILATION_{}", AXES[i]), geometry.dilation[i])
@@ -183,7 +187,7 @@ impl<'a> Operands<'a> {
                 .divisor("tiles_w", across[1])
                 .divisor("output_d", geometry.output[0])
                 .dynamic_shared(stages * self.stage_bytes(tiling) + BARRIER_BYTES)
-                .grid(parts.iter().product::<usize>() * schedule.splits, products.threads())
+                .grid(parts.iter().product::<usize>() * schedule.splits, warpgroups.threads())
         })
     }
 }

@@ -1,44 +1,14 @@
-//! Operands as TMA addresses them, or the reason that it cannot.
+//! A convolution's operands as TMA addresses them, or the reason that it cannot.
 
 use super::{AXES, LOWERCASE_AXES};
 use crate::DType;
 use crate::gpu::engines::conv::phase::{Gather, GatherAxis, Phase, forward_axis};
 use crate::gpu::engines::product::output::{flat_stride, prefixed};
+use crate::gpu::engines::product::tma::{Addressable, Right};
 use crate::gpu::engines::require;
 use crate::gpu::launch::Launch;
-use crate::gpu::tensor_map::{BoxShape, TensorMap};
+use crate::gpu::tensor_map::BoxShape;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
-
-/// A tensor from its innermost axis, as sizes and strides, with no box yet.
-#[derive(Clone, Debug)]
-pub(super) struct Addressable(TensorMap);
-
-impl Addressable {
-    fn new(name: &str, dtype: DType, axes: &[(usize, usize)]) -> Result<Self, String> {
-        let line = 16 / dtype.size();
-        require!(axes[0].0 == 1 || axes[0].1 == 1, "needs {name} contiguous along another axis");
-        let strides: Vec<_> = axes[1..].iter().map(|&(size, stride)| if size > 1 { stride } else { line }).collect();
-        require!(
-            strides.iter().all(|&stride| stride % line == 0 && (1..1 << 37).contains(&stride)),
-            "needs the strides of {name} to be multiples of 16 bytes"
-        );
-        Ok(Self(TensorMap {
-            dtype,
-            rounds_to_tf32: dtype == DType::F32,
-            sizes: axes.iter().map(|&(size, _)| size).collect(),
-            strides,
-            steps: vec![1; axes.len()],
-            shape: BoxShape::Tile(Vec::new()),
-            swizzle: 128,
-        }))
-    }
-
-    /// Boxes of `tile`, whose innermost size sets the swizzle. Axes that are left out have size 1.
-    pub fn tiled(&self, tile: &[usize]) -> TensorMap {
-        let shape = BoxShape::Tile(tile.iter().copied().chain(std::iter::repeat(1)).take(self.0.sizes.len()).collect());
-        TensorMap { shape, swizzle: tile[0] * self.0.dtype.size(), ..self.0.clone() }
-    }
-}
 
 /// One of a problem's two images.
 #[derive(Clone, Copy, Debug)]
@@ -220,11 +190,10 @@ impl Windows {
     }
 }
 
-/// The filter of a gather, one tap at a time: the host's side of `filter.h`.
+/// The filter of a gather, one tap at a time.
 #[derive(Clone, Debug)]
 pub(super) struct Filter {
-    tensor: Addressable,
-    pub is_transposed: bool,
+    pub operand: Right,
     pub bytes: f64,
 }
 
@@ -233,28 +202,14 @@ impl Filter {
         let (strides, taps, dtype) = (gather.filter, problem.geometry.taps(), problem.dtype);
         let tap =
             flat_stride(problem.geometry.window.into_iter().zip(strides.spatial)).ok_or("needs evenly spaced taps")?;
-        let (depth, across) = ((gather.depth, strides.channel), (columns, strides.outer));
-        let tensor = |inner, outer| {
-            Addressable::new("the filter", dtype, &[inner, outer, (taps, tap), (problem.groups, strides.group)])
-        };
-        let (tensor, is_transposed) = match tensor(depth, across) {
-            Err(_) if dtype.size() == 2 => (tensor(across, depth)?, true),
-            plain => (plain?, false),
-        };
-        Ok(Self {
-            tensor,
-            is_transposed,
-            bytes: (problem.groups * columns * gather.depth * taps * dtype.size()) as f64,
-        })
+        let axes =
+            [(gather.depth, strides.channel), (columns, strides.outer), (taps, tap), (problem.groups, strides.group)];
+        let bytes = (problem.groups * columns * gather.depth * taps * dtype.size()) as f64;
+        Ok(Self { operand: Right::new("the filter", dtype, axes)?, bytes })
     }
 
     /// Adds `filter`, loaded as `columns` by `row_bytes` of depth.
     pub fn bind(&self, launch: Launch, row_bytes: usize, columns: usize) -> Launch {
-        let chunk = row_bytes / self.tensor.0.dtype.size();
-        let tile = if self.is_transposed { [columns.min(64), chunk] } else { [chunk, columns] };
-        launch
-            .header(include_str!("../../../kernels/sm90/filter.h"))
-            .flag("FILTER_IS_TRANSPOSED", self.is_transposed)
-            .tensor_map("filter", self.tensor.tiled(&tile), slot::W)
+        self.operand.bind(launch, "filter", slot::W, [row_bytes, columns])
     }
 }

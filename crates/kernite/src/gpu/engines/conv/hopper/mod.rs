@@ -1,4 +1,4 @@
-//! The engines on `wgmma` and TMA, and what their launches and cost models share.
+//! The engines on `wgmma` and TMA, and what they share beyond `product::wgmma`. Costs are in one unit's cycles.
 
 mod filter_gradient;
 mod gather;
@@ -9,10 +9,10 @@ mod planar_filter_gradient;
 mod planar_pointwise;
 
 use crate::DType;
-use crate::gpu::capabilities::{Capabilities, Level};
+use crate::gpu::capabilities::Level;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{BlockCost, Schedule};
-use crate::gpu::engines::product::wgmma::{Left, Products};
+use crate::gpu::engines::product::wgmma::Warpgroups;
 use crate::gpu::engines::shortlist::declined;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::Launch;
@@ -48,33 +48,22 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 const AXES: [&str; 3] = ["D", "H", "W"];
 const LOWERCASE_AXES: [&str; 3] = ["d", "h", "w"];
 
-/// From a kernel's start to its first product.
-const START_CYCLES: f64 = 2500.0;
+/// For a block to begin a split, and the partial sums that it then stores in each cycle.
+const SPLIT_START_CYCLES: f64 = 300.0;
+const PARTIAL_SUMS_PER_CYCLE: f64 = 7.0;
 
-/// The cycles for a unit to load `own` bytes, which few others want, and `common` ones, which the cache serves to many
-/// units at once.
-fn loading_cycles(own: usize, sharers: usize, common: usize) -> f64 {
-    const PORT_BYTES: f64 = 56.0;
-    let served = own as f64 / if sharers > 1 { 42.0 } else { 31.0 } + common as f64 / 110.0;
-    served.max((own + common) as f64 / PORT_BYTES)
-}
+/// A filter gradient's loads run in step across blocks, and take this share of the time that `loading_cycles` gives.
+const IN_STEP_SHARE: f64 = 0.9;
 
-/// What one block costs that keeps `products` over a split of the pixels, and then stores them as partial sums.
-fn split_cost(products: Products, step: f64) -> BlockCost {
+/// What one block costs that keeps `warpgroups`' sums over a split of the pixels, and then stores them as partial sums.
+fn split_cost(warpgroups: Warpgroups, step: f64) -> BlockCost {
     BlockCost {
         step,
         step_latency: step,
-        ends: 300.0 + (products.consumers * 128 * products.sums()) as f64 / 7.0,
+        ends: SPLIT_START_CYCLES + (warpgroups.consumers * 128 * warpgroups.sums()) as f64 / PARTIAL_SUMS_PER_CYCLE,
         resident: 1,
     }
 }
-
-/// How many buffers of `bytes` fit beside `reserved` bytes and the barriers.
-fn stages(bytes: usize, reserved: usize, device: &Capabilities) -> usize {
-    device.shared.saturating_sub(reserved + BARRIER_BYTES) / bytes
-}
-
-const BARRIER_BYTES: usize = 1024;
 
 /// The widths of a chunk of `channels`, in bytes, that are worth trying. `must_divide` rules out a ragged last chunk.
 fn row_widths(channels: usize, dtype: DType, must_divide: bool) -> impl Iterator<Item = usize> {
@@ -84,25 +73,6 @@ fn row_widths(channels: usize, dtype: DType, must_divide: bool) -> impl Iterator
         false => width == 32 || bytes > width / 2,
     };
     [128, 64, 32].into_iter().filter(move |&width| is_useful(width))
-}
-
-/// The widths of a tile that cover `columns` with little waste. A transposed filter comes in whole panels.
-fn tile_widths(columns: usize, is_transposed: bool) -> Vec<usize> {
-    let round = |width: usize| match width {
-        _ if !is_transposed => width.next_multiple_of(16),
-        ..=64 => width.next_power_of_two().max(16),
-        _ => width.next_multiple_of(64),
-    };
-    let mut widths = Vec::from([256, 192, 128, 64, 32].map(|most| round(columns.div_ceil(columns.div_ceil(most)))));
-    widths.dedup();
-    widths
-}
-
-/// The cycles for a persistent block to do `jobs`, each of which multiplies and then stores.
-fn job_cycles(jobs: usize, teams: usize, multiplying: f64, storing: f64) -> f64 {
-    let each =
-        if teams == 1 { multiplying + storing } else { (multiplying + 150.0).max((multiplying + storing) / 2.0) };
-    START_CYCLES + (jobs - 1) as f64 * each + multiplying + storing
 }
 
 /// A filter gradient's output, with filters as rows and each tap's channels in turn as columns.

@@ -1,0 +1,121 @@
+//! The product of two matrices on `wgmma` and TMA.
+
+use super::Product;
+use super::output::Output;
+use super::schedule::{Schedule, may_split, overlapped};
+use super::tma::{Addressable, Right};
+use super::wgmma::{BARRIER_BYTES, Left, TEAM_LAYOUTS, Teams, Warpgroups, job_cycles, stages};
+use crate::DType;
+use crate::gpu::capabilities::Level;
+use crate::gpu::engines::shortlist::{declined, quickest};
+use crate::gpu::engines::{Bid, Context, require};
+use crate::gpu::launch::Launch;
+use crate::gpu::recipe::{NARROW_EXTENT, Recipe};
+
+/// The depth of a step.
+const ROW_BYTES: usize = 128;
+
+/// On the output's bytes where its rows are contiguous, since a warp then writes only half of each line at a time.
+const TRANSPOSED_STORE_FACTOR: f64 = 1.4;
+
+struct Operands<'a> {
+    product: &'a Product,
+    left: Addressable,
+    is_left_transposed: bool,
+    right: Right,
+}
+
+pub(super) fn bids(product: &Product, context: Context<'_>) -> Vec<Bid> {
+    if context.device.level < Level::Sm90 || product.dtype == DType::F64 {
+        return Vec::new();
+    }
+    let operands = match Operands::new(product, context) {
+        Ok(operands) => operands,
+        Err(reason) => return declined("wgmma", reason),
+    };
+    let left = if operands.is_left_transposed && product.dtype == DType::F32 { Left::Registers } else { Left::Shared };
+    let tilings = operands.right.tile_widths(product.right.size).into_iter().flat_map(|columns| {
+        TEAM_LAYOUTS.map(|[consumers, count, rows]| Teams {
+            warpgroups: Warpgroups { dtype: product.dtype, left, consumers, rows, columns },
+            count,
+        })
+    });
+    let scheduled = tilings.filter(Teams::fit_in_registers).map(|teams| (teams, operands.schedule(teams, context)));
+    quickest("wgmma", Ok(scheduled.map(|tiling| (tiling.1.seconds, tiling)).collect()), |_, (teams, schedule)| {
+        let mut recipe = Recipe::default();
+        product.output.produce(&mut recipe, &schedule, |output| operands.launch(teams, &schedule, output, context));
+        (teams.name(ROW_BYTES), recipe)
+    })
+}
+
+impl<'a> Operands<'a> {
+    fn new(product: &'a Product, context: Context<'_>) -> Result<Self, String> {
+        let Product { dtype, depth, left, right, output, .. } = product;
+        require!(context.aligned, "needs operands aligned to 16 bytes");
+        require!(left.size.max(right.size).max(*depth).max(output.groups) <= NARROW_EXTENT, "counts only to 2^30");
+        let [[deep, rows, lefts], [right_depth, columns, rights]] =
+            [left, right].map(|it| [(*depth, it.depth_step), (it.size, it.step), (product.matrices(it), it.batch)]);
+        let tensor = |inner, outer| Addressable::new("the left matrix", *dtype, &[inner, outer, lefts]);
+        let (left, is_left_transposed) =
+            tensor(deep, rows).map(|plain| (plain, false)).or_else(|_| tensor(rows, deep).map(|it| (it, true)))?;
+        let right = Right::new("the right matrix", *dtype, [right_depth, columns, (1, 0), rights])?;
+        Ok(Self { product, left, is_left_transposed, right })
+    }
+
+    fn steps(&self) -> usize {
+        (self.product.depth * self.product.dtype.size()).div_ceil(ROW_BYTES)
+    }
+
+    /// Along the rows, the columns and the groups.
+    fn tiles(&self, teams: Teams) -> [usize; 3] {
+        let Product { left, right, output, .. } = self.product;
+        [left.size.div_ceil(teams.rows()), right.size.div_ceil(teams.warpgroups.columns), output.groups]
+    }
+
+    /// The depth whole, or split so that few tiles fill the device.
+    fn schedule(&self, teams: Teams, context: Context<'_>) -> Schedule {
+        let (device, output, tiles) = (context.device, &self.product.output, self.tiles(teams));
+        let (count, step) = (tiles.iter().product::<usize>(), teams.step_cycles(ROW_BYTES, tiles[1]));
+        let written = output.bytes() * if output.access(1).along_rows { TRANSPOSED_STORE_FACTOR } else { 1.0 };
+        let memory = device.memory_seconds(self.product.input_bytes() + written);
+        let with = |splits: usize| {
+            let split_steps = self.steps().div_ceil(splits);
+            let splits = self.steps().div_ceil(split_steps);
+            let storing = teams.storing_cycles(output) * if splits > 1 { 4 / output.dtype.size() } else { 1 } as f64;
+            let jobs = (count * splits).div_ceil(device.units);
+            let working = job_cycles(jobs, teams.count, split_steps as f64 * step, storing) / device.clock;
+            let seconds = overlapped(working, memory) + output.summing_seconds(splits, device);
+            Schedule { splits, split_steps, seconds }
+        };
+        let split = with((device.units / count).max(1));
+        let others = Some(split).filter(|split| may_split(output, split.splits, context));
+        others.into_iter().fold(with(1), |whole, split| if split.seconds < whole.seconds { split } else { whole })
+    }
+
+    fn launch(&self, teams: Teams, schedule: &Schedule, output: &Output, context: Context<'_>) -> Launch {
+        let (Product { dtype, left, right, .. }, warpgroups) = (self.product, teams.warpgroups);
+        let (chunk, stage_bytes) = (ROW_BYTES / dtype.size(), (teams.rows() + warpgroups.columns) * ROW_BYTES);
+        let (tiles, stages) = (self.tiles(teams), stages(stage_bytes, 0, context.device).min(16));
+        let jobs = tiles.iter().product::<usize>() * schedule.splits;
+        let left_box = [chunk, if self.is_left_transposed { chunk } else { teams.rows() }];
+        let launch = warpgroups.launch("wgmma_matrix", include_str!("../../kernels/sm90/matrix.cu"), output);
+        self.right
+            .bind(launch, "right", right.slot, [ROW_BYTES, warpgroups.columns])
+            .define("ROW_BYTES", ROW_BYTES)
+            .define("TEAMS", teams.count)
+            .define("STAGES", stages)
+            .flag("QUADS", false)
+            .flag("LEFT_IS_TRANSPOSED", self.is_left_transposed)
+            .tensor_map("left", self.left.tiled(&left_box), left.slot)
+            .index("left_matrices", (left.batch > 0).into())
+            .index("right_matrices", (right.batch > 0).into())
+            .index("all_jobs", jobs)
+            .index("all_steps", self.steps())
+            .index("split_steps", schedule.split_steps)
+            .divisor("splits", schedule.splits)
+            .divisor("row_tiles", tiles[0])
+            .divisor("column_tiles", tiles[1])
+            .dynamic_shared(stages * stage_bytes + BARRIER_BYTES)
+            .grid(jobs.min(context.device.units), warpgroups.threads())
+    }
+}
