@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::op::Problem;
 use crate::slots::Slots;
-use crate::{Algorithm, DeviceKind, Result};
+use crate::{Algorithm, Result};
 
 /// Operands that start on a multiple of this may take the engines that move whole vectors.
 pub(crate) const OPERAND_ALIGNMENT: usize = 16;
@@ -113,6 +113,18 @@ pub(crate) struct Conditions {
     pub workspace_limit: Option<usize>,
     /// The most elements that any operand has or spans.
     pub extent: usize,
+}
+
+/// The back end behind a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's processor.
+    Cpu,
+    /// An NVIDIA card, through its CUDA driver.
+    Cuda,
+    /// Any OpenCL 1.2 device.
+    OpenCl,
 }
 
 /// What `kernite devices` shows.

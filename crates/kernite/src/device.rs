@@ -3,21 +3,9 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::backend::{Backend, DeviceInfo};
+use crate::backend::{Backend, DeviceInfo, DeviceKind};
 use crate::error::{Result, error};
 use crate::{Stream, cpu, gpu};
-
-/// The back end behind a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// The host's processor.
-    Cpu,
-    /// An NVIDIA card, through its CUDA driver.
-    Cuda,
-    /// Any OpenCL 1.2 device.
-    OpenCl,
-}
 
 /// A processor that holds tensors and runs plans. Clones, and devices opened by the same name, are the same device.
 #[derive(Clone)]

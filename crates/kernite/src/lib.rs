@@ -22,6 +22,7 @@
 extern crate self as kernite;
 
 mod access;
+mod algorithm;
 pub mod arena;
 mod backend;
 mod cache;
@@ -44,14 +45,16 @@ mod tensor;
 mod view;
 mod winograd;
 
+pub use algorithm::Algorithm;
+pub use backend::DeviceKind;
 pub use desc::TensorDesc;
-pub use device::{Device, DeviceKind};
+pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use log::log;
 pub use matrix::{Matrix, Order, Product};
-pub use plan::{Algorithm, AnyPlan, Candidate, Launch, PackedFilter, Plan, PlanCache, PlanOptions};
+pub use plan::{AnyPlan, Candidate, Launch, PackedFilter, Plan, PlanCache, PlanOptions};
 pub use stream::{Recording, Stream};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

@@ -3,10 +3,11 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::sync::Arc;
 
+use crate::backend::Kernel;
 use crate::error::{Result, ensure};
-use crate::memory::Region;
-use crate::plan::Packing;
+use crate::memory::{Allocation, Region};
 use crate::{Device, Element, Stream, TensorDesc};
 
 /// A tensor, or a part of one, to read.
@@ -15,6 +16,14 @@ pub struct View<'a> {
     pub(crate) region: Region<'a>,
     pub(crate) scale: f64,
     pub(crate) packing: Option<&'a Packing>,
+}
+
+/// The form of a constant operand that one plan's engine computes with.
+pub(crate) struct Packing {
+    pub kernel: Arc<dyn Kernel>,
+    pub allocation: Arc<Allocation>,
+    /// The operand that the tensor was packed as.
+    pub slot: usize,
 }
 
 /// A tensor, or a part of one, to write. No other view shares the memory that it spans.
@@ -200,5 +209,11 @@ impl fmt::Debug for View<'_> {
 impl fmt::Debug for ViewMut<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ViewMut({})", self.desc())
+    }
+}
+
+impl fmt::Debug for Packing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.allocation.bytes)
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use super::Choice;
 use super::repeat::repeated;
-use super::{Algorithm, Choice};
-use crate::Device;
 use crate::backend::{OPERAND_ALIGNMENT, Offer, Proposal};
 use crate::error::{Error, Result, error};
 use crate::op::Operation;
 use crate::op::spec::Spec;
+use crate::{Algorithm, Device};
 
 /// How [`Device::plan_with`] chooses an engine.
 ///

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-mod algorithm;
 mod cache;
 mod choose;
 mod erased;
@@ -15,7 +14,6 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
-pub use algorithm::Algorithm;
 pub use cache::PlanCache;
 pub use choose::{Candidate, PlanOptions};
 pub use erased::AnyPlan;
@@ -28,7 +26,8 @@ use crate::memory::{Allocation, Owner};
 use crate::op::spec::Spec;
 use crate::op::{Operation, map};
 use crate::stream::{Phases, Scratch, Step};
-use crate::{Device, Stream, Tensor, View, ViewMut};
+use crate::view::Packing;
+use crate::{Algorithm, Device, Stream, Tensor, View, ViewMut};
 
 /// An operation with its engine chosen. It is immutable, and any thread may run it.
 ///
@@ -88,13 +87,6 @@ impl<'a> Launch<'a> {
 pub struct PackedFilter {
     filter: Tensor,
     packing: Option<Packing>,
-}
-
-pub(crate) struct Packing {
-    kernel: Arc<dyn Kernel>,
-    allocation: Arc<Allocation>,
-    /// The operand that the tensor was packed as.
-    slot: usize,
 }
 
 impl PackedFilter {
@@ -331,11 +323,5 @@ impl<O> fmt::Debug for Plan<O> {
 impl fmt::Debug for Core {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan({} by {} on {})", self.spec.name, self.engine(), self.device.name())
-    }
-}
-
-impl fmt::Debug for Packing {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} bytes", self.allocation.bytes)
     }
 }

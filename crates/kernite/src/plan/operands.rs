@@ -1,12 +1,12 @@
 //! The views of one run, sorted into slots and checked against the operation.
 
-use super::Packing;
 use crate::backend::{Arg, Call};
 use crate::error::{Result, ensure, error};
 use crate::memory::Region;
 use crate::op::spec::{Operand, Role, Spec};
 use crate::slots::Slots;
 use crate::stream::Use;
+use crate::view::Packing;
 use crate::{Device, DeviceKind, View, ViewMut};
 
 pub(crate) struct Operands<'a> {
