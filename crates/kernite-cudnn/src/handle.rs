@@ -1,8 +1,8 @@
 //! Handles: a device, the caller's streams, and the plans made so far.
 
-use std::any::TypeId;
 use std::ffi::{c_int, c_void};
 use std::hash::Hash;
+use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernite::op::Operation;
@@ -78,7 +78,8 @@ impl Handle {
     where
         F: FnOnce(&Self, &K) -> Result<V> + 'static,
     {
-        self.plans.get_or_make(&(TypeId::of::<F>(), key.clone()), || make(self, key))
+        let made = || make(self, key).map(|value| (PhantomData::<fn() -> F>, value));
+        self.plans.get_or_make(key, made).map(|(_, value)| value)
     }
 
     /// The cost model's plan for the operation that `build` makes of `key`.

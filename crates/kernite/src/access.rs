@@ -4,6 +4,7 @@
 //! allocations that they use, and wait only where a replay is one of the two and one of the two writes.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::error::{Result, ensure};
@@ -31,6 +32,7 @@ impl Mode {
 pub(crate) struct Access {
     users: Mutex<Users>,
     changed: Condvar,
+    is_recorded: AtomicBool,
 }
 
 #[derive(Default)]
@@ -52,6 +54,17 @@ impl Users {
 }
 
 impl Access {
+    /// Must be called while the recording still borrows the memory, which orders it with every use that could clash.
+    pub fn mark_recorded(&self) {
+        self.is_recorded.store(true, Relaxed);
+    }
+
+    /// Memory that no recording has had needs no claim.
+    #[inline]
+    pub fn is_recorded(&self) -> bool {
+        self.is_recorded.load(Relaxed)
+    }
+
     fn try_enter(&self, mode: Mode, jumps_queue: bool) -> bool {
         let mut users = self.users();
         let enters = users.admit(mode) && (jumps_queue || !users.has_queue());

@@ -25,7 +25,7 @@ const MAX_ELEMENTS: usize = isize::MAX as usize >> (usize::BITS / 8 + 2);
 /// ```
 ///
 /// An axis of size 1 is never stepped along, so its stride is always reported as 0.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct TensorDesc {
     dtype: DType,
     rank: usize,
@@ -33,12 +33,22 @@ pub struct TensorDesc {
     strides: [usize; MAX_RANK],
 }
 
-// Plans are looked up by their descriptors on every call, so unused axes are left out.
+// Every call compares and hashes its descriptors, so these two leave out the unused axes.
+impl PartialEq for TensorDesc {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let is_same = |axis: usize| self.sizes[axis] == other.sizes[axis] && self.strides[axis] == other.strides[axis];
+        self.dtype == other.dtype && self.rank == other.rank && (0..self.rank.min(MAX_RANK)).all(is_same)
+    }
+}
+
 impl Hash for TensorDesc {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.dtype.hash(state);
-        self.axes().for_each(|axis| axis.hash(state));
+        for (size, stride) in self.sizes.iter().zip(&self.strides).take(self.rank) {
+            state.write_usize(size ^ stride.rotate_left(usize::BITS / 2));
+        }
     }
 }
 

@@ -54,6 +54,10 @@ impl Operand {
         !self.is_output() && !self.is_scalar()
     }
 
+    pub fn is_constant(&self) -> bool {
+        self.role == Role::Constant
+    }
+
     pub fn is_scalar(&self) -> bool {
         self.role == Role::Scalar
     }
@@ -221,7 +225,7 @@ impl Spec {
 
     /// The slots of the operands that engines may pack.
     pub(crate) fn constants(&self) -> impl Iterator<Item = usize> + Clone {
-        self.present().filter(|(_, operand)| operand.role == Role::Constant).map(|(slot, _)| slot)
+        self.present().filter(|(_, operand)| operand.is_constant()).map(|(slot, _)| slot)
     }
 
     /// Gives the operand in `slot` other strides.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Bind, Core, Launch, Operands, PackedFilter, Plan};
-use crate::op::spec::{Operand, Role};
+use crate::op::spec::Operand;
 use crate::{Device, Result, Tensor, TensorDesc, View, ViewMut};
 
 /// A [`Plan`] without its operation's type, made with `into`. It runs on tables of operands.
@@ -83,12 +83,12 @@ impl AnyPlan {
     /// The positions among the inputs of those that [`pack`](Self::pack) takes.
     pub fn constants(&self) -> impl Iterator<Item = usize> {
         let inputs = self.operands(Operand::is_input).enumerate();
-        inputs.filter(|(_, (_, operand))| operand.role == Role::Constant).map(|(position, _)| position)
+        inputs.filter(|(_, (_, operand))| operand.is_constant()).map(|(position, _)| position)
     }
 
     /// Puts all the [`constants`](Self::constants) into this plan's form, once, so that runs need not.
     pub fn pack(&self, constants: Vec<Tensor>) -> Result<Vec<PackedFilter>> {
-        self.core.pack(self.slots(|operand| operand.role == Role::Constant), constants)
+        self.core.pack(self.slots(Operand::is_constant), constants)
     }
 
     /// Runs on the device's default stream.

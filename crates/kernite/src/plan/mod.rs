@@ -23,7 +23,7 @@ use crate::backend::{Address, Call, Conditions, Kernel, OPERAND_ALIGNMENT, Propo
 use crate::error::{Result, ensure};
 use crate::log::{self, log};
 use crate::memory::{Allocation, Owner};
-use crate::op::spec::Spec;
+use crate::op::spec::{Operand, Spec};
 use crate::op::{Operation, map};
 use crate::stream::{Phases, Scratch, Step};
 use crate::view::Packing;
@@ -207,7 +207,7 @@ impl Core {
     fn launch(&self, Launch { stream, workspace }: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
         ensure!(stream.belongs_to(&self.device), "the plan is for {}, but the stream is not", self.device.name());
         let mut call = Call::default();
-        operands.check(self.spec.present().map(|(slot, _)| slot), &self.device, &mut call)?;
+        operands.check(|_| true, &self.device, &mut call)?;
         let (aligned, unaligned) = match &self.work {
             Work::Engine { aligned, unaligned } => (aligned, unaligned),
             Work::Constants(fills) => {
@@ -230,7 +230,8 @@ impl Core {
         let Proposal { kernel, packed, .. } = &choice.proposal;
         kernel.prepare()?;
 
-        let packing = operands.packing().filter(|packing| Arc::ptr_eq(&packing.kernel, kernel));
+        let packing = if *packed > 0 { operands.packing() } else { None };
+        let packing = packing.filter(|packing| Arc::ptr_eq(&packing.kernel, kernel));
         let packed_bytes = if packing.is_some() { 0 } else { packed.next_multiple_of(SCRATCH_ALIGNMENT) };
         // The engine for unaligned operands may want more than the plan reported, and then uses the stream's scratch.
         let workspace = workspace.filter(|given| given.desc().span_bytes() >= choice.proposal.reported_workspace());
@@ -261,7 +262,7 @@ impl Core {
         let (views, mut operands) = (Vec::from_iter(tensors.iter().map(Tensor::view)), Operands::of(&self.spec));
         operands.spread("constants", &views, slots.clone())?;
         let mut call = Call::default();
-        operands.check(self.spec.constants(), &self.device, &mut call)?;
+        operands.check(Operand::is_constant, &self.device, &mut call)?;
         let mut packed = None;
         if let Some(Proposal { kernel, packed: bytes @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) {
             kernel.prepare()?;

@@ -79,6 +79,7 @@ impl Bind for [f64] {
 }
 
 impl<'a> Operands<'a> {
+    #[inline]
     pub fn of(spec: &'a Spec) -> Self {
         Self { spec, given: Slots::default() }
     }
@@ -103,6 +104,7 @@ impl<'a> Operands<'a> {
         self.spec.present().filter(move |&(slot, operand)| slot >= first && is_kind(operand)).map(|(slot, _)| slot)
     }
 
+    #[inline]
     fn fill(&mut self, slots: &[usize], given: Given<'a>) -> Result<()> {
         for &slot in slots {
             let what = || given.region().map_or("a scalar".into(), |region| region.desc.to_string());
@@ -112,9 +114,9 @@ impl<'a> Operands<'a> {
         Ok(())
     }
 
-    /// Puts the operands of `slots` in `call`. Each must be given, and must suit the operation.
-    pub fn check(&self, slots: impl Iterator<Item = usize>, device: &Device, call: &mut Call) -> Result<()> {
-        for (slot, operand) in slots.filter_map(|slot| Some((slot, self.spec.at(slot)?))) {
+    /// Puts the wanted operands in `call`. Each must be given, and must suit the operation.
+    pub fn check(&self, is_wanted: impl Fn(&Operand) -> bool, device: &Device, call: &mut Call) -> Result<()> {
+        for (slot, operand) in self.spec.present().filter(|(_, operand)| is_wanted(operand)) {
             match self.given[slot] {
                 Some(given) => call.args[slot] = given.checked(operand, device)?,
                 None => ensure!(false, "{} is missing, but the plan takes it", operand.name),
@@ -152,6 +154,7 @@ impl<'a> Given<'a> {
         }
     }
 
+    #[inline]
     fn checked(self, operand: &Operand, device: &Device) -> Result<Arg> {
         let Operand { name, desc, role } = operand;
         let (region, alpha, beta) = match self {
@@ -180,11 +183,12 @@ impl<'a> Given<'a> {
     }
 }
 
+#[inline]
 pub(super) fn check_device(name: &str, region: &Region<'_>, device: &Device) -> Result<()> {
-    let plan = device.name();
+    let plan = || device.name();
     match region.device() {
-        Some(other) => ensure!(other == device, "{name} is on {}, but the plan is for {plan}", other.name()),
-        None => ensure!(device.kind() == DeviceKind::Cpu, "{name} is a host slice, but the plan is for {plan}"),
+        Some(other) => ensure!(other == device, "{name} is on {}, but the plan is for {}", other.name(), plan()),
+        None => ensure!(device.kind() == DeviceKind::Cpu, "{name} is a host slice, but the plan is for {}", plan()),
     }
     Ok(())
 }

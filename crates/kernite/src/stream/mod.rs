@@ -29,6 +29,7 @@ struct Shared {
     backend: Arc<dyn Backend>,
     queue: Queue,
     is_foreign: bool,
+    is_host: bool,
     /// Stands for all the host memory that raw pointers bring to this stream.
     raw_memory: Access,
     state: Mutex<State>,
@@ -70,6 +71,7 @@ impl Stream {
             backend: backend.clone(),
             queue,
             is_foreign,
+            is_host: backend.driver().info().kind == DeviceKind::Cpu,
             raw_memory: Access::default(),
             state: Mutex::default(),
         }))
@@ -103,6 +105,9 @@ impl Stream {
         let recorder = Recorder::begin(self)?;
         work()?;
         let tape = recorder.take_tape();
+        if tape.has_raw_pointers() {
+            self.0.raw_memory.mark_recorded();
+        }
         if self.is_host() {
             // Sizing the scratch now keeps replays from allocating.
             self.with_host_scratch(tape.scratch_bytes, |_| Ok(()))?;
@@ -131,8 +136,7 @@ impl Stream {
     /// Runs a copy to or from the host, which a recording cannot hold.
     pub(crate) fn transfer(&self, memory: Use<'_>, copy: impl FnOnce(&dyn Driver, Queue) -> Result<()>) -> Result<()> {
         self.refuse_while_recording()?;
-        let claims = self.claims([memory].into_iter().filter(|_| self.is_host()));
-        holding(claims, || copy(self.driver(), self.0.queue))
+        self.clear_of_replays(self.is_host().then_some(memory).into_iter(), || copy(self.driver(), self.0.queue))
     }
 
     /// Runs or records `step`, placing its scratch in `call`.
@@ -164,7 +168,7 @@ impl Stream {
         if let Some(tape) = self.state().tape() {
             return tape.push(step, call, uses);
         }
-        holding(self.claims(uses), || {
+        self.clear_of_replays(uses, || {
             self.with_host_scratch(bytes, |scratch| {
                 scratch.into_iter().for_each(|start| step.scratch.place(call, start));
                 // SAFETY: the scratch is placed and is this call's alone, and the claims keep replays out.
@@ -173,22 +177,26 @@ impl Stream {
         })
     }
 
-    /// What a run or a transfer on the CPU must hold. A borrowed slice is in no recording, and needs nothing.
-    fn claims<'s, 'a: 's>(
-        &'s self,
+    /// Runs `work` on the CPU, clear of the replays that use its memory. A borrowed slice is in no recording.
+    fn clear_of_replays<'a>(
+        &self,
         uses: impl Iterator<Item = Use<'a>> + Clone,
-    ) -> impl Iterator<Item = (&'s Access, Mode)> + Clone {
-        let raw = uses.clone().filter(|one| matches!(one.owner, Owner::Foreign(_))).map(|one| one.is_written).max();
-        let owned = uses.filter_map(|Use { owner, is_written }| match owner {
-            Owner::Tensor(_, allocation) => Some((&allocation.access, is_written)),
-            Owner::Foreign(_) | Owner::Host => None,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let claims = uses.filter_map(|Use { owner, is_written }| {
+            let mode = if is_written { Mode::Write } else { Mode::Read };
+            match owner {
+                Owner::Tensor(_, allocation) => Some((&allocation.access, mode)),
+                Owner::Foreign(_) => Some((&self.0.raw_memory, mode)),
+                Owner::Host => None,
+            }
         });
-        let all = owned.chain(raw.map(|is_written| (&self.0.raw_memory, is_written)));
-        all.map(|(access, is_written)| (access, if is_written { Mode::Write } else { Mode::Read }))
+        if claims.clone().any(|(access, _)| access.is_recorded()) { holding(claims, work) } else { work() }
     }
 
     /// Lends `work` scratch, if it wants any. The CPU works during a call, so each caller has a block to itself and
     /// the stream is not locked meanwhile.
+    #[inline]
     fn with_host_scratch(&self, bytes: usize, work: impl FnOnce(Option<Address>) -> Result<()>) -> Result<()> {
         if bytes == 0 {
             return work(None);
@@ -227,7 +235,7 @@ impl Stream {
     }
 
     fn is_host(&self) -> bool {
-        self.driver().info().kind == DeviceKind::Cpu
+        self.0.is_host
     }
 
     fn driver(&self) -> &dyn Driver {

@@ -47,7 +47,12 @@ impl Tape {
     }
 
     pub fn keep(&mut self, allocation: &Arc<Allocation>, is_written: bool) {
+        allocation.access.mark_recorded();
         self.kept.entry(Arc::as_ptr(allocation).addr()).or_insert_with(|| (allocation.clone(), false)).1 |= is_written;
+    }
+
+    pub fn has_raw_pointers(&self) -> bool {
+        self.foreign.is_some()
     }
 
     /// What a replay on the CPU must hold. `foreign` stands for all raw pointers.

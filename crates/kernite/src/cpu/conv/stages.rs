@@ -113,6 +113,11 @@ impl Kernel for Stages {
     }
 
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
+        if let (None, [(only, _)]) = (&self.clear, &self.stages[..]) {
+            // SAFETY: a lone stage's problem, packed filter and workspace are those of the whole kernel.
+            unsafe { only.run(call) };
+            return Ok(());
+        }
         let (packed, mut call) = (call.packed, call.clone());
         if let Some(clear) = &self.clear {
             // SAFETY: only a data gradient is cleared, and it is this kernel's output.
