@@ -5,8 +5,7 @@ use kernite::op::{Binary, BinaryFn, Conv, Epilogue, Reduce, Reduction};
 use kernite::{TensorDesc, View};
 
 use crate::Result;
-use crate::function::{Custom, Function, Gradients};
-use crate::plans::launch;
+use crate::function::{Custom, Function, Gradients, launch};
 use crate::storage::Output;
 
 /// Convolves `x` with `w`, which is `[output channels, input channels / groups, window..]`, and adds any `bias`.

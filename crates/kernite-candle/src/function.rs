@@ -1,7 +1,8 @@
 //! One trait over views, in place of candle's three over storage and tensors.
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, Shape, Tensor};
-use kernite::View;
+use kernite::op::Operation;
+use kernite::{Device, Launch, Plan, PlanCache, Stream, View};
 
 use crate::Result;
 use crate::storage::{Output, view, with_views};
@@ -16,6 +17,19 @@ pub trait Function: Send + Sync + 'static {
     fn forward(&self, inputs: &[View<'_>]) -> Result<Output>;
 
     fn backward(&self, inputs: &[View<'_>], dy: View<'_>, wanted: [bool; 3]) -> Result<Gradients>;
+}
+
+/// Calls `run` with the operation's plan and this thread's stream, which keeps its scratch memory between calls.
+pub fn launch<O: Operation + 'static>(
+    operation: &O,
+    run: impl FnOnce(&Plan<O>, Launch<'_>) -> kernite::Result<()>,
+) -> Result<()> {
+    static PLANS: PlanCache = PlanCache::new();
+    thread_local! {
+        static STREAM: kernite::Result<Stream> = Device::open("cpu").and_then(|cpu| Stream::new(&cpu));
+    }
+    let stream = STREAM.with(Clone::clone)?;
+    Ok(run(&PLANS.plan(&Device::open("cpu")?, operation)?, Launch::on(&stream))?)
 }
 
 pub struct Custom<F>(pub F);

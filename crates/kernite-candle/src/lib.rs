@@ -14,17 +14,22 @@
 //! assert_eq!(y.sum_all()?.backward()?.get(&w).unwrap().dims(), w.dims());
 //! # Ok::<(), candle_core::Error>(())
 //! ```
+//!
+//! [`conv2d`], [`batch_norm()`] and their kin have the signatures of [`candle_nn`]'s, so a model moves over by its `use`.
 
 mod batch_norm;
 mod conv;
 mod function;
-mod plans;
+mod layers;
 mod pool;
 mod storage;
 
-pub use batch_norm::BatchNorm;
+pub use batch_norm::{BatchNorm, batch_norm};
+#[doc(no_inline)]
+pub use candle_nn::{BatchNormConfig, Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
 pub use conv::{conv, conv_transpose};
 pub use kernite::op::{Activation, Conv, Pool};
+pub use layers::*;
 pub use pool::pool;
 
 /// A failure of either library. Public functions turn it into candle's.

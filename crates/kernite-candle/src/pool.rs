@@ -5,8 +5,7 @@ use kernite::View;
 use kernite::op::Pool;
 
 use crate::Result;
-use crate::function::{Custom, Function, Gradients};
-use crate::plans::launch;
+use crate::function::{Custom, Function, Gradients, launch};
 use crate::storage::Output;
 
 /// The maximum or the mean of each window of `x`. The first of equal maxima takes the gradient.

@@ -1,6 +1,7 @@
 //! Outputs and gradients, through candle's own backward pass, against the naive f64 reference.
 
-use candle_core::{DType, Device, ModuleT, Result, Tensor, Var};
+use candle_core::{DType, Device, Module, ModuleT, Result, Tensor, Var};
+use candle_nn::{BatchNormConfig, VarBuilder, VarMap};
 use kernite_candle::{Activation, BatchNorm, Conv, Pool, conv, conv_transpose, pool};
 use testkit::reference::{self, Statistics};
 use testkit::{Array, Random};
@@ -160,10 +161,11 @@ fn pooling() {
 #[test]
 fn batch_norm() {
     cases(|case| {
-        let ((_, sizes, _), exact) = (case.layer(), if case.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+        let ((_, sizes, _), wide) = (case.layer(), if case.dtype == DType::F64 { DType::F64 } else { DType::F32 });
+        let stored = case.random.pick(&[wide, case.dtype]);
         let (x, small) = (case.input(&sizes)?, per_channel(&sizes));
-        let [weight, bias, mean] = [(); 3].map(|()| case.input_of(exact, &sizes[1..2]).unwrap());
-        let variance = Var::ones(sizes[1], exact, &Device::Cpu)?;
+        let [weight, bias, mean] = [(); 3].map(|()| case.input_of(stored, &sizes[1..2]).unwrap());
+        let variance = Var::ones(sizes[1], stored, &Device::Cpu)?;
         let (trains, has_relu) = (case.random.chance(0.7), case.random.chance(0.7));
         let layer =
             BatchNorm::new(&weight.tensor, &bias.tensor, &mean.variable, &variance).epsilon(0.01).momentum(0.25);
@@ -185,6 +187,82 @@ fn batch_norm() {
             vec![gradients.x, gradients.scale.reshaped(&sizes[1..2]), gradients.bias.reshaped(&sizes[1..2])]
         })
     });
+}
+
+/// One model's source over either library: its output in training, and then outside it.
+macro_rules! model {
+    ($name:ident, $library:ident) => {
+        fn $name(x: &Tensor, vb: VarBuilder) -> Result<[Tensor; 2]> {
+            use $library::{BatchNorm, BatchNormConfig, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1dConfig};
+            use $library::{
+                ConvTranspose2dConfig, batch_norm, conv_transpose1d, conv_transpose2d, conv1d_no_bias, conv2d,
+            };
+
+            let config = Conv2dConfig { padding: 2, dilation: 2, groups: 2, ..Default::default() };
+            let (first, norm): (Conv2d, BatchNorm) =
+                (conv2d(4, 6, 3, config, vb.pp("a"))?, batch_norm(6, 1e-3, vb.pp("b"))?);
+            let config = ConvTranspose2dConfig { padding: 1, output_padding: 1, stride: 2, dilation: 1 };
+            let wider = conv_transpose2d(6, 3, 3, config, vb.pp("c"))?;
+            let plain =
+                batch_norm(3, BatchNormConfig { affine: false, momentum: 0.5, ..Default::default() }, vb.pp("d"))?;
+            let line = conv1d_no_bias(3, 2, 2, Conv1dConfig { stride: 2, ..Default::default() }, vb.pp("e"))?;
+            let trained = plain.forward_train(&x.apply(&first)?.apply_t(&norm, true)?.tanh()?.apply(&wider)?)?;
+            let last =
+                conv_transpose1d(3, 2, 3, ConvTranspose1dConfig { stride: 2, ..Default::default() }, vb.pp("f"))?;
+            let frozen = first.absorb_bn(&norm)?.forward(x)?.apply(&wider)?.apply_t(&plain, false)?;
+            assert!(plain.weight_and_bias().is_none() && norm.eps() == 1e-3);
+            Ok([trained.flatten_from(2)?.apply(&line)?, frozen.flatten_from(2)?.apply(&last)?])
+        }
+    };
+}
+
+model!(with_candle, candle_nn);
+model!(with_kernite, kernite_candle);
+
+#[test]
+fn a_model_moves_over_by_its_use_alone() -> Result<()> {
+    let mut case = Case { seed: 0, random: Random::new(0), dtype: DType::F64 };
+    let (x, maps) = (case.input(&[2, 4, 5, 5])?.variable.as_detached_tensor(), [VarMap::new(), VarMap::new()]);
+    let [theirs, ours] = maps.each_ref().map(|map| VarBuilder::from_varmap(map, DType::F64, &Device::Cpu));
+    with_candle(&x, theirs.clone()).and(with_kernite(&x, ours.clone()))?;
+    let [expected, found] = maps.each_ref().map(|map| map.data().lock().unwrap().clone());
+    assert_eq!(found.len(), expected.len());
+    for (name, variable) in &expected {
+        let values = case.input(variable.dims())?.variable.abs()?.detach();
+        variable.set(&values).and(found[name].set(&values))?;
+    }
+    let outputs = [with_candle(&x, theirs)?, with_kernite(&x, ours)?];
+    for (theirs, ours) in outputs[0].iter().zip(&outputs[1]) {
+        case.assert_close("an output", ours, &array(theirs)?)?;
+    }
+    let [theirs, ours] = outputs.map(|[trained, _]| trained.sqr()?.mean_all()?.backward());
+    let (theirs, ours) = (theirs?, ours?);
+    for name in ["b.weight", "b.bias", "c.weight", "e.weight"] {
+        case.assert_close(name, ours.get(&found[name]).unwrap(), &array(theirs.get(&expected[name]).unwrap())?)?;
+    }
+    expected.iter().try_for_each(|(name, variable)| case.assert_close(name, &found[name], &array(variable)?))
+}
+
+#[test]
+fn batch_norm_takes_plain_half_precision_tensors() -> Result<()> {
+    let half = |values: &[f32]| Tensor::new(values, &Device::Cpu)?.to_dtype(DType::F16);
+    let (mean, x) = (half(&[1.0])?, half(&[8.0, 12.0])?.reshape((2, 1))?);
+    let layer =
+        BatchNorm::from_tensors(&half(&[3.0])?, &half(&[0.5])?, &mean, &half(&[4.0])?)?.epsilon(0.0).momentum(0.5);
+    assert_eq!(array(&layer.forward_t(&x, false)?)?.values, [11.0, 17.0]);
+    assert_eq!(array(&layer.forward_t(&x, true)?)?.values, [-2.5, 3.5]);
+    assert_eq!([array(layer.running_mean())?.values, array(&mean)?.values], [[5.5], [1.0]]);
+    Ok(())
+}
+
+#[test]
+fn the_first_maximum_takes_the_whole_gradient() -> Result<()> {
+    let x = Var::new(&[[[[1f32, 4.0], [3.0, 2.0]]]], &Device::Cpu)?;
+    let gradient = |y: Tensor| array(y.sum_all()?.backward()?.get(&x).unwrap()).map(|gradient| gradient.values);
+    assert_eq!(gradient(pool(&x, &Pool::max([2, 2]))?)?, [0.0, 1.0, 0.0, 0.0]);
+    // What the manual says of candle's own.
+    assert_eq!(gradient(x.max_pool2d(2)?)?, [0.0, 0.25, 0.0, 0.0]);
+    Ok(())
 }
 
 #[test]
@@ -209,7 +287,10 @@ fn broadcast_and_empty_inputs_are_taken() -> Result<()> {
 fn each_mistake_is_named() -> Result<()> {
     let ones = |sizes: &[usize]| Var::ones(sizes, DType::F32, &Device::Cpu).unwrap();
     let (x, w, two, three) = (ones(&[1, 2, 4]), ones(&[2, 2, 3]), ones(&[2]), ones(&[3]));
+    let uncentred = BatchNormConfig { remove_mean: false, ..Default::default() };
+    let uncentred = kernite_candle::batch_norm(2, uncentred, VarBuilder::zeros(DType::F32, &Device::Cpu));
     let mistakes = [
+        (uncentred.and_then(|layer| layer.forward_t(&x, true)), "remove_mean is false"),
         (conv(&x, &ones(&[2, 3, 3]), None, &Conv::new()), "kernite conv: x has 2 channels"),
         (conv(&x, &w, Some(&three), &Conv::new()), "bias has sizes [3]"),
         (conv(&x, &w.to_dtype(DType::F64)?, None, &Conv::new()), "w is f64; expected f32"),
