@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::network::Network;
 
-/// The cells of a tile, which one block steps.
+/// The cells of a tile, which one block steps. A device with smaller blocks halves its tiles, which keeps their order.
 pub(crate) const TILE: usize = 256;
 
 /// Tiles whose longest rows differ by less than this keep their order, and so stay near their neighbours.
@@ -35,9 +35,9 @@ impl Diagonals<'_> {
         self.firsts[tile][1] as usize..self.firsts[tile + 1][1] as usize
     }
 
-    /// The place of each synapse's listener, with the synapse.
-    pub fn listeners(self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.firsts.len() - 1).flat_map(move |tile| self.of(tile).flat_map(move |run| (tile * TILE..).zip(run)))
+    /// The place of each synapse's listener, with the synapse, for tiles of `width` cells.
+    pub fn listeners(self, width: usize) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.firsts.len() - 1).flat_map(move |tile| self.of(tile).flat_map(move |run| (tile * width..).zip(run)))
     }
 }
 
@@ -63,11 +63,12 @@ pub(crate) struct Synapses {
 
 impl Synapses {
     /// `places` says where each cell is stored, once the first `listeners` of them are [arranged](arrange).
-    pub fn new(network: &Network, places: &[u32], listeners: usize) -> Self {
+    /// A tile has `width` cells, which divides [`TILE`].
+    pub fn new(network: &Network, places: &[u32], listeners: usize, width: usize) -> Self {
         let mut counts = vec![0; network.cells()];
         input_counts(network).into_iter().zip(places).for_each(|(count, &place)| counts[place as usize] = count);
         let (mut firsts, mut starts) = (vec![[0; 2]], vec![0]);
-        for tile in counts[..listeners].chunks(TILE) {
+        for tile in counts[..listeners].chunks(width) {
             assert!(tile.is_sorted_by_key(Reverse), "a kernel would take another cell's synapses");
             for input in 0..tile[0] {
                 starts.push(starts[starts.len() - 1] + tile.partition_point(|&count| count > input) as i32);
@@ -78,7 +79,7 @@ impl Synapses {
         let mut placed = vec![0; listeners];
         network.edges().for_each(|(source, target, weight)| {
             let place = places[target as usize] as usize;
-            let at = starts[firsts[place / TILE][0] as usize + placed[place] as usize] as usize + place % TILE;
+            let at = starts[firsts[place / width][0] as usize + placed[place] as usize] as usize + place % width;
             (sources[at], weights[at]) = (places[source as usize] as i32, weight);
             placed[place] += 1u32;
         });

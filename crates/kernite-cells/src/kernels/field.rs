@@ -4,7 +4,7 @@ use kernite::custom::Custom;
 use kernite::{DType, Device, Plan, Result, Tensor, View, ViewMut};
 
 use super::emission::{FULL, SIGNAL, emission, receptor, whole};
-use super::{field_cpu, stepping, turn, upload, zeros};
+use super::{field_cpu, stepping, threads, turn, upload, zeros};
 use crate::diagonals::{Diagonals, Synapses};
 use crate::field::Field;
 use crate::network::Network;
@@ -27,7 +27,7 @@ impl State {
     /// `places` says where each cell is stored.
     pub fn new(device: &Device, field: &Field, places: &[u32]) -> Result<Self> {
         let (cells, total, seed, dynamics) = (field.cells(), field.network.cells(), field.seed, field.dynamics.clone());
-        let synapses = Synapses::new(&field.network, places, cells);
+        let synapses = Synapses::new(&field.network, places, cells, threads(device));
         let receptors = Vec::from_iter(field.receptors.iter().map(receptor));
         let mut first = vec![0; cells];
         first.extend(receptors.iter().enumerate().map(|(index, receptor)| emission(receptor, seed, index, 0)));
@@ -38,7 +38,7 @@ impl State {
         let (potentials, energies) = (zeros(device, DType::F32, cells)?, zeros(device, DType::F32, cells)?);
         let phases = zeros(device, DType::U8, cells)?;
         let emissions = [upload(device, &first)?, zeros(device, DType::I32, total)?];
-        let kernel = stepping("field", include_str!("field.cl"), cells, total)?
+        let kernel = stepping(device, "field", include_str!("field.cl"), cells, total)?
             .input("firsts", firsts.desc())
             .input("starts", starts.desc())
             .input("sources", sources.desc())
@@ -77,7 +77,8 @@ impl State {
     pub fn learned(&self, order: &[u32]) -> Result<Network> {
         let (firsts, starts) = (self.firsts.to_vec()?, self.starts.to_vec()?);
         let (sources, weights) = (self.sources.to_vec::<i32>()?, self.weights.to_vec()?);
-        let listeners = || Diagonals { firsts: firsts.as_chunks().0, starts: &starts }.listeners();
+        let diagonals = Diagonals { firsts: firsts.as_chunks().0, starts: &starts };
+        let listeners = || diagonals.listeners(threads(self.firsts.device()));
         let reversed = || listeners().map(|(place, at)| (order[place], order[sources[at] as usize], weights[at]));
         // Sorting twice puts each source's targets in order.
         let reversed = Network::sorted(order.len(), reversed);

@@ -94,7 +94,7 @@ impl State {
         let inboxes = [zeros(device, DType::I32, 2 * cells)?, zeros(device, DType::I32, 2 * cells)?];
         let bounds = poisson::bounds(drive.spikes_per_step(dynamics));
         let (constants, bounds) = (Constants::new(lif, quantum, bounds.len()), upload(device, &bounds)?);
-        let kernel = stepping("lif", include_str!("lif.cl"), cells, cells)?
+        let kernel = stepping(device, "lif", include_str!("lif.cl"), cells, cells)?
             .input("offsets", offsets.desc())
             .input("targets", targets.desc())
             .input("weights", weights.desc())

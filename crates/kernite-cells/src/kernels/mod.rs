@@ -23,20 +23,22 @@ use kernite::{DType, Device, Element, Result, Tensor, TensorDesc};
 
 use crate::diagonals::TILE;
 
-/// The threads of a block.
-const THREADS: usize = TILE;
-
 /// Kernels count steps, and the steps that a cell is held beyond them, in an i32.
 pub(crate) const MOST_STEPS: usize = 1_000_000_000;
 
 /// A step's spikes are one bit for each cell, in words of this many.
 pub(crate) const WORD: usize = 32;
 
+/// The threads of a block: a power of two, and at least a word's.
+fn threads(device: &Device) -> usize {
+    1 << device.max_block_threads().clamp(WORD, TILE).ilog2()
+}
+
 /// A kernel with one thread for each of `items`, which takes the number of the step and marks `cells` that spike.
-fn stepping(name: &'static str, source: &str, cells: usize, items: usize) -> Result<Kernel> {
+fn stepping(device: &Device, name: &'static str, source: &str, cells: usize, items: usize) -> Result<Kernel> {
     let kernel = Kernel::new(name, [include_str!("spikes.h"), "#line 1\n", source].concat());
     let kernel = kernel.input("now", &TensorDesc::new(DType::I32, &[1])?).index("cells", cells);
-    Ok(kernel.output("spikes", &TensorDesc::new(DType::I32, &[cells.div_ceil(WORD)])?).cover(items, THREADS))
+    Ok(kernel.output("spikes", &TensorDesc::new(DType::I32, &[cells.div_ceil(WORD)])?).cover(items, threads(device)))
 }
 
 /// A kernel takes no empty tensor, so one that would be gets an element that nothing reads.

@@ -3,7 +3,7 @@
 use kernite::custom::{Custom, Kernel};
 use kernite::{DType, Device, Plan, Result, Tensor, TensorDesc, ViewMut};
 
-use super::{THREADS, field, upload_indices};
+use super::{field, threads, upload_indices};
 use crate::network::starts;
 
 const MEANS: &str = "KERNEL {
@@ -49,7 +49,7 @@ impl Probes {
             .input("offsets", offsets.desc())
             .input("members", members.desc())
             .output("means", &TensorDesc::new(DType::F32, &[sets.len()])?)
-            .grid(sets.len(), THREADS);
+            .grid(sets.len(), threads(device));
         // SAFETY: the members were checked against the number of cells, and a block writes one mean.
         let means = unsafe {
             kernel.build(|host| {
@@ -87,7 +87,7 @@ impl Camera {
             .input("members", members.desc())
             .output("frame", &TensorDesc::new(DType::U8, &[cells.len()])?)
             .index("count", cells.len())
-            .cover(cells.len(), THREADS);
+            .cover(cells.len(), threads(device));
         // SAFETY: the members are cells of the field, and a thread writes one byte.
         let frame = unsafe {
             kernel.build(|host| {

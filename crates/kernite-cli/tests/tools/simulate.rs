@@ -3,7 +3,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use kernite::{Device, Tensor};
+use kernite::{Device, DeviceKind, Tensor};
 use kernite_cells::Run;
 use serde_json::Value;
 
@@ -161,4 +161,23 @@ fn no_memory_limit_loses_the_earlier_run() {
     }
     assert!(["record", "report"].iter().all(|what| refusals.concat().contains(what)), "{refusals:?}");
     assert!(fs::metadata(folder.join("run/spikes.npy")).unwrap().len() > 24_000_000);
+}
+
+#[test]
+fn a_device_with_small_blocks_gives_the_same_spikes() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let Some(device) = testkit::devices().iter().find(|device| device.kind() == DeviceKind::OpenCl) else { return };
+    for model in ["field", "cuba"] {
+        // PoCL reads the limit. Another driver just runs twice.
+        let [usual, small] = ["1024", "64"].map(|limit| {
+            let options = format!("--model {model} --cells 700 --steps 130 --out run --overwrite");
+            let mut command = Command::new(env!("CARGO_BIN_EXE_kernite"));
+            command.args(["simulate", "--device", device.name()]).args(options.split(' ')).current_dir(folder);
+            let output = command.env("POCL_MAX_WORK_GROUP_SIZE", limit).output().unwrap();
+            assert!(output.status.success(), "{output:?}");
+            fs::read(folder.join("run/spikes.npy")).unwrap()
+        });
+        assert!(usual == small && usual.len() > 400, "{model}");
+    }
 }
