@@ -1,4 +1,4 @@
-//! The C caller's pointers. Only that caller can make one, and it vouches that each is null or valid for its use.
+//! The C caller's pointers. Only that caller can make one, so each type states what cuDNN's contract says of it.
 
 use std::ffi::{c_int, c_void};
 
@@ -6,13 +6,13 @@ use kernite::{DType, bf16, f16};
 
 use crate::status::{Result, failure, require};
 
-/// A handle or a descriptor to read.
+/// A handle or a descriptor to read: null, or a live one of this library's that nothing changes during the call.
 #[repr(transparent)]
 pub struct In<T>(*const T);
 
 impl<T> In<T> {
     pub fn optional(&self) -> Option<&T> {
-        // SAFETY: see the module.
+        // SAFETY: one that is not null is live and unchanged until the call returns, which `self` cannot outlast.
         unsafe { self.0.as_ref() }
     }
 
@@ -21,7 +21,7 @@ impl<T> In<T> {
     }
 }
 
-/// A handle or a descriptor to change or destroy.
+/// A handle or a descriptor to change or destroy: null, or a live one that nothing else uses during the call.
 #[repr(transparent)]
 pub struct Owned<T>(*mut T);
 
@@ -31,7 +31,7 @@ impl<T> Owned<T> {
     }
 
     pub fn change(self, edit: impl FnOnce(&mut T)) -> Result {
-        // SAFETY: see the module.
+        // SAFETY: one that is not null came from `create`, and this call alone uses it.
         unsafe { self.0.as_mut() }.map(edit).ok_or_else(|| failure!(BAD_PARAM, "the descriptor is null"))
     }
 
@@ -46,7 +46,7 @@ impl<T> Owned<T> {
     }
 }
 
-/// A place for a result, or for an array of them. Two may be the same place.
+/// Null, or a place for a result or for as many as the call's arguments say. Two may be the same place.
 #[repr(transparent)]
 pub struct Out<T>(*mut T);
 
@@ -59,7 +59,7 @@ impl<T> Out<T> {
     /// Writes `values` to a place that passed [`check`](Self::check) and that the caller said has room for them.
     pub fn write(&self, values: impl IntoIterator<Item = T>) {
         for (index, value) in values.into_iter().enumerate() {
-            // SAFETY: see above.
+            // SAFETY: the place is not null and has room for each value. No reference is made, so another may overlap it.
             unsafe { self.0.add(index).write_unaligned(value) }
         }
     }
@@ -93,7 +93,7 @@ macro_rules! lifecycle {
 
 pub(crate) use {lifecycle, store};
 
-/// An array of `int`.
+/// Null, or an array of `int` with the length that another argument gives.
 #[repr(transparent)]
 pub struct Ints(*const c_int);
 
@@ -101,12 +101,12 @@ impl Ints {
     /// `len` is the length that the caller gave.
     pub fn get(&self, name: &str, len: usize) -> Result<&[c_int]> {
         require!(!self.0.is_null(), "{name} is null");
-        // SAFETY: see the module.
+        // SAFETY: it is not null, so it has `len` elements, which the call only reads.
         Ok(unsafe { std::slice::from_raw_parts(self.0, len) })
     }
 }
 
-/// One number in host memory.
+/// Null, or one number in host memory, whose type follows from the call's descriptors.
 #[repr(transparent)]
 pub struct Scalar(*const c_void);
 
@@ -118,7 +118,7 @@ impl Scalar {
 
     pub fn value(&self, name: &str, dtype: DType) -> Result<f64> {
         require!(!self.0.is_null(), "{name} is null");
-        // SAFETY: see the module.
+        // SAFETY: it is not null, so it holds a number of `dtype`, which is read at any alignment.
         Ok(unsafe {
             match dtype {
                 DType::F64 => self.0.cast::<f64>().read_unaligned(),
