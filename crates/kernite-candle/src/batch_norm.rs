@@ -13,8 +13,8 @@ use crate::storage::{Output, with_views};
 
 /// Batch norm over axis 1, and optionally an activation, as one operation each way.
 ///
-/// Parameters and statistics are `[channels]`, in any float type. The arithmetic is in f64 for f64 inputs, and otherwise
-/// in f32. Training normalises by the batch's statistics and moves the running ones towards them, as
+/// Parameters and statistics are `[channels]`, in any float type. The arithmetic is in f64 for f64 inputs, and
+/// otherwise in f32. Training normalises by the batch's statistics and moves the running ones towards them, as
 /// [`candle_nn::BatchNorm`] does.
 ///
 /// ```

@@ -44,7 +44,7 @@ macro_rules! layer {
         }
 
         $(
-            #[doc = concat!("As [`candle_nn::conv::", stringify!($make), "`], with its parameters' names and first values.")]
+            #[doc = concat!("As [`candle_nn::conv::", stringify!($make), "`], with the same parameters.")]
             pub fn $make(
                 in_channels: usize,
                 out_channels: usize,

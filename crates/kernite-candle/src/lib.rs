@@ -15,7 +15,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! [`conv2d`], [`batch_norm()`] and their kin have the signatures of [`candle_nn`]'s, so a model moves over by its `use`.
+//! [`conv2d`], [`batch_norm()`] and their kin have the signatures of [`candle_nn`]'s, so a model moves over by its
+//! `use`.
 
 mod batch_norm;
 mod conv;

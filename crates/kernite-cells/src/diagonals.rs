@@ -1,7 +1,7 @@
 //! Synapses stored as jagged diagonals, so that neighbouring threads read neighbouring words.
 //!
-//! Cells form tiles, and within a tile those with more inputs come first. Diagonal `i` of a tile holds input `i` of each
-//! cell that has one. Those are always its first cells, so nothing is padded.
+//! Cells form tiles, and within a tile those with more inputs come first. Diagonal `i` of a tile holds input `i` of
+//! each cell that has one. Those are always its first cells, so nothing is padded.
 
 use std::cmp::Reverse;
 use std::ops::Range;

@@ -59,7 +59,8 @@ impl<T> Out<T> {
     /// Writes `values` to a place that passed [`check`](Self::check) and that the caller said has room for them.
     pub fn write(&self, values: impl IntoIterator<Item = T>) {
         for (index, value) in values.into_iter().enumerate() {
-            // SAFETY: the place is not null and has room for each value. No reference is made, so another may overlap it.
+            // SAFETY: the place is not null and has room for each value. No reference is made, so another may overlap
+            // it.
             unsafe { self.0.add(index).write_unaligned(value) }
         }
     }

@@ -135,7 +135,8 @@ impl<V: Vector> Passes<V, 2, 1> for Values<'_, V> {
             for (column, &[total]) in totals.iter().enumerate() {
                 let (at, count) = self.sweep.column::<V>(tile, column);
                 let result = finish(self.reduction, total, self.sweep.len());
-                // SAFETY: the column's kept points lie within `y`, and only the task with the tile's first point writes them.
+                // SAFETY: the column's kept points lie within `y`, and only the task with the tile's first point writes
+                // them.
                 unsafe { self.y.store(at[1], count, result) };
             }
         );

@@ -340,8 +340,8 @@ impl<const N: usize> Sweep<N> {
 /// An operation that needs `K` totals for each kept point.
 ///
 /// # Safety
-/// The unsafe methods take a tile of a sweep that was made from the operands, `points` within its reduced ones, and totals
-/// for each of its columns. No other thread writes those points of that tile meanwhile.
+/// The unsafe methods take a tile of a sweep that was made from the operands, `points` within its reduced ones, and
+/// totals for each of its columns. No other thread writes those points of that tile meanwhile.
 pub(super) trait Passes<V: Vector, const N: usize, const K: usize>: Sync {
     type Scratch;
 

@@ -74,7 +74,8 @@ impl Expectation {
             _ => 0.0,
         };
         // Winograd and FFT transform in the accumulator's type and round to the stored one once, at the end. So they
-        // magnify the arithmetic's error alone. For bf16 that makes 2^-8 + 10 x 2e-5, which is within the storage's bound.
+        // magnify the arithmetic's error alone. For bf16 that makes 2^-8 + 10 x 2e-5, which is within the storage's
+        // bound.
         let magnified = if algorithm.is_none_or(|family| family == Algorithm::ImplicitGemm) { 1.0 } else { 10.0 };
         (arithmetic * magnified).max(storage)
     }

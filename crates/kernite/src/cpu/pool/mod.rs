@@ -263,8 +263,8 @@ impl Tiling {
     }
 
     /// # Safety
-    /// The call is valid for the problem, and `V` is the type that the tiling was made with. No other thread has `tile`,
-    /// or the workspace from `scratch_start` that its scratch takes.
+    /// The call is valid for the problem, and `V` is the type that the tiling was made with. No other thread has
+    /// `tile`, or the workspace from `scratch_start` that its scratch takes.
     unsafe fn run<V: Vector>(&self, call: &Call, tile: usize, scratch_start: usize) {
         let Geometry { input, output, window, stride, pad, .. } = self.geometry;
         let (place @ [.., width], blocks) = self.locate(tile);

@@ -38,8 +38,8 @@ pub(super) fn offset(pixel: [usize; 3], strides: [usize; 3]) -> usize {
     pixel[0] * strides[0] + pixel[1] * strides[1] + pixel[2] * strides[2]
 }
 
-/// Its unsafe methods need the block to lie within the operand and to fit the scratch, which is this thread's. Those that
-/// write also need that no other thread uses the block.
+/// Its unsafe methods need the block to lie within the operand and to fit the scratch, which is this thread's. Those
+/// that write also need that no other thread uses the block.
 pub(super) struct Piece<'a, V: Vector> {
     pub plane: Plane<V::Real>,
     is_staged: bool,

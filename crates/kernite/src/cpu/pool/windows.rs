@@ -112,7 +112,8 @@ impl<V: Vector> Work<V> {
             from_fn(|part| self.planes[part].strides[2] * if part == SOURCE || part == TARGET { stride[2] } else { 1 });
         let vectors = windows.iter().map(|range| range.len()).product::<usize>() * self.width.div_ceil(V::LANES);
         let mut fetcher = ahead.over(vectors / GROUP, 32);
-        // SAFETY: `span` clips each window to the image and to `written`, and neighbours that go together end within those.
+        // SAFETY: `span` clips each window to the image and to `written`, and neighbours that go together end within
+        // those.
         vectorized!(V, unsafe {
             for depth in windows[0].clone() {
                 for row in windows[1].clone() {
@@ -173,7 +174,8 @@ impl<V: Vector> Work<V> {
                         (Batch { at, count: count.min(V::LANES), ..along_pixels }, few)
                     }
                 };
-                // SAFETY: the batches are columns of the `width` channels of these pixels, and only the last is cut short.
+                // SAFETY: the batches are columns of the `width` channels of these pixels, and only the last is cut
+                // short.
                 unsafe {
                     while left >= GROUP && batch.count == V::LANES {
                         fetcher.step();

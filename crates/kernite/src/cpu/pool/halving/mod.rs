@@ -60,9 +60,9 @@ pub(in crate::cpu) fn propose(isa: Isa, problem: &PoolProblem) -> Result<Proposa
     })
 }
 
-/// The unsafe methods that `run` calls work on one plane. They need `source`, `gradients` and `base` in `port` to be where
-/// it starts in their tensors, rows to be among its items and this thread's alone, and each [`Line`] to lie in scratch
-/// of `line_len`. `SIDE` and `ALONG_ROW` are the problem's.
+/// The unsafe methods that `run` calls work on one plane. They need `source`, `gradients` and `base` in `port` to be
+/// where it starts in their tensors, rows to be among its items and this thread's alone, and each [`Line`] to lie in
+/// scratch of `line_len`. `SIDE` and `ALONG_ROW` are the problem's.
 #[derive(Clone, Copy)]
 struct Halving {
     problem: PoolProblem,
@@ -94,7 +94,8 @@ impl Halving {
     }
 
     /// # Safety
-    /// The call is valid for the problem, no other thread has `items`, and `scratch` is four lines that are this thread's.
+    /// The call is valid for the problem, no other thread has `items`, and `scratch` is four lines that are this
+    /// thread's.
     unsafe fn run<V: Vector, const SIDE: usize, const ALONG_ROW: bool>(
         &self,
         call: &Call,

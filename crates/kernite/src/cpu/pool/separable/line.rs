@@ -2,7 +2,8 @@
 //!
 //! This is van Herk's method, for any windows whose ends never move back. A window is a suffix of some earlier window,
 //! and a prefix of what follows that. The suffixes are found in one backward scan, and the prefix grows as the window
-//! moves. Nothing is subtracted, so a sum is as accurate as the plain one, and an infinity reaches only its own windows.
+//! moves. Nothing is subtracted, so a sum is as accurate as the plain one, and an infinity reaches only its own
+//! windows.
 
 use std::ops::Range;
 

@@ -1,4 +1,5 @@
-//! Pooling a tensor along one axis. A task copies a stretch of some lines to scratch, a lane for each, and slides there.
+//! Pooling a tensor along one axis. A task copies a stretch of some lines to scratch, a lane for each, and slides
+//! there.
 
 use std::ops::Range;
 
