@@ -207,8 +207,13 @@ macro_rules! model {
                 batch_norm(3, BatchNormConfig { affine: false, momentum: 0.5, ..Default::default() }, vb.pp("d"))?;
             let line = conv1d_no_bias(3, 2, 2, Conv1dConfig { stride: 2, ..Default::default() }, vb.pp("e"))?;
             let trained = plain.forward_train(&x.apply(&first)?.apply_t(&norm, true)?.tanh()?.apply(&wider)?)?;
-            let last =
-                conv_transpose1d(3, 2, 3, ConvTranspose1dConfig { stride: 2, ..Default::default() }, vb.pp("f"))?;
+            let last = conv_transpose1d(
+                3,
+                2,
+                3,
+                ConvTranspose1dConfig { stride: 2, padding: 1, ..Default::default() },
+                vb.pp("f"),
+            )?;
             let frozen = first.absorb_bn(&norm)?.forward(x)?.apply(&wider)?.apply_t(&plain, false)?;
             assert!(plain.weight_and_bias().is_none() && norm.eps() == 1e-3);
             Ok([trained.flatten_from(2)?.apply(&line)?, frozen.flatten_from(2)?.apply(&last)?])
@@ -231,16 +236,28 @@ fn a_model_moves_over_by_its_use_alone() -> Result<()> {
         let values = case.input(variable.dims())?.variable.abs()?.detach();
         variable.set(&values).and(found[name].set(&values))?;
     }
-    let outputs = [with_candle(&x, theirs)?, with_kernite(&x, ours)?];
+    let outputs = [with_candle(&x, theirs.clone())?, with_kernite(&x, ours)?];
     for (theirs, ours) in outputs[0].iter().zip(&outputs[1]) {
         case.assert_close("an output", ours, &array(theirs)?)?;
     }
-    let [theirs, ours] = outputs.map(|[trained, _]| trained.sqr()?.mean_all()?.backward());
-    let (theirs, ours) = (theirs?, ours?);
-    for name in ["b.weight", "b.bias", "c.weight", "e.weight"] {
-        case.assert_close(name, ours.get(&found[name]).unwrap(), &array(theirs.get(&expected[name]).unwrap())?)?;
+    expected.iter().try_for_each(|(name, variable)| case.assert_close(name, &found[name], &array(variable)?))?;
+
+    // Against differences, since candle's own gradient of `conv1d` is wrong for a batch.
+    const STEP: f64 = 1e-6;
+    let gradients = outputs[1][0].sqr()?.mean_all()?.backward()?;
+    for name in ["a.weight", "b.weight", "b.bias", "c.weight", "e.weight"] {
+        let start = expected[name].as_detached_tensor().copy()?;
+        let direction = case.input(start.dims())?.variable.as_detached_tensor();
+        let loss = |step: f64| {
+            expected[name].set(&(&start + (&direction * step)?)?)?;
+            with_candle(&x, theirs.clone())?[0].sqr()?.mean_all()?.to_scalar::<f64>()
+        };
+        let slope = (loss(STEP)? - loss(-STEP)?) / (2.0 * STEP);
+        expected[name].set(&start)?;
+        let ours = (gradients.get(&found[name]).unwrap() * direction)?.sum_all()?.to_scalar::<f64>()?;
+        assert!((ours - slope).abs() < 1e-7 && slope.abs() > 1e-5, "{name} has the slope {ours}, not {slope}");
     }
-    expected.iter().try_for_each(|(name, variable)| case.assert_close(name, &found[name], &array(variable)?))
+    Ok(())
 }
 
 #[test]
