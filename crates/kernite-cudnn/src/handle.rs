@@ -94,7 +94,7 @@ impl Handle {
     /// Lends `work` the caller's memory as views on the current stream.
     pub fn run(&self, work: impl FnOnce(&Operands<'_>) -> Result) -> Result {
         let lane = self.lane();
-        let operands = Operands::new(&self.device, &lane);
+        let mut operands = Operands::new(&self.device, &lane);
         work(&operands)?;
         operands.finish()
     }

@@ -162,8 +162,9 @@ impl<'a> Operands<'a> {
     }
 
     /// Brings copied outputs home.
-    pub fn finish(self) -> Result {
-        for Copied { tensor, home } in self.copies.map(Arena::into_vec).unwrap_or_default() {
+    pub fn finish(&mut self) -> Result {
+        let Some(copies) = &mut self.copies else { return Ok(()) };
+        for Copied { tensor, home } in copies.iter_mut() {
             let desc = tensor.desc();
             let Some(home) = home.filter(|_| !desc.is_empty()) else { continue };
             let mut span = vec![0; desc.span_bytes()];

@@ -6,13 +6,21 @@ use std::ops::{Index, IndexMut};
 const INLINE: usize = 28;
 
 /// A table of any length. A slot that was never written reads as the default.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Slots<T> {
     inline: [T; INLINE],
     spilled: Vec<T>,
     /// One past the last slot that was written.
     len: usize,
     absent: T,
+}
+
+// The derived one builds the array aside and then copies it.
+impl<T: Copy + Default> Default for Slots<T> {
+    #[inline]
+    fn default() -> Self {
+        Self { inline: [T::default(); INLINE], spilled: Vec::new(), len: 0, absent: T::default() }
+    }
 }
 
 impl<T> Slots<T> {
