@@ -64,7 +64,7 @@ pub(crate) struct Call {
 pub(crate) struct Queue(pub usize);
 
 /// One problem, solved by one engine.
-pub(crate) trait Kernel: Send + Sync {
+pub(crate) trait PlannedKernel: Send + Sync {
     /// Compiles and loads whatever `pack` and `run` need. Cheap after the first call.
     fn prepare(&self) -> Result<()> {
         Ok(())
@@ -92,7 +92,7 @@ pub(crate) struct Proposal {
     pub pack_seconds: f64,
     pub workspace: usize,
     pub packed: usize,
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Arc<dyn PlannedKernel>,
 }
 
 /// An engine's answer to a problem: a proposal, or why it declines.

@@ -5,7 +5,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::Kernel;
+use crate::backend::PlannedKernel;
 use crate::error::{Result, ensure};
 use crate::memory::{Allocation, Region};
 use crate::{Device, Element, Stream, TensorDesc};
@@ -20,7 +20,7 @@ pub struct View<'a> {
 
 /// The form of a constant operand that one plan's engine computes with.
 pub(crate) struct Packing {
-    pub kernel: Arc<dyn Kernel>,
+    pub kernel: Arc<dyn PlannedKernel>,
     pub allocation: Arc<Allocation>,
     /// The operand that the tensor was packed as.
     pub slot: usize,

@@ -8,7 +8,7 @@ use super::simd::{Isa, dispatch, vectorized};
 use super::threads::parallel_for;
 use crate::Element;
 use crate::access::in_body;
-use crate::backend::{Call, Kernel, Proposal, Queue};
+use crate::backend::{Call, PlannedKernel, Proposal, Queue};
 use crate::error::{Result, ensure, error};
 use crate::op::custom::{CustomProblem, Parameter};
 use crate::slots::Slots;
@@ -84,7 +84,7 @@ pub(crate) struct Body(pub Box<Function>);
 
 struct Runner(Isa, Arc<CustomProblem>);
 
-impl Kernel for Runner {
+impl PlannedKernel for Runner {
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
         let Self(isa, problem) = self;
         let Body(body) = problem.on_cpu.downcast_ref().expect("`Kernel::build` stores a `Body`");

@@ -31,7 +31,7 @@ pub(super) fn propose(isa: Isa, problem: &MapProblem) -> Proposal {
     })
 }
 
-type Kernel = unsafe fn(&Map, &Slots<Arg>, Range<usize>);
+type Routine = unsafe fn(&Map, &Slots<Arg>, Range<usize>);
 
 /// A planned map. Its loops have the strides of a [`Rectangle`], with the output's in place of a result's.
 pub(super) struct Map {
@@ -40,7 +40,7 @@ pub(super) struct Map {
     nest: Nest<TENSORS>,
     /// For a change of layout, the innermost loops of the output and of the input, which `nest` then lacks.
     crossed: Option<[Axis<TENSORS>; 2]>,
-    kernel: Kernel,
+    kernel: Routine,
 }
 
 impl Map {
@@ -53,7 +53,7 @@ impl Map {
         let dense = nest.axes.iter().position(|axis| axis.strides[INPUTS] == 1).filter(|_| crosses);
         let crossed = dense.map(|dense| [inner, nest.axes.remove(dense)]);
         let moves_bytes = copied.is_some_and(|input| input.dtype == out.dtype() && !input.dtype.is_float());
-        let kernel: Kernel = if crossed.is_some() {
+        let kernel: Routine = if crossed.is_some() {
             nest.axes.pop();
             dispatch!(isa, program.real, V => Self::squares::<V>)
         } else if moves_bytes && inner.strides[OUT] == 1 && inner.strides[INPUTS] == 1 {

@@ -37,7 +37,7 @@ pub(crate) use threads::count as thread_count;
 use transfer::port;
 
 use crate::Result;
-use crate::backend::{Backend, Call, Conditions, Driver, Kernel, Offer, Proposal, Queue};
+use crate::backend::{Backend, Call, Conditions, Driver, Offer, PlannedKernel, Proposal, Queue};
 use crate::op::Problem;
 
 struct Cpu {
@@ -105,14 +105,14 @@ fn only(engine: &str, proposal: Proposal) -> Vec<Offer> {
     vec![offer(engine, Ok(proposal))]
 }
 
-/// A proposal that packs nothing. `run` is only called under the conditions of [`Kernel::run`].
+/// A proposal that packs nothing. `run` is only called under the conditions of [`PlannedKernel::run`].
 fn proposal(seconds: f64, workspace: usize, run: impl Fn(&Call) + Send + Sync + 'static) -> Proposal {
     Proposal { seconds, pack_seconds: 0.0, workspace, packed: 0, kernel: Arc::new(Closure(run)) }
 }
 
 struct Closure<F>(F);
 
-impl<F: Fn(&Call) + Send + Sync> Kernel for Closure<F> {
+impl<F: Fn(&Call) + Send + Sync> PlannedKernel for Closure<F> {
     unsafe fn run(&self, _queue: Queue, call: &Call) -> Result<()> {
         (self.0)(call);
         Ok(())

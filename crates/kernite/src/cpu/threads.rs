@@ -83,8 +83,8 @@ struct Seat {
     is_taken: AtomicBool,
 }
 
-/// The threads that work on one job.
-struct Team {
+/// Where the threads of one job sit.
+struct Seating {
     /// The helpers that may be holding the job.
     active: Padded<AtomicUsize>,
     /// The caller has the first.
@@ -94,9 +94,9 @@ struct Team {
 /// `taken` shares a cache line with the first jobs, so a lone caller hands over one line.
 #[repr(C, align(128))]
 struct Board {
-    /// A bit for each team in use.
+    /// A bit for each seating in use.
     taken: AtomicU64,
-    /// By team.
+    /// By seating.
     jobs: [AtomicPtr<Job<'static>>; MAX_JOBS],
 }
 
@@ -104,7 +104,7 @@ struct Pool {
     board: Board,
     /// Counts the times that helpers should look at the board again. Idle ones watch it.
     changes: Padded<AtomicUsize>,
-    teams: Vec<Team>,
+    seatings: Vec<Seating>,
     threads: usize,
     helpers: OnceLock<Vec<Thread>>,
 }
@@ -129,11 +129,12 @@ fn ones(bits: u64) -> impl Iterator<Item = usize> + Clone {
 
 impl Pool {
     fn start(threads: usize) -> &'static Self {
-        let team = |_| Team { active: Padded::default(), seats: (0..threads).map(|_| Padded::default()).collect() };
+        let seating =
+            |_| Seating { active: Padded::default(), seats: (0..threads).map(|_| Padded::default()).collect() };
         let pool: &Self = Box::leak(Box::new(Self {
             board: Board { taken: AtomicU64::new(0), jobs: [const { AtomicPtr::new(std::ptr::null_mut()) }; MAX_JOBS] },
             changes: Padded::default(),
-            teams: (0..threads.min(MAX_JOBS)).map(team).collect(),
+            seatings: (0..threads.min(MAX_JOBS)).map(seating).collect(),
             threads,
             helpers: OnceLock::new(),
         }));
@@ -144,15 +145,15 @@ impl Pool {
         pool
     }
 
-    /// Does every task, unless all teams are taken.
+    /// Does every task, unless all seatings are taken.
     fn run(&self, tasks: usize, workers: usize, body: Body<'_>) -> bool {
         let first_free = |taken: u64| taken.trailing_ones() as usize;
-        let take = |taken| (first_free(taken) < self.teams.len()).then(|| taken | 1 << first_free(taken));
+        let take = |taken| (first_free(taken) < self.seatings.len()).then(|| taken | 1 << first_free(taken));
         let Ok(others) = self.board.taken.fetch_update(Acquire, Relaxed, take) else { return false };
         let index = first_free(others);
-        let (team, posted) = (&self.teams[index], &self.board.jobs[index]);
+        let (seating, posted) = (&self.seatings[index], &self.board.jobs[index]);
         let job = Job { body, tasks, workers, mode: FloatMode::current(), panic: Mutex::new(None) };
-        for (worker, seat) in team.seats[..workers].iter().enumerate() {
+        for (worker, seat) in seating.seats[..workers].iter().enumerate() {
             seat.0.next.store(share(tasks, workers, worker).start, Relaxed);
         }
         posted.store((&raw const job).cast_mut().cast(), SeqCst);
@@ -160,9 +161,9 @@ impl Pool {
         let wanted = if others == 0 { workers - 1 } else { self.threads };
         self.helpers.get().into_iter().flatten().take(wanted).for_each(Thread::unpark);
 
-        team.work(&job, 0, || true);
+        seating.work(&job, 0, || true);
         posted.store(std::ptr::null_mut(), SeqCst);
-        while !spin_until(|| team.active.0.load(SeqCst) == 0) {}
+        while !spin_until(|| seating.active.0.load(SeqCst) == 0) {}
         if self.board.taken.fetch_and(!(1 << index), Release) != 1 << index {
             self.changes.0.fetch_add(1, Release);
         }
@@ -204,24 +205,24 @@ impl Pool {
     }
 
     fn help(&self, index: usize, helper: usize, is_only_job: bool, stays: impl Fn() -> bool) {
-        let team = &self.teams[index];
-        team.active.0.fetch_add(1, SeqCst);
-        // SAFETY: a job's owner takes it down and then waits until no helper is active in its team.
+        let seating = &self.seatings[index];
+        seating.active.0.fetch_add(1, SeqCst);
+        // SAFETY: a job's owner takes it down and then waits until no helper is active at its seating.
         let job = unsafe { self.board.jobs[index].load(SeqCst).as_ref() };
         if let Some(job) = job.filter(|job| helper < job.workers || !is_only_job) {
             // A helper that keeps its seat from job to job finds its part of the data still in its cache.
             let mut seats = (helper..job.workers).chain(1..helper.min(job.workers));
-            if let Some(worker) = seats.find(|&worker| !team.seats[worker].0.is_taken.swap(true, Acquire)) {
+            if let Some(worker) = seats.find(|&worker| !seating.seats[worker].0.is_taken.swap(true, Acquire)) {
                 job.mode.adopt();
-                team.work(job, worker, stays);
-                team.seats[worker].0.is_taken.store(false, Release);
+                seating.work(job, worker, stays);
+                seating.seats[worker].0.is_taken.store(false, Release);
             }
         }
-        team.active.0.fetch_sub(1, SeqCst);
+        seating.active.0.fetch_sub(1, SeqCst);
     }
 }
 
-impl Team {
+impl Seating {
     /// Does tasks until none is left, or until `stays` is false after one.
     fn work(&self, job: &Job<'_>, worker: usize, stays: impl Fn() -> bool) {
         let drain = || {

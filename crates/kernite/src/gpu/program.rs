@@ -11,7 +11,7 @@ use super::launch::{Argument, Base, Factor, Launch, Place};
 use super::recipe::Recipe;
 use super::runtime::{Function, Runtime, Value};
 use super::source;
-use crate::backend::{Address, Call, Kernel, Queue};
+use crate::backend::{Address, Call, PlannedKernel, Queue};
 use crate::{DType, Result};
 
 type Loaded = Mutex<Option<Arc<dyn Function>>>;
@@ -89,7 +89,7 @@ impl Program {
     }
 }
 
-impl Kernel for Program {
+impl PlannedKernel for Program {
     fn prepare(&self) -> Result<()> {
         self.compiled().map(|_| ())
     }
@@ -108,7 +108,7 @@ impl Kernel for Program {
 }
 
 /// # Safety
-/// As for [`Kernel::run`], with each function compiled from its launch.
+/// As for [`PlannedKernel::run`], with each function compiled from its launch.
 unsafe fn issue(launches: &[Launch], functions: &[Arc<dyn Function>], queue: Queue, call: &Call) -> Result<()> {
     for (launch, function) in launches.iter().zip(functions).filter(|(launch, _)| launch.blocks > 0) {
         let mut values = launch.arguments.iter().flat_map(|(_, argument)| values(argument, launch, call)).flatten();

@@ -19,7 +19,7 @@ pub use choose::{Candidate, PlanOptions};
 pub use erased::AnyPlan;
 pub(crate) use operands::{Bind, Operands};
 
-use crate::backend::{Address, Call, Conditions, Kernel, OPERAND_ALIGNMENT, Proposal, SCRATCH_ALIGNMENT};
+use crate::backend::{Address, Call, Conditions, OPERAND_ALIGNMENT, PlannedKernel, Proposal, SCRATCH_ALIGNMENT};
 use crate::error::{Result, ensure};
 use crate::log::{self, log};
 use crate::memory::{Allocation, Owner};
@@ -53,7 +53,7 @@ enum Work {
         unaligned: OnceLock<Result<Choice>>,
     },
     /// An operand is empty, so each listed output slot only takes a constant.
-    Constants(Vec<(usize, Arc<dyn Kernel>)>),
+    Constants(Vec<(usize, Arc<dyn PlannedKernel>)>),
 }
 
 struct Choice {
@@ -282,7 +282,13 @@ impl Core {
     }
 }
 
-fn fill(stream: &Stream, operands: &Operands<'_>, outer: &Call, slot: usize, kernel: &Arc<dyn Kernel>) -> Result<()> {
+fn fill(
+    stream: &Stream,
+    operands: &Operands<'_>,
+    outer: &Call,
+    slot: usize,
+    kernel: &Arc<dyn PlannedKernel>,
+) -> Result<()> {
     kernel.prepare()?;
     let mut call = Call::default();
     call.args[map::slot::OUT] = outer.args[slot];

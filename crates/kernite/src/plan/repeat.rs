@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
+use crate::backend::{Call, PlannedKernel, Proposal, Queue, SCRATCH_ALIGNMENT};
 use crate::op::spec::{Repeat, Spec};
 
 /// `proposal` for every point of `repeats`. Points with the same constant operands share their packed form.
@@ -33,7 +33,7 @@ struct Loop {
 
 struct Repeated {
     loops: Vec<Loop>,
-    inner: Arc<dyn Kernel>,
+    inner: Arc<dyn PlannedKernel>,
 }
 
 fn for_each_point(loops: &[Loop], packs: bool, call: &Call, visit: &dyn Fn(&Call) -> Result<()>) -> Result<()> {
@@ -47,7 +47,7 @@ fn for_each_point(loops: &[Loop], packs: bool, call: &Call, visit: &dyn Fn(&Call
     Ok(())
 }
 
-impl Kernel for Repeated {
+impl PlannedKernel for Repeated {
     fn prepare(&self) -> Result<()> {
         self.inner.prepare()
     }

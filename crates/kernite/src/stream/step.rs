@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::backend::{Address, Call, Kernel, Queue};
+use crate::backend::{Address, Call, PlannedKernel, Queue};
 use crate::memory::Owner;
 
 /// Which of a kernel's two halves to run.
@@ -55,7 +55,7 @@ impl<'a> Owner<'a> {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Step<'a> {
-    pub kernel: &'a Arc<dyn Kernel>,
+    pub kernel: &'a Arc<dyn PlannedKernel>,
     pub phases: Phases,
     /// What it needs from the stream.
     pub scratch: Scratch,
@@ -63,8 +63,8 @@ pub(crate) struct Step<'a> {
 
 impl Step<'_> {
     /// # Safety
-    /// `call`, with its scratch placed, is valid as for [`Kernel::run`], except that `call.packed` need not be filled
-    /// if this step packs. A step that only packs needs only what [`Kernel::pack`] does.
+    /// `call`, with its scratch placed, is valid as for [`PlannedKernel::run`], except that `call.packed` need not
+    /// be filled if this step packs. A step that only packs needs only what [`PlannedKernel::pack`] does.
     pub(super) unsafe fn issue(self, queue: Queue, call: &Call) -> Result<()> {
         if self.phases != Phases::Run {
             // SAFETY: the constants and `call.packed` are valid in every phase.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::step::{Phases, Scratch, Step, Use};
 use crate::access::{Access, Mode};
-use crate::backend::{Address, Call, Kernel, Queue};
+use crate::backend::{Address, Call, PlannedKernel, Queue};
 use crate::error::{Result, ensure};
 use crate::memory::{Allocation, Owner};
 
@@ -21,7 +21,7 @@ pub(super) struct Tape {
 }
 
 struct Recorded {
-    kernel: Arc<dyn Kernel>,
+    kernel: Arc<dyn PlannedKernel>,
     phases: Phases,
     scratch: Scratch,
     call: Call,

@@ -6,7 +6,7 @@ use super::Setting;
 use super::clear::Clear;
 use super::correlation::{Correlation, Slide};
 use crate::Result;
-use crate::backend::{Call, Kernel, Proposal, Queue, SCRATCH_ALIGNMENT};
+use crate::backend::{Call, PlannedKernel, Proposal, Queue, SCRATCH_ALIGNMENT};
 use crate::cpu::cost;
 use crate::op::conv::{Pass, slot};
 
@@ -38,7 +38,8 @@ pub(super) trait Stage: Send + Sync {
     unsafe fn pack(&self, _call: &Call) {}
 
     /// # Safety
-    /// The operands are valid in `call` as for [`Kernel::run`], and `call.packed` is as this stage's `pack` left it.
+    /// The operands are valid in `call` as for [`PlannedKernel::run`], and `call.packed` is as this stage's `pack`
+    /// left it.
     /// `call.workspace` is aligned to [`SCRATCH_ALIGNMENT`], and has [`Costs::workspace`] bytes that nothing else uses.
     /// They may hold anything but are initialised, since a stage may load lanes that it then discards. It leaves them
     /// initialised: they may be a tensor of the caller's.
@@ -103,7 +104,7 @@ impl Stages {
     }
 }
 
-impl Kernel for Stages {
+impl PlannedKernel for Stages {
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         for (stage, offset) in &self.stages {
             // SAFETY: `new` gave each stage an aligned part of the packed bytes, of the size that it asked for.

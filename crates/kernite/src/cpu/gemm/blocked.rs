@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::matrices::{Block, Matrices, Operand};
 use super::product::Product;
 use crate::Result;
-use crate::backend::{Address, Call, Kernel, Proposal, Queue};
+use crate::backend::{Address, Call, PlannedKernel, Proposal, Queue};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Cut, Part, Scratch, offsets, staggered, unravel};
 use crate::cpu::cost::{self, Estimate, Registers};
@@ -141,7 +141,7 @@ struct Blocked {
     run_task: unsafe fn(&Self, &Call, usize, Address),
 }
 
-impl Kernel for Blocked {
+impl PlannedKernel for Blocked {
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         let panels = if self.tiling.is_packed { self.tiling.packed_grid().iter().product() } else { 0 };
         // SAFETY: `b` and the packed memory are valid, and each task fills a panel of its own.
@@ -160,7 +160,7 @@ impl Kernel for Blocked {
 
 impl Blocked {
     /// # Safety
-    /// As for [`Kernel::pack`]. Nothing else uses this panel, and the type is summed in `V`.
+    /// As for [`PlannedKernel::pack`]. Nothing else uses this panel, and the type is summed in `V`.
     unsafe fn pack_panel<V: Vector>(&self, call: &Call, number: usize) {
         let Tiling { matrices: Matrices { n, k, .. }, panel_width, .. } = self.tiling;
         let [item, panel] = unravel(number, self.tiling.packed_grid());
@@ -224,7 +224,8 @@ impl Blocked {
     }
 
     /// # Safety
-    /// As for [`Kernel::run`]. Nothing else uses `scratch` or this task's block of `c`, and the type is summed in `V`.
+    /// As for [`PlannedKernel::run`]. Nothing else uses `scratch` or this task's block of `c`, and the type is summed
+    /// in `V`.
     unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize, scratch: Address) {
         let Tiling { matrices, depth, panel_width, pitches, is_packed, .. } = &self.tiling;
         let [own_band, own_panels, own_sums] = self.tiling.parts.each_ref().map(|part| part.reals::<V::Real>(scratch));
