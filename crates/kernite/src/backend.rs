@@ -55,7 +55,7 @@ pub(crate) struct Call {
     pub args: Slots<Arg>,
     /// [`Proposal::packed`] bytes that depend on the constant operands alone.
     pub packed: Address,
-    /// [`Proposal::workspace`] bytes with any contents.
+    /// [`Proposal::workspace`] bytes with any contents. They are initialised, and an engine leaves them so.
     pub workspace: Address,
 }
 

@@ -21,6 +21,17 @@ pub(super) const CALL: f64 = 250.0;
 /// Moving a vector through the last-level cache, with nothing to hide it.
 pub(super) const MEMORY: f64 = 7.0;
 
+/// The same while arithmetic hides part of the wait: for what a product reads where it lies, and for what is fetched
+/// ahead of it.
+pub(super) const OVERLAPPED_MEMORY: f64 = 0.4 * MEMORY;
+pub(super) const PREFETCHED_MEMORY: f64 = 0.5 * MEMORY;
+
+/// Loading and storing a vector of sums that a product adds to.
+pub(super) const SUM_VECTOR: f64 = 3.0;
+
+/// Loading or storing a run that is shorter than a vector.
+pub(super) const SHORT_RUN: f64 = 12.0;
+
 /// The wait for the first cache line of a run, in the lines that could have come meanwhile.
 const WAIT_LINES: usize = 3;
 

@@ -111,13 +111,14 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
             .into_iter()
             .for_each(|stages| offer("transposed".into(), stages));
     }
-    let seconds = engines.iter().flat_map(|(_, outcome)| outcome).map(|it| it.seconds + it.pack_seconds);
+    let fits = |proposal: &Proposal| proposal.workspace.saturating_add(proposal.packed) <= setting.limit;
+    let seconds =
+        engines.iter().flat_map(|(_, outcome)| outcome).filter(|it| fits(it)).map(|it| it.seconds + it.pack_seconds);
     let is_near_bound = seconds.fold(f64::INFINITY, f64::min) < NEAR_BOUND * runs::bound(setting, &forward);
     for (name, side) in [("along-taps", runs::Side::Taps), ("along-pixels", runs::Side::Pixels)] {
         let stage = (!is_near_bound).then(|| runs::plan(setting, &forward, problem.pass, side)).flatten();
         engines.extend(stage.map(|stage| (name.into(), Ok(Stages::of(stage).proposal(setting)))));
     }
-    let fits = |proposal: &Proposal| proposal.workspace.saturating_add(proposal.packed) <= setting.limit;
     if problem.flops() < PLAIN_FLOPS || !engines.iter().flat_map(|(_, outcome)| outcome).any(fits) {
         engines.push(("plain".into(), Ok(Stages::of(plain::plan(&forward, problem.pass)).proposal(setting))));
     }

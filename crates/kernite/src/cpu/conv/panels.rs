@@ -88,7 +88,7 @@ impl FilterMatrix {
         pitch: usize,
     ) {
         let (from, axes) = self.block(call, block, filters, pitch);
-        // SAFETY: the caller's promise.
+        // SAFETY: the axes are the block's, and `to` has room for its rows as whole vectors.
         unsafe { read::<V>(self.correlation.dtype, from, to, axes, true) }
     }
 

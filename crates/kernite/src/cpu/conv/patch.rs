@@ -134,7 +134,7 @@ impl Patch {
         let needed = self.margins(block);
         if std::mem::replace(margins, needed) != needed && needed.0.iter().any(|[before, after, _]| before + after > 0)
         {
-            // SAFETY: the caller's promise.
+            // SAFETY: `scratch` has room for that many.
             unsafe { scratch.write_bytes(0, self.len) };
         }
         let copies: [_; 4] = from_fn(|axis| if self.unfolded[axis] { slides[axis].taps } else { 1 });

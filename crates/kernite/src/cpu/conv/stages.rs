@@ -13,9 +13,6 @@ use crate::op::conv::{Pass, slot};
 /// A data gradient with more phases than this takes longer to plan than to run.
 const MAX_PHASES: usize = 64;
 
-/// Moving a vector through the last-level cache while arithmetic hides part of the wait, in the units of [`cost`].
-pub(super) const OVERLAPPED_MEMORY: f64 = 0.4 * cost::MEMORY;
-
 /// What a stage takes, in the units of [`cost`] and in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Costs {

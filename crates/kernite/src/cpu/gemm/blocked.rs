@@ -13,6 +13,7 @@ use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::simd::{Isa, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 use crate::cpu::transfer::{Blend, read};
+use crate::op::nest::Axis;
 
 /// The deepest product that is summed in registers. A sweep of its rows stays in the first-level cache.
 const MAX_DEPTH: usize = 384;
@@ -61,17 +62,24 @@ impl Tiling {
         self.grid().iter().product()
     }
 
-    /// The matrices of `b` that differ, and the panels of each.
-    fn packed_grid(&self) -> [usize; 2] {
-        let Matrices { batch, n, b, .. } = self.matrices;
-        [if b.strides.batch == 0 { 1 } else { batch }, n.div_ceil(self.panel_width)]
+    /// The matrices of `b` that differ, and the pieces of each along its depth and its columns.
+    fn packed_grid(&self) -> [usize; 3] {
+        let Matrices { batch, b, .. } = self.matrices;
+        [if b.strides.batch == 0 { 1 } else { batch }, self.depth.count(), self.columns.count()]
     }
 
-    /// Copying `panels` of `depth` rows each.
-    fn packing_cost(&self, depth: usize, panels: usize) -> f64 {
-        let axes = self.matrices.b.axes([depth, self.panel_width.min(self.matrices.n)], self.panel_width);
-        let vectors = (depth * self.panel_width / self.registers.lanes) as f64;
-        panels as f64 * (cost::block(self.registers, axes, false) + 0.5 * cost::MEMORY * vectors)
+    fn packed_pieces(&self) -> usize {
+        if self.is_packed { self.packed_grid().iter().product() } else { 0 }
+    }
+
+    /// Copying one piece of `b` into panels.
+    fn packing_cost(&self) -> f64 {
+        let ([depth, width], b) =
+            ([self.depth, self.columns].map(|cut| cut.len.div_ceil(cut.count())), self.matrices.b);
+        let mut axes = b.axes([depth, self.panel_width.min(width)], self.panel_width);
+        let strides = [self.depth.size * self.panel_width, self.panel_width * b.strides.column];
+        axes[2] = Axis { size: width.div_ceil(self.panel_width), strides };
+        cost::block(self.registers, axes, true)
     }
 }
 
@@ -85,17 +93,17 @@ impl Estimate for Tiling {
             pitch.map_or(0.0, |pitch| cost::block(*registers, operand.axes([height, len], pitch), false))
         };
         let panels = match self.is_packed {
-            true => 0.5 * cost::MEMORY * vectors(deep * width),
-            false => self.packing_cost(deep, width.div_ceil(self.panel_width)),
+            true => cost::PREFETCHED_MEMORY * vectors(deep * width),
+            false => self.packing_cost(),
         };
         let piece = registers.product_cost(height, deep, width, self.panel_width)
             + height.div_ceil(BAND) as f64 * 2.0 * cost::CALL
-            + 3.0 * vectors(height * width)
-            + 0.4 * cost::MEMORY * vectors(height * deep)
+            + cost::SUM_VECTOR * vectors(height * width)
+            + cost::OVERLAPPED_MEMORY * vectors(height * deep)
             + moving(self.pitches[0], a, deep)
             + panels;
         let finishing = moving(self.pitches[1].or(epilogue.map(|_| width)), c, width);
-        let writing = 0.5 * cost::MEMORY * vectors(height * width)
+        let writing = cost::PREFETCHED_MEMORY * vectors(height * width)
             + cost::gaps(*registers, [(height, c.strides.row), (width, c.strides.column)]);
         cost::elapsed(self.tasks(), self.tasks() as f64 * (depth.count() as f64 * piece + finishing + writing))
     }
@@ -117,18 +125,20 @@ pub(super) fn propose(isa: Isa, matrices: &Matrices, is_packed: bool, limit: usi
         rows.map(move |rows| Tiling::new(matrices, registers, is_packed, [rows, columns, depth]))
     });
     let tiling = Tiling::best(tilings, limit).expect("there is always one way to cut it");
-    let panels = if is_packed { tiling.packed_grid().iter().product() } else { 0 };
-    let pack = if is_packed { cost::elapsed(panels, tiling.packing_cost(k, panels)) } else { 0.0 };
+    let (pieces, panels) =
+        (tiling.packed_pieces(), if is_packed { tiling.packed_grid()[0] * n.div_ceil(width) } else { 0 });
+    let storing = cost::MEMORY * (depth.size * tiling.columns.size / registers.lanes) as f64;
+    let pack = if is_packed { cost::elapsed(pieces, pieces as f64 * (tiling.packing_cost() + storing)) } else { 0.0 };
     let [seconds, pack_seconds] = [tiling.cost(), pack].map(|cost| cost::seconds(registers, cost));
     let (workspace, packed) = (tiling.bytes(), panels.saturating_mul(k).saturating_mul(width * registers.lane_bytes));
     let band = |pitch: Option<usize>, stride: usize| offsets([m.min(BAND)], [pitch.unwrap_or(stride)]);
-    let (pack_panel, run_task) = dispatch!(isa, dtype, V => (
-        Blocked::pack_panel::<V> as unsafe fn(&Blocked, &Call, usize),
+    let (pack_piece, run_task) = dispatch!(isa, dtype, V => (
+        Blocked::pack_piece::<V> as unsafe fn(&Blocked, &Call, usize),
         Blocked::run_task::<V> as unsafe fn(&Blocked, &Call, usize, Address),
     ));
     let (a_rows, c_rows) = (band(tiling.pitches[0], matrices.a.strides.row), band(tiling.pitches[1], c.strides.row));
     let a_depth = offsets([depth.size], [tiling.pitches[0].map_or(matrices.a.strides.column, |_| 1)]);
-    let kernel = Arc::new(Blocked { tiling, a_rows, a_depth, c_rows, pack_panel, run_task });
+    let kernel = Arc::new(Blocked { tiling, a_rows, a_depth, c_rows, pack_piece, run_task });
     Proposal { seconds, pack_seconds, workspace, packed, kernel }
 }
 
@@ -137,15 +147,14 @@ struct Blocked {
     a_rows: Vec<usize>,
     a_depth: Vec<usize>,
     c_rows: Vec<usize>,
-    pack_panel: unsafe fn(&Self, &Call, usize),
+    pack_piece: unsafe fn(&Self, &Call, usize),
     run_task: unsafe fn(&Self, &Call, usize, Address),
 }
 
 impl PlannedKernel for Blocked {
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
-        let panels = if self.tiling.is_packed { self.tiling.packed_grid().iter().product() } else { 0 };
-        // SAFETY: `b` and the packed memory are valid, and each task fills a panel of its own.
-        parallel_for(panels, |panel, _| unsafe { (self.pack_panel)(self, call, panel) });
+        // SAFETY: `b` and the packed memory are valid, and each task fills a piece of its own.
+        parallel_for(self.tiling.packed_pieces(), |piece, _| unsafe { (self.pack_piece)(self, call, piece) });
         Ok(())
     }
 
@@ -160,20 +169,19 @@ impl PlannedKernel for Blocked {
 
 impl Blocked {
     /// # Safety
-    /// As for [`PlannedKernel::pack`]. Nothing else uses this panel, and the type is summed in `V`.
-    unsafe fn pack_panel<V: Vector>(&self, call: &Call, number: usize) {
-        let Tiling { matrices: Matrices { n, k, .. }, panel_width, .. } = self.tiling;
-        let [item, panel] = unravel(number, self.tiling.packed_grid());
-        let block = Block { item, rows: 0..k, columns: Cut { len: n, size: panel_width }.get(panel) };
+    /// As for [`PlannedKernel::pack`]. Nothing else uses this piece, and the type is summed in `V`.
+    unsafe fn pack_piece<V: Vector>(&self, call: &Call, number: usize) {
+        let Tiling { matrices, columns, depth, panel_width, .. } = self.tiling;
+        let [item, piece, across] = unravel(number, self.tiling.packed_grid());
+        let block = Block { item, rows: depth.get(piece), columns: columns.get(across) };
         // SAFETY: the packed memory has room for every panel.
-        unsafe { self.read_panels::<V>(call, &block, self.packed(call, &block).pointer(), 0) }
+        unsafe { self.read_panels::<V>(call, &block, self.packed(call, &block).pointer(), matrices.k * panel_width) }
     }
 
     /// Where a block of `b` starts in its packed form.
     fn packed(&self, call: &Call, block: &Block) -> Address {
-        let (Tiling { matrices, registers, panel_width, .. }, [items, panels]) =
-            (&self.tiling, self.tiling.packed_grid());
-        let panel = block.item % items * panels + block.columns.start / panel_width;
+        let (Tiling { matrices, registers, panel_width, .. }, [items, ..]) = (&self.tiling, self.tiling.packed_grid());
+        let panel = block.item % items * matrices.n.div_ceil(*panel_width) + block.columns.start / panel_width;
         call.packed.plus((panel * matrices.k + block.rows.start) * panel_width * registers.lane_bytes)
     }
 
@@ -183,11 +191,16 @@ impl Blocked {
     /// `b` is valid in `call`, and `to` has room.
     unsafe fn read_panels<V: Vector>(&self, call: &Call, block: &Block, to: *mut V::Real, pitch: usize) {
         let Tiling { matrices: Matrices { b, .. }, panel_width, .. } = self.tiling;
-        for (panel, first) in block.columns.clone().step_by(panel_width).enumerate() {
-            let block = Block { columns: first..block.columns.end.min(first + panel_width), ..block.clone() };
-            let axes = b.axes([block.rows.len(), block.columns.len()], panel_width);
-            // SAFETY: the panel lies within the block.
-            unsafe { read::<V>(b.dtype, b.address(call, &block), to.add(panel * pitch), axes, true) };
+        let (whole, rest) = (block.columns.len() / panel_width, block.columns.len() % panel_width);
+        // The whole panels move together, so that a row of `b` is read in one run.
+        for (first, panels, width) in [(0, whole, panel_width), (whole, rest.min(1), rest)] {
+            let mut axes = b.axes([block.rows.len(), width], panel_width);
+            axes[2] = Axis { size: panels, strides: [pitch, panel_width * b.strides.column] };
+            let from = b.address(call, block).plus(first * axes[2].strides[1] * b.dtype.size());
+            if panels > 0 {
+                // SAFETY: these panels lie within the block.
+                unsafe { read::<V>(b.dtype, from, to.add(first * pitch), axes, true) };
+            }
         }
     }
 

@@ -60,12 +60,28 @@ unsafe fn in_rectangles<V: Vector, const N: usize>(
     let loops = Loops::new(axes);
     let Loops { mut lanes, rows, .. } = loops;
     lanes.strides[SCRATCH] = 1;
+    let mut turned = MaybeUninit::<[V; RUN]>::uninit();
+    let (turned, pitch) = (turned.as_mut_ptr().cast::<V::Real>(), rows.strides[SCRATCH]);
+    // A few rows that alternate in every tensor, as two or three channels do, are interleaved and leave as one run.
+    let alternate = (TENSOR..N).all(|tensor| lanes.strides[tensor] == rows.size * rows.strides[tensor]);
+    if alternate && (2..V::LANES).contains(&rows.size) {
+        return loops.for_each(&mut |at| {
+            for first in (0..lanes.size).step_by(RUN) {
+                let (mut start, len) =
+                    (stepped(stepped(corner, at, 1), lanes.strides, first), RUN.min(lanes.size - first));
+                let from = (sums.wrapping_add(start[SCRATCH]), pitch);
+                // SAFETY: the rows lie within the block, and `turned` holds a vector for each position of a run.
+                unsafe { transpose_strip::<V, V::Real>(from, (turned, rows.size), [rows.size, len, V::LANES]) };
+                let mut columns = Axis { size: len * rows.size, ..rows };
+                (start[SCRATCH], columns.strides[SCRATCH]) = (0, 1);
+                visit(turned, &Rectangle { start, rows: Axis { size: 1, strides: [0; N] }, columns });
+            }
+        });
+    }
     if !loops.transposes(2) {
         return loops
             .for_each(&mut |at| visit(sums, &Rectangle { start: stepped(corner, at, 1), rows, columns: lanes }));
     }
-    let mut turned = MaybeUninit::<[V; RUN]>::uninit();
-    let (turned, pitch) = (turned.as_mut_ptr().cast::<V::Real>(), rows.strides[SCRATCH]);
     loops.for_each_strip(V::LANES, &mut |strip, count| {
         for first in (0..rows.size).step_by(RUN) {
             let (mut start, len) =

@@ -7,7 +7,6 @@ use super::stencil::Stencil;
 use super::tile::RESULTS;
 use crate::cpu::blocks::{Block, Blocks, Cut, Part, Scratch, unravel};
 use crate::cpu::conv::correlation::{Correlation, Operand, Slide};
-use crate::cpu::conv::stages::OVERLAPPED_MEMORY;
 use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::threads;
 use crate::op::conv::Pass;
@@ -168,7 +167,7 @@ impl Estimate for Tiling {
         let Self { flat, registers, stencils, channels, blocks, .. } = self;
         let (block, vectors) = (blocks.full(), (self.pitch / registers.lanes) as f64);
         let moving = |operand: &Operand, pixels: usize, in_place: bool| match in_place {
-            true => OVERLAPPED_MEMORY * vectors * pixels as f64,
+            true => cost::OVERLAPPED_MEMORY * vectors * pixels as f64,
             false => {
                 cost::CALL + cost::transfer(*registers, (channels.size, operand.channel), (pixels, operand.axes[3]))
             }
@@ -180,7 +179,12 @@ impl Estimate for Tiling {
         };
         let products = stencils.iter().map(met).product::<f64>() * RESULTS as f64;
         let tile = TILE + vectors * (VECTOR + self.rounds as f64 * (PRODUCT * products + ROUND));
+        let short_runs = match channels.size < registers.lanes {
+            true => (source_pixels(stencils, blocks) + block.len()) as f64,
+            false => 0.0,
+        };
         let piece = PIECE
+            + cost::SHORT_RUN * short_runs
             + moving(&flat.source, source_pixels(stencils, blocks), self.source_in_place)
             + moving(&flat.target, block.len(), self.results_in_place)
             + tiles as f64 * tile;

@@ -7,7 +7,6 @@ use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, r
 use crate::cpu::conv::correlation::{Correlation, Operand};
 use crate::cpu::conv::partials::{ADDING, add_up};
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
-use crate::cpu::conv::stages::OVERLAPPED_MEMORY;
 use crate::cpu::conv::{Costs, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
 use crate::cpu::gemm::Product;
@@ -22,8 +21,6 @@ const STRAY_BYTES: usize = 256;
 // Terms of the estimate, in the units of `cost` unless they are counts or factors.
 /// Setting up a block's two loads and its product.
 const BLOCK: f64 = 3.0 * cost::CALL;
-/// Loading and storing one vector of the sums around a product.
-const SUM_VECTOR: f64 = 3.0;
 /// The share of a full block's cost that a short one has too.
 const FIXED_SHARE: f64 = 0.25;
 
@@ -97,10 +94,13 @@ impl Estimate for Tiling {
         let (rows, columns) = (channels.size * correlation.taps(), filters.size * unit);
         let sums = (self.sums_len / registers.lanes) as f64;
         let panels = match self.panel.layout {
-            Layout::InPlace => OVERLAPPED_MEMORY * (block.len() * columns / registers.lanes) as f64,
+            Layout::InPlace => cost::OVERLAPPED_MEMORY * (block.len() * columns / registers.lanes) as f64,
+            _ if columns < registers.lanes => {
+                shape.target_cost(block.size, filters.size) + cost::SHORT_RUN * block.len() as f64
+            }
             _ => shape.target_cost(block.size, filters.size),
         };
-        let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + SUM_VECTOR * sums;
+        let product = registers.product_cost(rows, block.len(), columns, shape.panel_width) + cost::SUM_VECTOR * sums;
         // The processor fetches on past the end of a run, so part of a pixel's channels brings much of the rest along.
         let stray = |cut: &Cut, operand: &Operand| match cut.count() > 1 && operand.channel == 1 {
             true => cost::MEMORY * (block.len() * STRAY_BYTES / registers.lane_bytes / registers.lanes) as f64,

@@ -22,6 +22,9 @@ const MAX_DEPTH: usize = 1200;
 /// The most panels that a worker keeps from one task to the next.
 const KEPT_BYTES: usize = 3 << 20;
 
+/// The widest pixel whose groups are worth taking together.
+const SHARED_PIXEL_BYTES: usize = 256;
+
 /// Where the panels of the filter are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Panels {
@@ -34,9 +37,9 @@ enum Panels {
 }
 
 /// What a worker's scratch memory holds from its last task.
-#[derive(Default)]
 struct Memo {
-    panels: Option<[usize; 2]>,
+    /// No `Option`, whose unused bytes would leave the workspace uninitialised.
+    panels: [usize; 2],
     margins: Margins,
 }
 
@@ -84,6 +87,23 @@ impl Tiling {
         [self.shape.groups.count(), self.filters.count(), self.blocks.count()]
     }
 
+    /// Whether the groups of a block follow each other, since they share the target's cache lines.
+    fn alternates_groups(&self) -> bool {
+        let Shape { correlation: Correlation { groups, target, .. }, registers, unit, .. } = self.shape;
+        let is_narrow = groups.saturating_mul(target.group) <= SHARED_PIXEL_BYTES / registers.lane_bytes;
+        self.panels == Panels::Packed && unit == 1 && is_narrow
+    }
+
+    /// A task's groups, filters and block.
+    fn place(&self, task: usize) -> [usize; 3] {
+        let [groups, filters, blocks] = self.grid();
+        if !self.alternates_groups() {
+            return unravel(task, self.grid());
+        }
+        let [piece, block, group] = unravel(task, [filters, blocks, groups]);
+        [group, piece, block]
+    }
+
     fn tasks(&self) -> usize {
         self.grid().iter().product()
     }
@@ -123,15 +143,18 @@ impl Estimate for Tiling {
 
         let mut piece =
             2.0 * cost::CALL + patch.cost + registers.product_cost(block.len(), depth, columns, shape.panel_width);
-        piece += 3.0 * vectors(block.len() * columns);
+        piece += cost::SUM_VECTOR * vectors(block.len() * columns);
         if patch.layout == Layout::InPlace {
-            piece += 0.4 * cost::MEMORY * vectors(block.len() * channels.size) + self.source_gaps();
+            piece += cost::OVERLAPPED_MEMORY * vectors(block.len() * channels.size) + self.source_gaps();
+        }
+        if cost::is_far(*registers, patch.len as f64) {
+            piece += 2.0 * cost::MEMORY * vectors(patch.len);
         }
         let panels_cost = shape.matrix.cost(*registers, channels.size, filters.size);
         match self.panels {
             Panels::Passing => piece += panels_cost,
             _ if self.has_large_panels() => {
-                piece += 0.5 * cost::MEMORY * vectors(depth * columns);
+                piece += cost::PREFETCHED_MEMORY * vectors(depth * columns);
             }
             _ => {}
         }
@@ -141,17 +164,16 @@ impl Estimate for Tiling {
         }
         if cost::is_far(*registers, correlation.target.span(correlation.sizes(), (filters.len, correlation.groups))) {
             let [n, d, h, w] = from_fn(|axis| (block.size[axis], correlation.target.axes[axis]));
-            task += cost::gaps(
-                *registers,
-                [n, d, h, w, (filters.size, correlation.target.channel), (*unit, correlation.target.group)],
-            );
+            let together = if self.alternates_groups() { correlation.groups } else { *unit };
+            let [filters, groups] = [(filters.size, correlation.target.channel), (together, correlation.target.group)];
+            task += cost::gaps(*registers, [n, d, h, w, filters, groups]) / (together / unit) as f64;
         }
         let full_tasks =
             shape.groups.count() as f64 * share(filters) * correlation.pixels() as f64 / block.len() as f64;
         let first_uses =
             (shape.groups.count() * filters.count()).div_ceil(cost::workers(tasks)) as f64 * share(channels);
         let first_use = match self.panels {
-            Panels::Packed => 0.5 * cost::MEMORY * vectors(depth * columns),
+            Panels::Packed => cost::PREFETCHED_MEMORY * vectors(depth * columns),
             Panels::Kept => panels_cost,
             Panels::Passing => 0.0,
         };
@@ -239,7 +261,7 @@ impl Stage for Forward {
     unsafe fn pack(&self, call: &Call) {
         if self.tiling.panels == Panels::Packed {
             let panels = self.tiling.shape.groups.count() * self.tiling.all_panels().count();
-            // SAFETY: the caller's promise, and each task fills a panel of its own.
+            // SAFETY: the filter and the packed memory are valid, and each task fills a panel of its own.
             parallel_for(panels, |panel, _| unsafe { (self.pack_panel)(self, call, panel) });
         }
     }
@@ -248,16 +270,21 @@ impl Stage for Forward {
         let Tiling { scratch, memo, .. } = &self.tiling;
         for worker in 0..cost::workers(self.tiling.tasks()) {
             // SAFETY: the workspace has scratch memory for each worker.
-            unsafe { memo.within(scratch.of(worker, call.workspace)).write(Memo::default()) };
+            unsafe {
+                memo.within(scratch.of(worker, call.workspace))
+                    .write(Memo { panels: [usize::MAX; 2], margins: Margins::default() })
+            };
         }
         parallel_for(self.tiling.tasks(), |task, worker| {
-            // SAFETY: the caller's promise, and each task writes a part of the target of its own.
+            // SAFETY: each worker has scratch memory with a memo, and each task a part of the target of its own.
             unsafe { (self.run_task)(self, call, task, scratch.of(worker, call.workspace)) }
         });
     }
 }
 
 impl Forward {
+    /// # Safety
+    /// As for [`Stage::pack`]. Nothing else uses this panel, and the type is summed in `V`.
     unsafe fn pack_panel<V: Vector>(&self, call: &Call, index: usize) {
         let Tiling { shape, channels, panel_pitch, .. } = &self.tiling;
         let panels = self.tiling.all_panels();
@@ -270,11 +297,13 @@ impl Forward {
         }
     }
 
+    /// # Safety
+    /// The filter is valid in `call`, and `to` has room for the panels of `filters`.
     unsafe fn read_panels<V: Vector>(&self, call: &Call, source: &Channels, filters: &Range<usize>, to: *mut V::Real) {
         let Tiling { shape, panel_pitch, .. } = &self.tiling;
         for (panel, first) in filters.clone().step_by(shape.panel_filters()).enumerate() {
             let filters = first..filters.end.min(first + shape.panel_filters());
-            // SAFETY: the caller's promise.
+            // SAFETY: this panel is one of those that `to` has room for.
             unsafe { shape.matrix.read::<V>(call, source, filters, to.add(panel * panel_pitch), shape.panel_width) };
         }
     }
@@ -294,7 +323,7 @@ impl Forward {
         let (is_last, mut ahead) = (step + 1 == channels.count(), Ahead::NOTHING);
         let (next, channels) = if is_last { (task + 1, channels.get(0)) } else { (task, channels.get(step + 1)) };
         if next < self.tiling.tasks() {
-            let [group, piece, block] = unravel(next, self.tiling.grid());
+            let [group, piece, block] = self.tiling.place(next);
             let (source, filters) = (Channels { groups: shape.groups.get(group), channels }, filters.get(piece));
             let are_new = if is_last { block == 0 } else { !has_panels };
             if self.tiling.panels == Panels::Packed && (are_new || self.tiling.has_large_panels()) {
@@ -308,7 +337,7 @@ impl Forward {
             ahead = ahead.and(patch.ahead(call, &blocks.get(block), &source));
         }
         if is_last {
-            let [group, piece, block] = unravel(task, self.tiling.grid());
+            let [group, piece, block] = self.tiling.place(task);
             let target = Channels { groups: shape.groups.get(group), channels: filters.get(piece) };
             if self.tiling.sums_pitch.is_some() {
                 ahead = ahead.and(correlation.target.ahead(call, correlation.dtype, &blocks.get(block), &target));
@@ -320,16 +349,19 @@ impl Forward {
         ahead
     }
 
+    /// # Safety
+    /// As for [`Stage::run`]. `scratch` is one worker's, as `run` or its last task left it, nothing else uses this
+    /// task's part of the target, and the type is summed in `V`.
     unsafe fn run_task<V: Vector>(&self, call: &Call, task: usize, scratch: Address) {
         let tiling = &self.tiling;
         let Shape { correlation, panel_width, unit, .. } = &tiling.shape;
-        let [group, piece, block] = unravel(task, tiling.grid());
+        let [group, piece, block] = tiling.place(task);
         let (groups, filters) = (tiling.shape.groups.get(group), tiling.filters.get(piece));
         let block: Block = tiling.blocks.get(block);
         let [patch, own_panels, own_sums] = tiling.parts.each_ref().map(|part| part.reals::<V::Real>(scratch));
         // SAFETY: `run` has set it, and it is this worker's.
         let memo = unsafe { &mut *tiling.memo.within(scratch) };
-        let has_panels = memo.panels.replace([group, piece]) == Some([group, piece]);
+        let has_panels = std::mem::replace(&mut memo.panels, [group, piece]) == [group, piece];
 
         let target = correlation.target.index(groups.start, filters.start, block.start);
         let (sums, early_blend, late_blend) = match tiling.sums_pitch {
@@ -348,7 +380,7 @@ impl Forward {
                 Panels::Passing => (own_panels, false),
             };
             let source = Channels { groups: groups.clone(), channels };
-            // SAFETY: the caller's promise, and the tiling sized each part of the scratch memory.
+            // SAFETY: the block and the channels lie in the operands, and the tiling sized each part of the scratch memory.
             unsafe {
                 if !are_ready {
                     self.read_panels::<V>(call, &source, &filters, panels);
@@ -374,7 +406,7 @@ impl Forward {
         }
         if tiling.sums_pitch.is_some() || correlation.has_epilogue() {
             let sums = Sums { start: sums.cast_const(), pixels: self.sums_strides, channel: *unit, group: 1 };
-            // SAFETY: the caller's promise, and the products have filled the sums.
+            // SAFETY: the block is this task's, and the products have filled the sums.
             unsafe {
                 correlation.finish::<V>(call, &block, &Channels { groups, channels: filters }, &sums, late_blend)
             };

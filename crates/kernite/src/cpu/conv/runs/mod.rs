@@ -263,17 +263,28 @@ fn for_each_inside(
         let (slide, row, lane) = (form.slides[axis].cropped(&region[axis]), ROW + 1 + axis, LANE + 1 + axis);
         let (count, mut phase) = (image.sizes[row], 0);
         let position = |phase: usize, at: usize| slide.position(tile[row].start + phase, tile[lane].start + at);
-        while phase < count {
-            let inside = slide.inside(position(phase, 0), slide.dilation, image.sizes[lane]);
-            // Later phases have the same positions inside, until one comes in at the start or leaves at the end.
-            let phases = |at: usize| slide.inside(position(0, at), slide.step, count);
-            let entering = inside.start.checked_sub(1).map_or(count, |before| phases(before).start);
-            let end = inside.end.checked_sub(1).map_or(count, |last| phases(last).end).min(entering);
-            if !inside.is_empty() {
-                (sizes[row], sizes[lane]) = (end - phase, inside.len());
-                let held = phase * image.strides[row] + inside.start * image.strides[lane];
-                visit((sizes, [start[0] + held, start[1] + position(phase, inside.start) as usize * strides[lane]]));
+        let inside = |phase: usize| slide.inside(position(phase, 0), slide.dilation, image.sizes[lane]);
+        let mut block = |phases: Range<usize>, part: Range<usize>| {
+            if !part.is_empty() {
+                (sizes[row], sizes[lane]) = (phases.len(), part.len());
+                let held = phases.start * image.strides[row] + part.start * image.strides[lane];
+                visit((
+                    sizes,
+                    [start[0] + held, start[1] + position(phases.start, part.start) as usize * strides[lane]],
+                ));
             }
+        };
+        // What all phases have inside moves at once, unless that is the lesser part.
+        let common = inside(0).start..inside(count - 1).end;
+        let common = if 2 * common.len() > image.sizes[lane] { common } else { usize::MAX..usize::MAX };
+        block(0..count, common.clone());
+        while phase < count {
+            // Later phases have the same positions inside, until one comes in at the start or leaves at the end.
+            let (own, phases) = (inside(phase), |at: usize| slide.inside(position(0, at), slide.step, count));
+            let entering = own.start.checked_sub(1).map_or(count, |before| phases(before).start);
+            let end = own.end.checked_sub(1).map_or(count, |last| phases(last).end).min(entering);
+            block(phase..end, own.start..own.end.min(common.start));
+            block(phase..end, common.end..own.end);
             phase = end;
         }
     };

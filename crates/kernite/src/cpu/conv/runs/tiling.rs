@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::form::{FILTER, Form, GROUP, INDICES, LANE, ROW, Sizes, Staged, has, run};
 use crate::cpu::blocks::{Cut, Part, Scratch};
 use crate::cpu::conv::correlation::Slide;
+use crate::cpu::conv::partials::ADDING;
 use crate::cpu::cost::{self, Estimate, Registers};
 use crate::cpu::gemm::runs::{ACROSS, ALONG, Entry, IMAGE, tile};
 use crate::cpu::threads;
@@ -182,7 +183,7 @@ impl Tiling {
         if self.splits == 1 {
             return cost::elapsed(cells, total + writing);
         }
-        let adding = cost::elapsed(threads::count(), 2.0 * cost::MEMORY * tasks * clearing(sums));
+        let adding = cost::elapsed(threads::count(), ADDING * tasks * (sums.len / registers.lanes) as f64);
         cost::elapsed(self.tasks(), total) + adding + cost::elapsed(cells, writing)
     }
 

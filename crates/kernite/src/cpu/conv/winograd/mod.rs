@@ -11,7 +11,6 @@ mod tiles;
 use tiles::Tiles;
 
 use super::correlation::Correlation;
-use super::stages::OVERLAPPED_MEMORY;
 use super::{Packing, Setting, Stages};
 use crate::Algorithm;
 use crate::backend::Offer;
@@ -86,6 +85,6 @@ fn transforms(setting: &Setting, correlation: &Correlation) -> impl Iterator<Ite
 /// The cost of moving `len` elements to or from buffers that hold `held` bytes in all.
 fn traffic(tiles: &Tiles, len: usize, held: usize) -> f64 {
     let beyond = |cache: usize| (1.0 - cache as f64 / held as f64).max(0.0);
-    let each = OVERLAPPED_MEMORY * (beyond(OWN_CACHE_BYTES) + beyond(cost::SHARED_CACHE_BYTES));
+    let each = cost::OVERLAPPED_MEMORY * (beyond(OWN_CACHE_BYTES) + beyond(cost::SHARED_CACHE_BYTES));
     each * (len / tiles.registers.lanes) as f64
 }

@@ -63,7 +63,8 @@ pub(in crate::cpu) struct Product<'a, T> {
 
 impl<T: Real> Product<'_, T> {
     /// # Safety
-    /// Every element that the fields describe is valid, and `panel_width` came from [`Registers::panel_width`].
+    /// Every element that the fields describe is valid, and nothing else uses `c`. `panel_width` is a whole number of
+    /// vectors, and no more than [`Registers::panel_width`] can give.
     pub unsafe fn run<V: Vector<Real = T>>(&self) {
         let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
