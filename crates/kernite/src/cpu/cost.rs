@@ -74,6 +74,17 @@ pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize
 
 /// Moving a block whose axes have `[scratch, tensor]` strides. A tensor that `is_far` lies outside the core's cache.
 pub(super) fn block<const N: usize>(registers: Registers, mut axes: [Axis<2>; N], is_far: bool) -> f64 {
+    /// Starting a rectangle, one of its rows, and a strip that is transposed.
+    const RECTANGLE: f64 = 60.0;
+    const ROW: f64 = 8.0;
+    const STRIP: f64 = 100.0;
+    /// A vector that is copied, one that is transposed, and one of every other element.
+    const COPIED: f64 = 2.5;
+    const TURNED: f64 = 7.0;
+    const ALTERNATE: f64 = 16.0;
+    /// One element's way into an array of lanes, or out of it.
+    const GATHERED: f64 = 3.0;
+
     let (width, line) = (registers.lanes, 64 / registers.lane_bytes);
     let elements: f64 = axes.iter().map(|axis| axis.size as f64).product();
     axes.sort_unstable_by_key(|axis| (axis.size == 1, axis.strides[0]));
@@ -91,14 +102,14 @@ pub(super) fn block<const N: usize>(registers: Registers, mut axes: [Axis<2>; N]
     let rows = merged[1..].iter().copied().min_by_key(|axis| axis.strides[1]).unwrap_or(lanes);
     let (vectors, count) = (lanes.size.div_ceil(width) as f64, rows.size as f64);
     let rectangle = match (lanes.strides[1], rows.strides[1]) {
-        (1, _) => count * (8.0 + 2.5 * vectors + if lanes.size % width > 0 { 8.0 } else { 0.0 }),
-        (_, 1) if rows.size > 2 => vectors * (40.0 + 7.0 * rows.size.next_multiple_of(width) as f64),
-        (2, _) => count * (8.0 + 16.0 * vectors),
-        _ => count * (8.0 + 25.0 * vectors + 3.0 * lanes.size as f64),
+        (1, _) => count * (ROW + COPIED * vectors + if lanes.size % width > 0 { SHORT_RUN } else { 0.0 }),
+        (_, 1) if rows.size > 2 => vectors * (STRIP + TURNED * rows.size.next_multiple_of(width) as f64),
+        (2, _) => count * (ROW + ALTERNATE * vectors),
+        _ => count * (ROW + GATHERED * (vectors * width as f64 + lanes.size as f64)),
     };
     let (runs, span) = runs(registers, axes.map(|axis| (axis.size, axis.strides[1])));
     let memory = if is_far { MEMORY * runs * (span + (WAIT_LINES * line) as f64) / width as f64 } else { 0.0 };
-    CALL + elements / (lanes.size as f64 * count) * (60.0 + rectangle) + memory
+    CALL + elements / (lanes.size as f64 * count) * (RECTANGLE + rectangle) + memory
 }
 
 /// What a block of a large tensor costs beyond its own elements, if it leaves most of each cache line unused. Each axis

@@ -115,10 +115,17 @@ impl Operand {
     }
 
     /// The cost of moving a row of pixels, of a length and a stride, with a lane for each group.
-    pub fn groups_cost(&self, registers: Registers, channels: usize, row: (usize, usize)) -> f64 {
+    pub fn groups_cost(&self, registers: Registers, (channels, groups): (usize, usize), row: (usize, usize)) -> f64 {
+        /// Each vector of groups makes a pass of its own over the pixels' lines, which the prefetcher serves less well.
+        const REPEATED_PASSES: f64 = 1.5;
+        /// Setting up the transposition of one pixel.
+        const PIXEL: f64 = 1.5 * cost::CALL;
+
         let lanes = (registers.lanes, self.group);
         let by_pixels = channels as f64 * cost::transfer(registers, lanes, row);
-        by_pixels.min(row.0 as f64 * (1.5 * cost::CALL + cost::transfer(registers, lanes, (channels, self.channel))))
+        let by_channels = row.0 as f64 * (PIXEL + cost::transfer(registers, lanes, (channels, self.channel)));
+        let short = if groups < registers.lanes { cost::SHORT_RUN * row.0 as f64 } else { 0.0 };
+        REPEATED_PASSES * (by_pixels.min(by_channels) + short)
     }
 
     /// The memory of a block.

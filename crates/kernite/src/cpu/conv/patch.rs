@@ -17,16 +17,22 @@ use crate::op::nest::Axis;
 pub(super) struct Image {
     pub dtype: DType,
     pub operand: Operand,
+    pub groups: usize,
     pub slides: [Slide; 4],
 }
 
 impl Correlation {
     pub fn source_image(&self) -> Image {
-        Image { dtype: self.dtype, operand: self.source, slides: self.slides }
+        Image { dtype: self.dtype, operand: self.source, groups: self.groups, slides: self.slides }
     }
 
     pub fn target_image(&self) -> Image {
-        Image { dtype: self.dtype, operand: self.target, slides: self.sizes().map(Slide::identity) }
+        Image {
+            dtype: self.dtype,
+            operand: self.target,
+            groups: self.groups,
+            slides: self.sizes().map(Slide::identity),
+        }
     }
 }
 
@@ -103,8 +109,13 @@ impl Patch {
                 Layout::InPlace => 0.0,
                 Layout::Planes => cost::transfer(registers, row, (channels, operand.channel)),
                 Layout::Pixels | Layout::Vectors => cost::transfer(registers, (channels, operand.channel), row),
-                Layout::Groups => operand.groups_cost(registers, channels, row),
+                Layout::Groups => operand.groups_cost(registers, (channels, image.groups), row),
             };
+        // Each tap of an unfolded axis is a transfer of its own, whose rows are short.
+        let copies: f64 = (0..4).map(|axis| if unfolded[axis] { slides[axis].taps as f64 } else { 1.0 }).product();
+        let runs = if unfolded[3] { rows * slides[3].taps as f64 } else { rows };
+        let runs = runs * if layout == Layout::Planes { channels as f64 } else { 1.0 };
+        let cost = cost + if copies > 1.0 { 2.0 * cost::CALL * copies + 2.0 * cost::SHORT_RUN * runs } else { 0.0 };
         Self { image, layout, unfolded, pitches, steps, taps, channel, len, cost }
     }
 
@@ -126,7 +137,7 @@ impl Patch {
         scratch: *mut V::Real,
         margins: &mut Margins,
     ) -> *const V::Real {
-        let Image { dtype, operand, slides } = self.image;
+        let Image { dtype, operand, slides, .. } = self.image;
         let address = |position| operand.address(call, dtype, operand.index(groups.start, channels.start, position));
         if self.layout == Layout::InPlace {
             return address(from_fn(|axis| slides[axis].position(block.start[axis], 0) as usize)).pointer();
@@ -164,7 +175,7 @@ impl Patch {
 
     /// The memory that loading `block` reads.
     pub fn ahead(&self, call: &Call, block: &Block, channels: &Channels) -> Ahead {
-        let Image { dtype, operand, slides } = self.image;
+        let Image { dtype, operand, slides, .. } = self.image;
         let covered = Block::of(from_fn(|axis| slides[axis].covered(block.start[axis], block.size[axis])));
         operand.ahead(call, dtype, &covered, channels)
     }

@@ -126,6 +126,7 @@ pub(super) fn plan(setting: &Setting, forward: &Correlation) -> Option<Box<dyn S
     let window = slides.iter().fold(channels, |len, slide| len.saturating_mul(slide.reach(1)));
     let is_small = forward.taps() * channels <= 2 * buffer / filters && window <= buffer / 8;
     if channels >= 2 * registers.lanes
+        || forward.groups > 1
         || forward.taps() == 1
         || !is_small
         || slides.iter().any(|slide| margin(slide) > MAX_MARGIN)

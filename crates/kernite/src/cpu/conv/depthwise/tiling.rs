@@ -177,10 +177,13 @@ impl Estimate for Tiling {
         let met = |stencil: &Stencil| {
             stencil.slide.taps as f64 / if stencil.backward { stencil.slide.step as f64 } else { 1.0 }
         };
-        let products = stencils.iter().map(met).product::<f64>() * RESULTS as f64;
+        // Rows of the window that lie outside the source are skipped.
+        let lines = stencils[..3].iter().map(|stencil| met(stencil).min(stencil.sources() as f64));
+        let products = lines.product::<f64>() * met(&stencils[3]) * RESULTS as f64;
         let tile = TILE + vectors * (VECTOR + self.rounds as f64 * (PRODUCT * products + ROUND));
         let short_runs = match channels.size < registers.lanes {
-            true => (source_pixels(stencils, blocks) + block.len()) as f64,
+            true if self.source_in_place => block.len() as f64,
+            true => (2 * source_pixels(stencils, blocks) + block.len()) as f64,
             false => 0.0,
         };
         let piece = PIECE

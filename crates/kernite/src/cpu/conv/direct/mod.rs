@@ -86,7 +86,7 @@ impl Shape {
         let row = (run, target.axes[3]);
         let each = match self.lanes {
             Lanes::Filters => cost::transfer(self.registers, (filters, target.channel), row),
-            Lanes::Groups => target.groups_cost(self.registers, filters, row),
+            Lanes::Groups => target.groups_cost(self.registers, (filters, self.groups.len), row),
         };
         cost::CALL + (pixels / run) as f64 * each
     }

@@ -35,12 +35,20 @@ pub(in crate::cpu::conv) enum Side {
     Pixels,
 }
 
+/// How tiles lie in scratch memory.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    /// Whether the outer index along the lanes is the innermost, so that it lengthens the runs.
+    pub interleaved: bool,
+    /// Whether short gaps between windows are copied too, so that a row of the input moves as one run.
+    pub keeps_gaps: bool,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Form {
     pub correlation: Correlation,
     pub side: Side,
-    /// Whether the outer index along the lanes is the innermost in scratch memory, so that it lengthens the runs.
-    pub interleaved: bool,
+    pub layout: Layout,
     pub written: usize,
     pub sizes: Sizes,
     /// Each with the rows as its targets and the lanes as its taps.
@@ -69,7 +77,7 @@ pub(super) fn sizes_of(tile: &Tile) -> Sizes {
 }
 
 impl Form {
-    pub fn new(forward: &Correlation, pass: Pass, side: Side, interleaved: bool) -> Self {
+    pub fn new(forward: &Correlation, pass: Pass, side: Side, layout: Layout) -> Self {
         let Correlation { groups, channels, filters, source, filter, target, .. } = *forward;
         let [[_, taps @ ..], pixels] = [forward.window(), forward.sizes()];
         let joined = |head: [usize; 2], pixels: [usize; 4], outer: usize, taps: &[usize]| -> Sizes {
@@ -99,7 +107,7 @@ impl Form {
         Self {
             correlation: *forward,
             side,
-            interleaved,
+            layout,
             written,
             sizes: joined([groups, filters], pixels, channels, &taps),
             slides: from_fn(|axis| turned(forward.slides[axis + 1])),
@@ -115,7 +123,7 @@ impl Form {
 
     /// The indices that make up a run, from the innermost.
     pub fn run_order(&self) -> &'static [usize] {
-        if self.interleaved { &[LANE, LANE + 3, LANE + 2, LANE + 1] } else { &[LANE + 3, LANE + 2, LANE + 1] }
+        if self.layout.interleaved { &[LANE, LANE + 3, LANE + 2, LANE + 1] } else { &[LANE + 3, LANE + 2, LANE + 1] }
     }
 
     /// The least tile that has every product of `tile` whose position is in `region`.
@@ -164,15 +172,33 @@ impl Form {
         slide.position(first[0], first[1]) < 0 || slide.position(last[0], last[1]) >= slide.source as isize
     }
 
+    /// The positions that a tile of `sizes` meets along `axis`. A smaller tile never has more.
+    pub fn phases(&self, axis: usize, sizes: &Sizes) -> Phases {
+        let (slide, rows, lanes) = (&self.slides[axis], sizes[ROW + 1 + axis], sizes[LANE + 1 + axis]);
+        let factor = common_factor(slide.step, slide.dilation);
+        let (count, advance) = (slide.dilation / factor, slide.step / factor);
+        let most = if self.layout.keeps_gaps && lanes > 1 { 2 * lanes } else { lanes - 1 };
+        match count < rows && advance <= most {
+            true => Phases { count, advance, len: (rows - 1) / count * advance + lanes },
+            false => Phases { count: rows, advance: 0, len: lanes },
+        }
+    }
+
+    /// Whether its layout differs from the one with neither option.
+    pub fn is_distinct(&self) -> bool {
+        let has_gaps = |slide: &Slide| slide.target > 1 && slide.taps > 1 && slide.step >= slide.taps * slide.dilation;
+        (!self.layout.interleaved || self.sizes[LANE] > 1)
+            && (!self.layout.keeps_gaps || self.slides.iter().any(has_gaps))
+    }
+
     /// How `matrix` is held in scratch memory for a tile of `sizes`.
     pub fn staged(&self, matrix: usize, sizes: Sizes, element_bytes: usize) -> Staged {
         let (mut sizes, mut tensor) = (own(matrix, sizes), self.strides[matrix]);
         if matrix == IMAGE {
             tensor = self.stepped(tensor);
-            for (axis, slide) in self.slides.iter().enumerate() {
-                let (rows, lanes) = (ROW + 1 + axis, LANE + 1 + axis);
-                let phases = Phases::new(slide, sizes[rows], sizes[lanes]);
-                (sizes[rows], sizes[lanes]) = (phases.count, phases.len);
+            for axis in 0..3 {
+                let phases = self.phases(axis, &sizes);
+                (sizes[ROW + 1 + axis], sizes[LANE + 1 + axis]) = (phases.count, phases.len);
             }
         }
         Staged::new(sizes, tensor, if matrix == ACROSS { &[] } else { self.run_order() }, element_bytes)
@@ -196,18 +222,6 @@ pub(super) struct Phases {
     /// How far apart the rows of one phase start.
     pub advance: usize,
     pub len: usize,
-}
-
-impl Phases {
-    pub fn new(slide: &Slide, rows: usize, lanes: usize) -> Self {
-        let factor = common_factor(slide.step, slide.dilation);
-        match (slide.dilation / factor, slide.step / factor) {
-            (count, advance) if count < rows && advance < lanes => {
-                Self { count, advance, len: (rows - 1) / count * advance + lanes }
-            }
-            _ => Self { count: rows, advance: 0, len: lanes },
-        }
-    }
 }
 
 /// A block in scratch memory. Beyond its runs it keeps the tensor's order, so that moving it takes few loops.

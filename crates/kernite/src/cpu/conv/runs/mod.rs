@@ -12,7 +12,7 @@ use std::array::from_fn;
 use std::ops::Range;
 
 pub(super) use form::Side;
-use form::{FILTER, Form, GROUP, INDICES, LANE, ROW, Region, Sizes, Staged, Tile, has, own, sizes_of};
+use form::{FILTER, Form, GROUP, INDICES, LANE, Layout, ROW, Region, Sizes, Staged, Tile, has, own, sizes_of};
 use tables::Tables;
 use tiling::Tiling;
 
@@ -33,16 +33,16 @@ use crate::op::nest::Axis;
 
 /// Declines only where the workspace is too small.
 pub(super) fn plan(setting: &Setting, forward: &Correlation, pass: Pass, side: Side) -> Option<Box<dyn Stage>> {
-    let forms = [false, true].map(|interleaved| Form::new(forward, pass, side, interleaved));
-    let distinct = forms.iter().filter(|form| !form.interleaved || form.sizes[LANE] > 1);
-    let tilings = distinct.filter_map(|form| Tiling::search(form, setting.registers, setting.limit));
+    let layouts = (0..4).map(|bits| Layout { interleaved: bits & 1 != 0, keeps_gaps: bits & 2 != 0 });
+    let forms = layouts.map(|layout| Form::new(forward, pass, side, layout)).filter(Form::is_distinct);
+    let tilings = forms.filter_map(|form| Tiling::search(&form, setting.registers, setting.limit));
     let run = dispatch!(setting.isa, forward.dtype, V => Engine::run_with::<V> as unsafe fn(&Engine, &Call));
     Some(Box::new(Engine { tiling: Tiling::best(tilings, setting.limit)?, run }))
 }
 
 /// The seconds that the useful products take at full speed, or the tensors' passage through the cache if that is more.
 pub(super) fn bound(setting: &Setting, forward: &Correlation) -> f64 {
-    let form = Form::new(forward, Pass::Forward, Side::Taps, false);
+    let form = Form::new(forward, Pass::Forward, Side::Taps, Layout { interleaved: false, keeps_gaps: false });
     let pairs = |slide: &Slide| {
         // The taps that an output meets change slowly, so a few outputs stand for all.
         let outputs = Cut::at_most(slide.target, slide.target.div_ceil(16), 1);
@@ -116,10 +116,11 @@ impl Engine {
     /// # Safety
     /// The inputs are valid in `call`. `sums` and `scratch` have the room that the tiling asks for, and no other user.
     unsafe fn sum<V: Vector>(&self, call: &Call, cell: &Cell, split: usize, sums: *mut V::Real, scratch: Address) {
-        let Tiling { form, tile: sizes, splits, sums: held, parts, tables: entries, .. } = &self.tiling;
+        let Tiling { form, splits, sums: held, parts, tables: entries, .. } = &self.tiling;
         // SAFETY: that is their length.
         unsafe { sums.write_bytes(0, self.tiling.sums_len) };
         let Some(live) = form.live(cell.tile.clone(), &cell.region) else { return };
+        let sizes = self.tiling.tile();
         let cuts: [_; INDICES] = from_fn(|index| Cut { len: live[index].len(), size: sizes[index] });
         let counts: Sizes = from_fn(|index| if index == FILTER { 1 } else { cuts[index].count() });
         let piece = |index: usize, piece: Range<usize>| live[index].start + piece.start..live[index].start + piece.end;

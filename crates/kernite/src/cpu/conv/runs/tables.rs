@@ -25,8 +25,7 @@ impl Tables {
             let mut offsets = from_fn(|matrix| if has(matrix, index) { at * staged[matrix].strides[index] } else { 0 });
             if (ROW + 1..LANE).contains(&index) {
                 let (axis, strides) = (index - ROW - 1, &staged[IMAGE].strides);
-                let Phases { count, advance, .. } =
-                    Phases::new(&form.slides[axis], sizes[index], sizes[LANE + 1 + axis]);
+                let Phases { count, advance, .. } = form.phases(axis, &sizes);
                 offsets[IMAGE] = at % count * strides[index] + at / count * advance * strides[LANE + 1 + axis];
             }
             offsets.map(|offset| offset as u32)

@@ -21,6 +21,12 @@ const TILE: f64 = 12.0 * cost::CALL;
 /// Writing one entry of a table.
 const ENTRY: f64 = 8.0;
 
+/// The longest side of a tile.
+const MAX_SIZE: usize = 1 << 16;
+
+/// A round of trading one size for another takes about this long, so it is only worth it for a longer run.
+const TRADE_COST: f64 = 2e6;
+
 /// The tiles along each side of an axis that an estimate looks at.
 const SAMPLES: usize = 5;
 
@@ -30,7 +36,7 @@ type Choice = [usize; INDICES + 3];
 pub(super) struct Tiling {
     pub form: Form,
     pub registers: Registers,
-    pub tile: Sizes,
+    choice: Choice,
     /// What a task takes of each index and then of each spatial axis of the input.
     pub cells: [Cut; INDICES + 3],
     /// The tasks that share the tiles of one cell. If there are several, their sums are shared too.
@@ -57,37 +63,52 @@ impl Estimate for Tiling {
 }
 
 impl Tiling {
-    /// Halves whichever size gains the most, until the scratch memory fits and nothing more is gained.
+    /// Halves whichever size gains the most until the scratch memory fits, and then trades sizes for each other.
     pub fn search(form: &Form, registers: Registers, limit: usize) -> Option<Self> {
-        let lens = lens(form);
+        let (lens, free) = (lens(form), if form.written == IMAGE { INDICES + 3 } else { INDICES });
         let excess = |tiling: &Self| {
             let ratio = |bytes: usize, most: usize| bytes as f64 / most.max(1) as f64;
             ratio(tiling.scratch.bytes, SCRATCH_BYTES).max(ratio(tiling.bytes(), limit)).max(1.0)
         };
-        let free = if form.written == IMAGE { lens.len() } else { INDICES };
-        let mut choice: Choice = from_fn(|index| if index < free { lens[index].min(1 << 16) } else { lens[index] });
-        let (mut best, mut patience): (Option<Self>, _) = (None, 2);
-        let mut next = Some(Self::new(form, registers, choice));
-        while let Some(tiling) = next {
-            if excess(&tiling) == 1.0 && best.as_ref().is_none_or(|best| tiling.cost < best.cost) {
-                best = Some(tiling);
-            } else if best.is_some() {
-                patience -= 1;
-            }
-            let halved = (0..free).filter(|&index| choice[index] > 1 && patience > 0).map(|index| {
-                let (mut smaller, half) = (choice, choice[index].div_ceil(2));
-                let unit = if half >= registers.lanes { registers.lanes } else { 1 };
-                let most = half.next_multiple_of(unit).min(choice[index] - 1);
-                smaller[index] = Cut::at_most(lens[index], most, unit).size;
-                let tiling = Self::new(form, registers, smaller);
-                (tiling.cost * excess(&tiling), smaller, tiling)
-            });
-            next = halved.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, smaller, tiling)| {
-                choice = smaller;
-                tiling
-            });
+        // The choice with one size at `most` or a little under, if that is a change.
+        let resized = |mut choice: Choice, index: usize, most: usize| {
+            let unit = if most >= registers.lanes { registers.lanes } else { 1 };
+            let size = Cut::at_most(lens[index], most.min(MAX_SIZE), unit).size;
+            (std::mem::replace(&mut choice[index], size) != size).then_some(choice)
+        };
+        let halved = |choice: Choice, index: usize| {
+            let half = choice[index].div_ceil(2);
+            let most = if half >= registers.lanes { half.next_multiple_of(registers.lanes) } else { half };
+            resized(choice, index, most.min(choice[index] - 1).max(1))
+        };
+        let cheapest = |choices: &mut dyn Iterator<Item = Choice>, score: &dyn Fn(&Self) -> f64| {
+            let tilings = choices.map(|choice| Self::new(form, registers, choice));
+            tilings.min_by(|a, b| score(a).total_cmp(&score(b)))
+        };
+
+        let whole = from_fn(|index| if index < free { lens[index].min(MAX_SIZE) } else { lens[index] });
+        let mut best = Self::new(form, registers, whole);
+        while excess(&best) > 1.0 {
+            let mut smaller = (0..free).filter_map(|index| halved(best.choice, index));
+            best = cheapest(&mut smaller, &|tiling| tiling.cost * excess(tiling))?;
         }
-        best
+        let fitting = |tiling: &Self| if excess(tiling) > 1.0 { f64::INFINITY } else { tiling.cost };
+        let mut effort = TRADE_COST;
+        loop {
+            let choice = best.choice;
+            let halvings = |choice: Choice| (0..free).filter_map(move |index| halved(choice, index));
+            let mut next = cheapest(&mut halvings(choice), &fitting).filter(|next| fitting(next) < best.cost);
+            if next.is_none() && best.cost > effort {
+                let doubled = (0..free).filter_map(|index| resized(choice, index, 2 * choice[index]));
+                let mut trades = doubled.flat_map(|larger| std::iter::once(larger).chain(halvings(larger)));
+                next = cheapest(&mut trades, &fitting).filter(|next| fitting(next) < 0.99 * best.cost);
+                effort += TRADE_COST;
+            }
+            match next {
+                Some(next) => best = next,
+                None => return Some(best),
+            }
+        }
     }
 
     fn new(form: &Form, registers: Registers, choice: Choice) -> Self {
@@ -132,9 +153,19 @@ impl Tiling {
             points(ROW).saturating_add(tile[FILTER]).saturating_add(points(LANE).div_ceil(inner.min(lanes / 2)));
         let tables = scratch.reserve(entries.saturating_mul(size_of::<Entry>()));
 
-        let tile = from_fn(|index| choice[index]);
-        let mut tiling =
-            Self { form: *form, registers, tile, cells, splits: 1, sums, sums_len, scratch, parts, tables, cost: 0.0 };
+        let mut tiling = Self {
+            form: *form,
+            registers,
+            choice,
+            cells,
+            splits: 1,
+            sums,
+            sums_len,
+            scratch,
+            parts,
+            tables,
+            cost: 0.0,
+        };
         let cells = tiling.tasks();
         tiling.splits = threads::count().div_ceil(cells).min((tiles / cells as f64) as usize).max(1);
         tiling.cost = tiling.estimate(tiles, typical);
@@ -163,13 +194,13 @@ impl Tiling {
         let clearing = |block: &Staged| 1.5 * block.len as f64 / registers.lanes as f64;
         let mut total = tiles * each + tasks * (TILE + clearing(sums));
         for (matrix, block) in staged.iter().enumerate() {
-            let is_piece = |index: usize| has(matrix, index) && self.tile[index] < self.cells[index].size;
+            let is_piece = |index: usize| has(matrix, index) && self.choice[index] < self.cells[index].size;
             let loads = if (0..INDICES).any(is_piece) { tiles } else { tasks.min(tiles) };
             let is_far = cost::is_far(*registers, form.len(matrix));
             total += match (matrix, form.written) {
                 (IMAGE, IMAGE) => {
                     let each = clearing(block) + 2.0 * moving(block, form.stepped(sums.strides), false);
-                    each * tiles / form.sizes[FILTER].div_ceil(self.tile[FILTER]) as f64
+                    each * tiles / form.sizes[FILTER].div_ceil(self.choice[FILTER]) as f64
                 }
                 (IMAGE, _) if form.slides.iter().any(Slide::has_padding) => {
                     loads * (clearing(block) + moving(block, block.tensor, is_far))
@@ -185,6 +216,10 @@ impl Tiling {
         }
         let adding = cost::elapsed(threads::count(), ADDING * tasks * (sums.len / registers.lanes) as f64);
         cost::elapsed(self.tasks(), total) + adding + cost::elapsed(cells, writing)
+    }
+
+    pub fn tile(&self) -> Sizes {
+        from_fn(|index| self.choice[index])
     }
 
     pub fn tasks(&self) -> usize {
