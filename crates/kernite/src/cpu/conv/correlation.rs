@@ -116,7 +116,7 @@ impl Operand {
 
     /// The cost of moving a row of pixels, of a length and a stride, with a lane for each group.
     pub fn groups_cost(&self, registers: Registers, (channels, groups): (usize, usize), row: (usize, usize)) -> f64 {
-        /// Each vector of groups makes a pass of its own over the pixels' lines, which the prefetcher serves less well.
+        /// Each vector of neighbouring groups passes over the same lines again, which the prefetcher serves less well.
         const REPEATED_PASSES: f64 = 1.5;
         /// Setting up the transposition of one pixel.
         const PIXEL: f64 = 1.5 * cost::CALL;
@@ -125,7 +125,7 @@ impl Operand {
         let by_pixels = channels as f64 * cost::transfer(registers, lanes, row);
         let by_channels = row.0 as f64 * (PIXEL + cost::transfer(registers, lanes, (channels, self.channel)));
         let short = if groups < registers.lanes { cost::SHORT_RUN * row.0 as f64 } else { 0.0 };
-        REPEATED_PASSES * (by_pixels.min(by_channels) + short)
+        (by_pixels.min(by_channels) + short) * if self.group == 1 { REPEATED_PASSES } else { 1.0 }
     }
 
     /// The memory of a block.

@@ -10,8 +10,8 @@ use crate::backend::{Call, PlannedKernel, Proposal, Queue, SCRATCH_ALIGNMENT};
 use crate::cpu::cost;
 use crate::op::conv::{Pass, slot};
 
-/// A data gradient with more phases than this takes longer to plan than to run.
-const MAX_PHASES: usize = 64;
+/// With more phases than this, a data gradient is slow to plan, and each phase uses little of the lines that it touches.
+const MAX_PHASES: usize = 16;
 
 /// What a stage takes, in the units of [`cost`] and in bytes.
 #[derive(Clone, Copy, Debug, Default)]

@@ -18,6 +18,9 @@ pub(in crate::cpu) type Entry = [u32; 3];
 const DOTS: [[usize; 2]; 5] = [[3, 4], [3, 3], [4, 2], [8, 1], [1, 8]];
 const MULTIPLES: [[usize; 2]; 5] = [[2, 6], [3, 3], [4, 2], [8, 1], [1, 8]];
 
+/// A deeper sum than this outlasts the stores of the tile before.
+const SHALLOW: usize = 32;
+
 /// The lane index goes through runs of neighbours, a vector at a time.
 pub(in crate::cpu) struct Runs<'a, T> {
     pub matrices: [*mut T; 3],
@@ -127,9 +130,10 @@ impl<T: Real> Runs<'_, T> {
         vectorized!(V, {
             let all = V::splat(bytemuck::pod_read_unaligned(&[u8::MAX; 8][..size_of::<T>()]));
             let some = V::select(V::first(self.rest), all, V::zero());
-            // A load that partly overlaps a recent store waits for it, so a tile takes entries that lie far apart.
-            let apart = kept.len().div_ceil(SCALARS);
-            for first in 0..apart {
+            // A load that partly overlaps a recent store waits for it, so shallow tiles take rows that lie far apart.
+            let tiles = kept.len().div_ceil(SCALARS);
+            let (advance, apart) = if WRITTEN == IMAGE && depth.len() < SHALLOW { (1, tiles) } else { (SCALARS, 1) };
+            for first in (0..tiles).map(|tile| tile * advance) {
                 let (mut scalars, count) = ([kept[first]; SCALARS], (kept.len() - first).div_ceil(apart));
                 scalars.iter_mut().zip(kept[first..].iter().step_by(apart)).for_each(|(to, entry)| *to = *entry);
                 let (right, starts) =

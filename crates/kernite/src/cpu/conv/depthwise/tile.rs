@@ -110,7 +110,7 @@ impl<T: Copy> Tile<'_, T> {
                 let to = results.wrapping_add(index * self.results_pitch);
                 match lanes {
                     _ if GRADIENT || index >= self.count => {}
-                    Some(lanes) => held.store_masked(to, lanes),
+                    Some(_) => held.store_first(to, self.channels % V::LANES),
                     None if self.streams => held.stream(to),
                     None => held.store(to),
                 }

@@ -183,7 +183,7 @@ impl Estimate for Tiling {
         let tile = TILE + vectors * (VECTOR + self.rounds as f64 * (PRODUCT * products + ROUND));
         let short_runs = match channels.size < registers.lanes {
             true if self.source_in_place => block.len() as f64,
-            true => (2 * source_pixels(stencils, blocks) + block.len()) as f64,
+            true => (2 * (source_pixels(stencils, blocks) + block.len())) as f64,
             false => 0.0,
         };
         let piece = PIECE
