@@ -37,7 +37,8 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(MAX_TEXT + 1).read_to_end(&mut bytes)).map_err(cannot("read", path))?;
-    ensure!(Io: bytes.len() as u64 <= MAX_TEXT, "{} is larger than the limit of {} MiB", path.display(), MAX_TEXT >> 20);
+    let len = bytes.len() as u64;
+    ensure!(Io: len <= MAX_TEXT, "{} is larger than the limit of {} MiB", path.display(), MAX_TEXT >> 20);
     String::from_utf8(bytes).map_err(|_| error!(Model, "it is not text in UTF-8"))
 }
 

@@ -29,6 +29,7 @@ impl Format {
             _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
         }
         match Self::of(&start) {
+            Some(Self::Toml) if self == Self::Json => Ok(()),
             Some(found) if found != self => Err(error!(Model, "{}", found.advice())),
             _ => Ok(()),
         }
@@ -62,7 +63,7 @@ impl Format {
             Self::Safetensors => "it is a safetensors file, which has weights but no layers; give --model the folder \
                 that has it beside a model.toml or config.json, or train with --model NAME --weights FILE"
                 .into(),
-            Self::Toml => "it is text of another kind; a model file in TOML goes to --model".into(),
+            Self::Toml => "it is text, not safetensors; a model file in TOML goes to --model".into(),
             Self::Json => "it is JSON; for a timm model, give --model the folder that has config.json".into(),
             Self::PyTorch => format!(
                 "it is a PyTorch pickle (.pth, .pt or .bin); read it with torch.load, save it with {CONVERT}, and \

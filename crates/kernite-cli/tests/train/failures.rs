@@ -87,7 +87,8 @@ fn a_new_run_either_resumes_or_has_not_begun() {
 fn a_memory_limit_brings_a_run_or_a_refusal_before_training() {
     let workshop = workshop_of(3);
     let folder = workshop.path();
-    let model = "layers = [{type='conv', channels=32, kernel=1}, {type='batch-norm'}, {type='linear', features=384}, {type='linear'}]";
+    let model = "layers = [{type='conv', channels=32, kernel=1}, {type='batch-norm'},
+        {type='linear', features=384}, {type='linear'}]";
     fs::write(folder.join("heavy.toml"), format!("input = [3, 16, 16]\n{model}")).unwrap();
     let runs_within = |mebibytes: usize| {
         let train = kernite(folder, &format!("{TRAIN} --model heavy.toml --epochs 1 --overwrite"));

@@ -84,7 +84,8 @@ impl Examples {
     ///
     /// For a picture file, a target with rows and columns lies over the central crop, as a mask does. If its sides are
     /// whole multiples or fractions of the input's, it is cropped and flipped with the picture, to the nearest value.
-    /// With other targets, such as coordinates, pictures stay still unless [`augment`](crate::Settings::augment) is set.
+    /// With other targets, such as coordinates, pictures stay still unless [`augment`](crate::Settings::augment) is
+    /// set.
     #[must_use]
     pub fn with_targets(self, targets: Vec<f32>) -> Self {
         Self { targets: Some(targets.into()), ..self }
@@ -137,7 +138,10 @@ impl Examples {
     /// Refuses targets of another shape.
     pub(crate) fn check_targets(&self, shape: Shape) -> Result<()> {
         let (count, Some(values)) = (self.len(), self.targets.as_ref().map(|all| all.len())) else { return Ok(()) };
-        ensure!(Data: values == count * len(shape), "there are {values} target values; expected {shape:?} for each of {count} examples");
+        ensure!(
+            Data: values == count * len(shape),
+            "there are {values} target values; expected {shape:?} for each of {count} examples"
+        );
         Ok(())
     }
 

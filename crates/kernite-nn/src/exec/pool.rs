@@ -1,7 +1,7 @@
 //! Memory for what lives no longer than a pass.
 //!
-//! A pass is queued twice. The first time, which never runs, shows how long each of its slots lives. The second time each
-//! has its place in an arena.
+//! A pass is queued twice. The first time, which never runs, shows how long each of its slots lives. The second time
+//! each has its place in an arena.
 
 #![allow(unsafe_code)]
 
@@ -110,7 +110,10 @@ impl Pool {
 /// The host hands out pages only as they are touched, so there it is the total that must be checked.
 fn check_room(device: &Device, bytes: usize) -> Result<()> {
     let memory = device.memory().unwrap_or(usize::MAX);
-    ensure!(Device: bytes <= memory, "a batch needs more than the {memory} bytes that {} has; a smaller one may fit", device.name());
+    ensure!(
+        Device: bytes <= memory,
+        "a batch needs more than the {memory} bytes that {} has; a smaller one may fit", device.name()
+    );
     Ok(())
 }
 

@@ -145,8 +145,8 @@ impl Blueprint {
             let Self { description, .. } = files::read_saved(folder, DESCRIPTION_FILE, Self::from_file)?;
             return Ok(Self { description, weights: Some(weights()?) });
         }
-        let config = folder.join(timm::CONFIG_FILE);
-        ensure!(Model: config.exists(), "{} has neither {DESCRIPTION_FILE} nor {}", folder.display(), timm::CONFIG_FILE);
+        let (config, folder) = (folder.join(timm::CONFIG_FILE), folder.display());
+        ensure!(Model: config.exists(), "{folder} has neither {DESCRIPTION_FILE} nor {}", timm::CONFIG_FILE);
         Self::from_timm(timm::Config::read(&config).map_err(|error| error.in_file(config.display()))?, weights()?)
     }
 

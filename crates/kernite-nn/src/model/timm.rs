@@ -68,10 +68,11 @@ impl Config {
                 weights.insert(name, Array::new(&[0], Vec::new())?);
             }
             for (name, Array { sizes, values }) in weights.0.iter_mut().filter(|(full, _)| full.ends_with(name)) {
-                let Some(rows) = sizes.first_mut().filter(|_| self.label_offset > 0) else { continue };
-                ensure!(Model: self.label_offset < *rows, "label_offset is {}, but {name} has {rows} rows", self.label_offset);
-                values.drain(..values.len() / *rows * self.label_offset);
-                *rows -= self.label_offset;
+                let offset = self.label_offset;
+                let Some(rows) = sizes.first_mut().filter(|_| offset > 0) else { continue };
+                ensure!(Model: offset < *rows, "label_offset is {offset}, but {name} has {rows} rows");
+                values.drain(..values.len() / *rows * offset);
+                *rows -= offset;
             }
         }
         Ok(())

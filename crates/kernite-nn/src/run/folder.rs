@@ -94,7 +94,7 @@ impl Folder {
         write(&save)?;
         if is_finished {
             save.discard_replaced()?;
-        } else if self.has_old_run {
+        } else if self.has_old_run && [WEIGHTS_FILE, CHECKPOINT_FILE].iter().any(|name| self.file(name).exists()) {
             save.keep_replaced(&FILES)?;
         }
         let committed = save.commit();

@@ -203,7 +203,10 @@ impl Run {
         if let Some(epoch) = epoch {
             let mut predictor = self.predictor(&state)?;
             let (test, number) = (predictor.evaluate(self.data.test())?, self.epochs_done + 1);
-            ensure!(Diverged: test.loss.is_finite(), "the test loss became {} in epoch {number}; a lower rate may help", test.loss);
+            ensure!(
+                Diverged: test.loss.is_finite(),
+                "the test loss became {} in epoch {number}; a lower rate may help", test.loss
+            );
             history.push(Metrics {
                 epoch: number,
                 train_loss: epoch.loss,

@@ -1,7 +1,7 @@
 //! Replacing several files of a run as one.
 //!
-//! They are written into a folder of their own, whose renaming commits them, and are then moved into place. What a crash
-//! leaves of that is read where it lies ([`files::read_saved`]), and moved by the next process that holds the run.
+//! They are written into a folder of their own, whose renaming commits them, and are then moved into place. What a
+//! crash leaves of that is read where it lies ([`files::read_saved`]), and moved by the next process to hold the run.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};

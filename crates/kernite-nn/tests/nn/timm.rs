@@ -62,7 +62,8 @@ fn every_form_of_a_config_gives_the_same_model() -> Result<()> {
         json!({"num_classes": 3, "labels": names, "num_features": 64, "input_size": [3, 224, 224]}),
         json!({"architecture": "resnet18.a1_in1k", "num_classes": 3, "label_names": names}),
         json!({"architecture": "gluon_resnet34_v1b", "num_classes": 3, "label_names": names}),
-        json!({"num_classes": 3, "label_names": names, "model_args": {"num_classes": 3, "aa_layer": null, "avg_down": false}}),
+        json!({"num_classes": 3, "label_names": names, "model_args": {"num_classes": 3, "aa_layer": null}}),
+        json!({"num_classes": 3, "label_names": names, "model_args": {"avg_down": false, "drop_path_rate": 0.1}}),
     ] {
         assert_eq!(text(config.clone())?, expected, "{config}");
     }
