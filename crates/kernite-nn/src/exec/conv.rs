@@ -79,7 +79,9 @@ impl<'a> Pass<'a> {
             drop(x);
             if pass.wants(stage.input) {
                 let (dx, beta) = pass.target(stage.input)?;
-                transpose(pass, &conv, &dy, &w, &operand(&dx)?, beta)?;
+                let dx = operand(&dx)?;
+                let plan = pass.device.cached_plan(&conv.backward_data(&dy.desc, &w.desc, &dx.desc)?)?;
+                plan.run(dy.read().view(), w.read().view(), dx.write().view().blend(1.0, beta))?;
             }
             stage.addend.map_or(Ok(()), |addend| pass.hand_on(addend, gradient))
         };
@@ -92,14 +94,19 @@ impl<'a> Pass<'a> {
         options: &Conv,
         x: Slot,
     ) -> Result<(Slot, Backward<'a>)> {
-        let conv = options.operation().allow_tf32(self.precision == Precision::Tf32);
+        let (tf32, extra) = (self.precision == Precision::Tf32, options.output_padding.unwrap_or_default().0);
         let (y, (w, bias)) = (self.fresh(stage.node.to)?, self.filter_and_bias(stage)?);
-        transpose(self, &conv, &x, &w, &y, 0.0)?;
+        let forward = options.operation().allow_tf32(tf32).transposed(&x.desc, &w.desc, extra)?.with_output(&y.desc)?;
+        self.device.cached_plan(&forward)?.run(x.read().view(), w.read().view(), y.write().view())?;
+        let (conv, [rows, columns]) = options.adjoint();
+        let ([_, height, width], conv) = (stage.node.to, conv.allow_tf32(tf32));
         if let Some(bias) = bias {
             y.rows(y.desc.len() / bias.desc.len())?.add(&bias)?;
         }
         let backward = move |pass: &mut Self, dy: Slot| {
             pass.bias_gradient(stage, &dy)?;
+            let seen = *dy.read().view().narrow(2, 0, height - rows)?.narrow(3, 0, width - columns)?.desc();
+            let dy = dy.seen_as(seen);
             pass.filter_gradient(stage, &conv, &dy, &x)?;
             if pass.wants(stage.input) {
                 let (dx, beta) = pass.target(stage.input)?;
@@ -135,10 +142,4 @@ impl<'a> Pass<'a> {
         }
         Ok(())
     }
-}
-
-/// The data gradient, which is also the transposed convolution.
-fn transpose(pass: &Pass<'_>, conv: &op::Conv, small: &Slot, w: &Slot, large: &Slot, beta: f64) -> Result<()> {
-    let plan = pass.device.cached_plan(&conv.backward_data(&small.desc, &w.desc, &large.desc)?)?;
-    Ok(plan.run(small.read().view(), w.read().view(), large.write().view().blend(1.0, beta))?)
 }

@@ -11,7 +11,7 @@ use crate::{Result, room};
 const IN_BOUNDS: &str = "a slot lies within its buffer";
 const UNSHARED: &str = "no operation reads a buffer that it writes";
 
-/// A gapless tensor within a flat buffer. Clones share the memory.
+/// A tensor within a flat buffer, gapless unless it is only read. Clones share the memory.
 #[derive(Clone)]
 pub(crate) struct Slot {
     buffer: Arc<RwLock<Tensor>>,

@@ -100,7 +100,8 @@ impl Conv {
         Self { bias: Some(bias), ..self }
     }
 
-    /// The transposed convolution, whose output grows by `output_padding`, less than the stride, at its far sides.
+    /// The transposed convolution, whose output grows by `output_padding` at its far sides. That is less than the
+    /// stride or the dilation.
     pub fn transposed(self, output_padding: impl Into<Pair>) -> Layer {
         Layer::of(Kind::ConvTranspose(Self { output_padding: Some(output_padding.into()), ..self }))
     }
@@ -109,6 +110,18 @@ impl Conv {
         let [stride, dilation] = [self.stride, self.dilation].map(|pair| pair.map_or([1; 2], |pair| pair.0));
         let padding = self.padding.unwrap_or_default().0;
         op::Conv::new().stride(stride).dilation(dilation).padding(padding).groups(self.groups.unwrap_or(1))
+    }
+
+    /// The convolution that gives its transpose's gradients, and the last rows and columns that it must not see.
+    ///
+    /// An output padding of a whole stride would make room for a window that the transpose's input lacks.
+    pub(crate) fn adjoint(&self) -> (op::Conv, [usize; 2]) {
+        let [padding, extra] = [self.padding, self.output_padding].map(|pair| pair.unwrap_or_default().0);
+        let stride = self.stride.map_or([1; 2], |pair| pair.0);
+        let excess = [0, 1].map(|axis| (extra[axis] + 1).saturating_sub(stride[axis]));
+        let after = [0, 1].map(|axis| padding[axis].saturating_sub(excess[axis]));
+        let unseen = [0, 1].map(|axis| excess[axis].saturating_sub(padding[axis]));
+        (self.operation().uneven_padding(padding, after), unseen)
     }
 }
 

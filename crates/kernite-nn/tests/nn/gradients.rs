@@ -69,6 +69,13 @@ fn convolutions() {
 }
 
 #[test]
+fn transposed_convolutions_with_a_whole_stride_of_output_padding() {
+    let within_padding = Conv::new(2, 3).dilation(2).padding(1).transposed(1);
+    let past_padding = Conv::new(2, 2).stride([2, 1]).dilation([4, 3]).padding([1, 0]).transposed([3, 2]);
+    check(Loss::SquaredError, [conv(2), within_padding, past_padding]);
+}
+
+#[test]
 fn linear_layers_and_reshaping() {
     let linear = |features| Layer::from(Linear::new(features));
     let [image, other] = [[2, 2, 3], [3, 2, 2]].map(Layer::reshape);
