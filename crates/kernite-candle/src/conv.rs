@@ -1,7 +1,7 @@
 //! Convolution and its transpose. Each one's forward pass is the other's data gradient.
 
 use candle_core::Tensor;
-use kernite::op::{Binary, BinaryFn, Conv, Epilogue, Reduce, Reduction};
+use kernite::op::{Binary, BinaryFn, Conv, Convert, Epilogue, Reduce, Reduction};
 use kernite::{TensorDesc, View};
 
 use crate::Result;
@@ -25,7 +25,7 @@ pub fn conv(x: &Tensor, w: &Tensor, bias: Option<&Tensor>, settings: &Conv) -> c
 
 /// The transposed convolution of `x` with `w`, which is `[input channels, output channels / groups, window..]`.
 ///
-/// `output_padding` adds up to `stride - 1` positions at the end of each spatial axis.
+/// `output_padding` adds positions at the end of each spatial axis: fewer than the stride or than the dilation.
 ///
 /// ```
 /// use candle_core::{Device, Tensor};
@@ -83,8 +83,10 @@ impl Function for Transposed {
 
     fn forward(&self, inputs: &[View<'_>]) -> Result<Output> {
         let (x, w) = (inputs[0], inputs[1]);
-        let desc = self.conv.transposed(x.desc(), w.desc(), &self.output_padding)?.output().contiguous();
-        let mut y = data_gradient(&self.conv, x, w, &desc)?;
+        let operation = self.conv.transposed(x.desc(), w.desc(), &self.output_padding)?;
+        let mut y = Output::like(operation.output())?;
+        let (desc, out) = (y.desc, y.view_mut()?);
+        launch(&operation.with_output(&desc)?, |plan, on| plan.run_with(on, x, w, out))?;
         if let Some(bias) = inputs.get(2) {
             let (channels, values) = (desc.sizes()[1], bias.desc().len());
             if values != channels {
@@ -99,11 +101,19 @@ impl Function for Transposed {
 
     fn backward(&self, inputs: &[View<'_>], dy: View<'_>, wanted: [bool; 3]) -> Result<Gradients> {
         let (x, w) = (inputs[0], inputs[1]);
-        Ok([
-            wanted[0].then(|| convolve(&self.conv, dy, w, None)).transpose()?,
-            wanted[1].then(|| filter_gradient(&self.conv, dy, x, w.desc())).transpose()?,
-            wanted[2].then(|| bias_gradient(dy)).transpose()?,
-        ])
+        // A whole stride of output padding makes room for windows that `x` lacks, which count as zeros.
+        let windows = *self.conv.forward(dy.desc(), w.desc())?.output();
+        let has_more = windows.sizes() != x.desc().sizes();
+        let dx = || {
+            let dx = convolve(&self.conv, dy, w, None)?;
+            if has_more { resized(dx.view()?, x.desc()) } else { Ok(dx) }
+        };
+        let dw = || {
+            let padded = has_more.then(|| resized(x, &windows)).transpose()?;
+            filter_gradient(&self.conv, dy, padded.as_ref().map_or(Ok(x), Output::view)?, w.desc())
+        };
+        let dbias = wanted[2].then(|| bias_gradient(dy)).transpose()?;
+        Ok([wanted[0].then(dx).transpose()?, wanted[1].then(dw).transpose()?, dbias])
     }
 }
 
@@ -128,6 +138,18 @@ fn filter_gradient(conv: &Conv, x: View<'_>, dy: View<'_>, w: &TensorDesc) -> Re
     let (operation, out) = (conv.backward_filter(x.desc(), dy.desc(), &dw.desc)?, dw.view_mut()?);
     launch(&operation, |plan, on| plan.run_with(on, x, dy, out))?;
     Ok(dw)
+}
+
+/// `from` cut to the sizes of `to`, or padded to them with zeros.
+fn resized(mut from: View<'_>, to: &TensorDesc) -> Result<Output> {
+    let mut result = Output::like(to)?;
+    let mut out = result.view_mut()?;
+    for (axis, &size) in to.sizes().iter().enumerate() {
+        let size = size.min(from.desc().sizes()[axis]);
+        (from, out) = (from.narrow(axis, 0, size)?, out.narrow(axis, 0, size)?);
+    }
+    launch(&Convert::new(from.desc(), out.desc())?, |plan, on| plan.run_with(on, from, out))?;
+    Ok(result)
 }
 
 fn bias_gradient(dy: View<'_>) -> Result<Output> {

@@ -52,6 +52,10 @@ impl Output {
         Ok(Self { storage, desc: desc.contiguous() })
     }
 
+    pub fn view(&self) -> Result<View<'_>> {
+        view(&self.storage, &Layout::contiguous(self.desc.sizes()))
+    }
+
     pub fn view_mut(&mut self) -> Result<ViewMut<'_>> {
         Ok(match &mut self.storage {
             CpuStorage::F32(values) => ViewMut::from_slice(&self.desc, values)?,

@@ -140,6 +140,23 @@ fn transposed_convolution() {
 }
 
 #[test]
+fn output_padding_may_pass_the_stride_where_the_dilation_does() -> Result<()> {
+    let (x, w) = (Var::new(&[[[1f32, 2.0]]], &Device::Cpu)?, Var::new(&[[[3f32, 5.0]]], &Device::Cpu)?);
+    // Without padding the output is 3, 6, 5, 10, and then zeros.
+    for (padding, output, dx, dw) in [
+        (1, &[6.0, 5.0, 10.0][..], [10.0, 18.0], [2.0, 8.0]),
+        (0, &[3.0, 6.0, 5.0, 10.0, 0.0], [18.0, 26.0], [5.0, 11.0]),
+    ] {
+        let y = conv_transpose(&x, &w, None, &Conv::new().dilation([2]).padding([padding]), [1])?;
+        assert_eq!(array(&y)?.values, output);
+        let gradients =
+            y.broadcast_mul(&Tensor::arange(1f32, 1.0 + output.len() as f32, &Device::Cpu)?)?.sum_all()?.backward()?;
+        assert_eq!([array(gradients.get(&x).unwrap())?.values, array(gradients.get(&w).unwrap())?.values], [dx, dw]);
+    }
+    Ok(())
+}
+
+#[test]
 fn pooling() {
     cases(|case| {
         let (_, x, _) = case.layer();
