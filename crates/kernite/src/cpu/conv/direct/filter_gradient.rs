@@ -128,7 +128,7 @@ impl Estimate for Tiling {
 }
 
 fn tilings(shape: &Shape) -> impl Iterator<Item = Tiling> {
-    let Shape { correlation, registers, unit, panel_width, .. } = *shape;
+    let Shape { ref correlation, registers, unit, panel_width, .. } = *shape;
     let (taps, buffer) = (correlation.taps(), shape.buffer_len());
     let panel_counts = cost::halvings(
         (correlation.filters * unit).div_ceil(panel_width).min(2048 / panel_width / registers.lane_bytes),
@@ -151,7 +151,8 @@ fn tilings(shape: &Shape) -> impl Iterator<Item = Tiling> {
                 let cells = shape.groups.count() * filters.count() * channels.count();
                 let (threads, most) = (threads::count(), blocks.count());
                 let splits = [1, threads.div_ceil(cells), threads, 4 * threads];
-                splits.map(|splits| Tiling::new(shape, channels, filters, blocks, splits.min(most)))
+                // Lazily: each level above holds two of these, and arrays of tilings overflow an unoptimised stack.
+                splits.into_iter().map(move |splits| Tiling::new(shape, channels, filters, blocks, splits.min(most)))
             })
         })
     })

@@ -186,7 +186,7 @@ impl Estimate for Tiling {
 }
 
 fn tilings(shape: &Shape, packing: Packing) -> impl Iterator<Item = Tiling> {
-    let Shape { correlation, registers, unit, panel_width, .. } = *shape;
+    let Shape { ref correlation, registers, unit, panel_width, .. } = *shape;
     let (taps, buffer) = (correlation.taps(), shape.buffer_len());
     let most_channels = match shape.patch([1; 4], correlation.channels, true).layout {
         Layout::Planes => PLANE_ROWS * correlation.slides[3].taps / taps,
