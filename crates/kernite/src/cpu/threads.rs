@@ -155,6 +155,7 @@ impl Pool {
         let job = Job { body, tasks, workers, mode: FloatMode::current(), panic: Mutex::new(None) };
         for (worker, seat) in seating.seats[..workers].iter().enumerate() {
             seat.0.next.store(share(tasks, workers, worker).start, Relaxed);
+            seat.0.is_taken.store(false, Relaxed);
         }
         posted.store((&raw const job).cast_mut().cast(), SeqCst);
         self.changes.0.fetch_add(1, Release);
@@ -214,8 +215,11 @@ impl Pool {
             let mut seats = (helper..job.workers).chain(1..helper.min(job.workers));
             if let Some(worker) = seats.find(|&worker| !seating.seats[worker].0.is_taken.swap(true, Acquire)) {
                 job.mode.adopt();
-                seating.work(job, worker, stays);
-                seating.seats[worker].0.is_taken.store(false, Release);
+                seating.work(job, worker, &stays);
+                // At the end of a job nobody wants the seat, and the caller would wait for this store.
+                if !stays() {
+                    seating.seats[worker].0.is_taken.store(false, Release);
+                }
             }
         }
         seating.active.0.fetch_sub(1, SeqCst);
