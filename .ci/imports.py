@@ -21,7 +21,7 @@ Module = tuple[str, ...]
 BASE = {"algorithm", "desc", "dtype", "error", "slots"}
 ALLOWED = {"op": BASE, "backend": BASE | {"op"}}
 # Siblings that count as one, since the public types name each other: a device has a stream, which is made on a device.
-AS_ONE = {("kernite", name): "device" for name in ["memory", "stream"]}
+AS_ONE: dict[Module, str] = {("kernite", name): "device" for name in ["memory", "stream"]}
 
 
 def code(file: Path) -> str:
@@ -43,7 +43,9 @@ class Crate:
         for file in source.rglob("*.rs"):
             *folders, stem = file.relative_to(source).with_suffix("").parts
             if not stem.endswith("tests"):
-                self.code[(source.parent.name, *folders, *([] if stem in {"lib", "main", "mod"} else [stem]))] = code(file)
+                self.code[(source.parent.name, *folders, *([] if stem in {"lib", "main", "mod"} else [stem]))] = code(
+                    file
+                )
         self.uses = {module: dict(self.used(text)) for module, text in self.code.items()}
 
     @staticmethod
