@@ -1,7 +1,7 @@
 //! One kernel launch, described without a device.
 //!
 //! The kernel's parameter list is generated from the arguments named here, so the two cannot disagree. A value may
-//! move between [`Launch::define`] and [`Launch::index`] with no change to the kernel.
+//! move between [`KernelLaunch::define`] and [`KernelLaunch::index`] with no change to the kernel.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -67,7 +67,7 @@ pub(super) enum Argument {
 /// A kernel, what is compiled into it, its arguments, and a one-dimensional grid.
 #[derive(Clone, Debug)]
 #[must_use]
-pub(super) struct Launch {
+pub(super) struct KernelLaunch {
     pub name: Name,
     /// Headers, and last the text that holds `KERNEL {`.
     pub texts: Vec<Name>,
@@ -85,7 +85,7 @@ pub(super) struct Launch {
     pub starts_early: bool,
 }
 
-impl Launch {
+impl KernelLaunch {
     /// The kernel `kernite_{name}`, which computes in `real`: f32, f64 or i64.
     pub fn new(name: impl Into<Name>, text: impl Into<Name>, real: DType) -> Self {
         Self {

@@ -17,7 +17,7 @@ use opencl3::types::{CL_BLOCKING, cl_event};
 
 use super::Gpu;
 use super::capabilities::{Capabilities, Level};
-use super::launch::Launch;
+use super::launch::KernelLaunch;
 use super::runtime::{Function, Runtime, Value};
 use crate::DeviceKind;
 use crate::backend::{Address, Backend, DeviceInfo, Driver, Queue};
@@ -215,7 +215,12 @@ impl Function for OpenClFunction {
         self.max_threads
     }
 
-    unsafe fn launch(&self, queue: Queue, launch: &Launch, values: &mut dyn Iterator<Item = Value<'_>>) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        queue: Queue,
+        launch: &KernelLaunch,
+        values: &mut dyn Iterator<Item = Value<'_>>,
+    ) -> Result<()> {
         let kernel = self.kernel.lock().unwrap_or_else(PoisonError::into_inner);
         let mut indices = 0..;
         let mut index = || indices.next().unwrap_or_default();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::launch::{Argument, Base, Factor, Launch, Place};
+use super::launch::{Argument, Base, Factor, KernelLaunch, Place};
 use super::recipe::Recipe;
 use super::runtime::{Function, Runtime, Value};
 use super::source;
@@ -31,7 +31,7 @@ impl Compiler {
         &*self.runtime
     }
 
-    fn function(&self, launch: &Launch) -> Result<Arc<dyn Function>> {
+    fn function(&self, launch: &KernelLaunch) -> Result<Arc<dyn Function>> {
         let text = source::assemble(launch, self.runtime.capabilities().level);
         let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         let entry = functions.entry(xxh3_128(text.as_bytes())).or_default().clone();
@@ -109,7 +109,7 @@ impl PlannedKernel for Program {
 
 /// # Safety
 /// As for [`PlannedKernel::run`], with each function compiled from its launch.
-unsafe fn issue(launches: &[Launch], functions: &[Arc<dyn Function>], queue: Queue, call: &Call) -> Result<()> {
+unsafe fn issue(launches: &[KernelLaunch], functions: &[Arc<dyn Function>], queue: Queue, call: &Call) -> Result<()> {
     for (launch, function) in launches.iter().zip(functions).filter(|(launch, _)| launch.blocks > 0) {
         let mut values = launch.arguments.iter().flat_map(|(_, argument)| values(argument, launch, call)).flatten();
         // SAFETY: the parameter list was generated from these same arguments.
@@ -119,7 +119,7 @@ unsafe fn issue(launches: &[Launch], functions: &[Arc<dyn Function>], queue: Que
 }
 
 /// The parameters that `source::assemble` declares for one argument.
-fn values<'a>(argument: &'a Argument, launch: &Launch, call: &Call) -> [Option<Value<'a>>; 3] {
+fn values<'a>(argument: &'a Argument, launch: &KernelLaunch, call: &Call) -> [Option<Value<'a>>; 3] {
     let index = |value: i64| if launch.is_wide { Value::Bits64(value as u64) } else { Value::Bits32(value as u32) };
     let value = match *argument {
         Argument::Pointer { place, .. } => Value::Pointer(resolve(place, call)),

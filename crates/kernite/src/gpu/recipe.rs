@@ -1,7 +1,7 @@
 //! What an engine proposes: launches, the scratch memory between them, and their estimated time.
 
 use super::capabilities::Capabilities;
-use super::launch::{Argument, Base, Factor, Launch, Place};
+use super::launch::{Argument, Base, Factor, KernelLaunch, Place};
 use crate::DType;
 use crate::backend::SCRATCH_ALIGNMENT;
 
@@ -10,7 +10,7 @@ pub(super) const NARROW_EXTENT: usize = 1 << 30;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Phase {
-    pub launches: Vec<Launch>,
+    pub launches: Vec<KernelLaunch>,
     /// The memory that this phase writes for later launches.
     pub bytes: usize,
     pub seconds: f64,
@@ -46,7 +46,7 @@ impl Binding {
 
 impl Phase {
     /// Adds a launch whose work takes about `seconds`.
-    pub fn push(&mut self, launch: Launch, seconds: f64) {
+    pub fn push(&mut self, launch: KernelLaunch, seconds: f64) {
         self.launches.push(launch);
         self.seconds += seconds + Capabilities::LAUNCH_SECONDS;
     }
@@ -72,7 +72,7 @@ impl Phase {
 
 impl Recipe {
     /// One launch whose work takes about `seconds`.
-    pub fn single(launch: Launch, seconds: f64) -> Self {
+    pub fn single(launch: KernelLaunch, seconds: f64) -> Self {
         let mut recipe = Self::default();
         recipe.run.push(launch, seconds);
         recipe
@@ -141,7 +141,7 @@ impl Recipe {
         Ok(self)
     }
 
-    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+    pub fn launches(&self) -> impl Iterator<Item = &KernelLaunch> {
         self.pack.launches.iter().chain(&self.run.launches)
     }
 
@@ -150,7 +150,7 @@ impl Recipe {
         self.pack.seconds + self.run.seconds
     }
 
-    fn launches_mut(&mut self) -> impl Iterator<Item = &mut Launch> {
+    fn launches_mut(&mut self) -> impl Iterator<Item = &mut KernelLaunch> {
         self.pack.launches.iter_mut().chain(&mut self.run.launches)
     }
 

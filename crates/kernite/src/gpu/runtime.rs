@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::capabilities::Capabilities;
-use super::launch::Launch;
+use super::launch::KernelLaunch;
 use super::tensor_map::TensorMap;
 use crate::Result;
 use crate::backend::{Address, Driver, Queue};
@@ -31,5 +31,10 @@ pub(super) trait Function: Send + Sync {
 
     /// # Safety
     /// `values` match the kernel's parameters, and the memory that they name is valid for what the kernel does.
-    unsafe fn launch(&self, queue: Queue, launch: &Launch, values: &mut dyn Iterator<Item = Value<'_>>) -> Result<()>;
+    unsafe fn launch(
+        &self,
+        queue: Queue,
+        launch: &KernelLaunch,
+        values: &mut dyn Iterator<Item = Value<'_>>,
+    ) -> Result<()>;
 }

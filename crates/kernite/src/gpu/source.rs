@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use super::capabilities::Level;
-use super::launch::{Argument, Launch};
+use super::launch::{Argument, KernelLaunch};
 use crate::DType;
 
 const DIALECT: &str = include_str!("kernels/dialect.h");
@@ -11,11 +11,11 @@ const DIALECT: &str = include_str!("kernels/dialect.h");
 /// Where a kernel's text has this, the signature goes.
 pub(super) const ENTRY: &str = "KERNEL {";
 
-pub(super) fn kernel_name(launch: &Launch) -> String {
+pub(super) fn kernel_name(launch: &KernelLaunch) -> String {
     format!("kernite_{}", launch.name)
 }
 
-pub(super) fn assemble(launch: &Launch, level: Level) -> String {
+pub(super) fn assemble(launch: &KernelLaunch, level: Level) -> String {
     let mut macros = vec![
         ("THREADS".into(), launch.threads.to_string()),
         ("REAL_TYPE".into(), launch.real.to_string()),
@@ -67,7 +67,7 @@ pub(super) fn assemble(launch: &Launch, level: Level) -> String {
     source
 }
 
-fn qualifiers(launch: &Launch, level: Level) -> String {
+fn qualifiers(launch: &KernelLaunch, level: Level) -> String {
     if level == Level::OpenCl {
         return "__kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void".into();
     }

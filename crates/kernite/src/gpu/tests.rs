@@ -5,7 +5,7 @@
 use std::sync::Mutex;
 
 use super::capabilities::Level;
-use super::launch::Launch;
+use super::launch::KernelLaunch;
 use super::runtime::{Function, Value};
 use super::*;
 use crate::backend::{Address, DeviceInfo, Queue};
@@ -87,7 +87,7 @@ impl Function for Cramped {
         64
     }
 
-    unsafe fn launch(&self, _: Queue, launch: &Launch, _: &mut dyn Iterator<Item = Value<'_>>) -> Result<()> {
+    unsafe fn launch(&self, _: Queue, launch: &KernelLaunch, _: &mut dyn Iterator<Item = Value<'_>>) -> Result<()> {
         LAUNCHED.lock().unwrap().push(launch.threads);
         Ok(())
     }

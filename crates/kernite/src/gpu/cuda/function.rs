@@ -8,7 +8,7 @@ use super::context::{Context, handle};
 use crate::DType;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::runtime::{Function, Value};
 use crate::gpu::tensor_map::{BoxShape, TensorMap};
 
@@ -40,7 +40,12 @@ impl CudaFunction {
 }
 
 impl Function for CudaFunction {
-    unsafe fn launch(&self, queue: Queue, launch: &Launch, values: &mut dyn Iterator<Item = Value<'_>>) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        queue: Queue,
+        launch: &KernelLaunch,
+        values: &mut dyn Iterator<Item = Value<'_>>,
+    ) -> Result<()> {
         const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
         self.context.enter(|api| {
             let (mut words, mut maps) = ([0u64; MAX_PARAMETERS], [EncodedMap([0; 128]); MAX_TENSOR_MAPS]);

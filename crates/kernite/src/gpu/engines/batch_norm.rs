@@ -2,7 +2,7 @@
 
 use super::fold::Fold;
 use super::{Bid, Context, expression};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
 
 const FORWARD: &str = include_str!("../kernels/portable/batch_norm_forward.cl");
@@ -32,9 +32,9 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
         .bids("batch-norm", context)
 }
 
-fn forward(problem: &BatchNormProblem) -> Launch {
+fn forward(problem: &BatchNormProblem) -> KernelLaunch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
-    Launch::new("batch_norm_forward", FORWARD, real)
+    KernelLaunch::new("batch_norm_forward", FORWARD, real)
         .input("bias", real, slot::BIAS)
         .expression(problem.epilogue.as_ref(), dtype)
         .when(problem.saves || problem.mode == Mode::Inference, |launch| {
@@ -48,10 +48,10 @@ fn forward(problem: &BatchNormProblem) -> Launch {
         .flag("TRACKS", problem.tracks)
 }
 
-fn backward(problem: &BatchNormProblem) -> Launch {
+fn backward(problem: &BatchNormProblem) -> KernelLaunch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
     let has_bias = problem.activation.is_some() && problem.y.is_none();
-    Launch::new("batch_norm_backward", BACKWARD, real)
+    KernelLaunch::new("batch_norm_backward", BACKWARD, real)
         .input("dy", dtype, slot::DY)
         .input("mean", real, slot::MEAN)
         .input("spread", real, slot::SPREAD)

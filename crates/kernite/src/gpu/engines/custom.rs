@@ -1,7 +1,7 @@
 //! A user's kernel, as one launch.
 
 use super::Bid;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 use crate::op::custom::{Kernel, Value};
 
@@ -18,10 +18,11 @@ pub(crate) fn check_cuda(kernel: &Kernel) -> crate::Result<String> {
     Ok(Nvrtc::find(13, 90)?.compile(&source::kernel_name(&launch), &text, "sm_90a")?.log)
 }
 
-fn launch(kernel: &Kernel) -> Launch {
-    let mut launch = Launch::new(kernel.name, kernel.source.clone(), kernel.real()).grid(kernel.blocks, kernel.threads);
+fn launch(kernel: &Kernel) -> KernelLaunch {
+    let mut launch =
+        KernelLaunch::new(kernel.name, kernel.source.clone(), kernel.real()).grid(kernel.blocks, kernel.threads);
     for (slot, operand) in kernel.operands.iter().enumerate() {
-        let add = if operand.is_output { Launch::output } else { Launch::input };
+        let add = if operand.is_output { KernelLaunch::output } else { KernelLaunch::input };
         launch = add(launch, operand.name, operand.desc.dtype(), slot);
     }
     for &(name, ref value) in &kernel.values {

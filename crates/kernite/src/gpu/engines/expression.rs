@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::DType;
-use crate::gpu::launch::{Factor, Launch, Name};
+use crate::gpu::launch::{Factor, KernelLaunch, Name};
 use crate::op::Activation;
 use crate::op::pointwise::{Input, MAX_INPUTS, Program, RealUnaryFn, Step};
 
@@ -33,7 +33,7 @@ pub(super) fn integer(value: i64) -> String {
     format!("((i64){value:#x})")
 }
 
-impl Launch {
+impl KernelLaunch {
     /// `evaluate`, which without a program gives its `result`. Each input then needs [`reads`](Self::reads).
     pub(super) fn expression<L: Copy>(self, program: Option<&Program<L>>, output: DType) -> Self {
         let steps = program.map_or(&[Step::Result][..], Program::steps);

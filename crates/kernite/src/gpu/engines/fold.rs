@@ -3,7 +3,7 @@
 use super::walk::{Fit, THREADS, Walk, dividing};
 use super::{Bid, Context, require};
 use crate::gpu::capabilities::Level;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 use crate::op::nest::Axes;
 use crate::{DType, TensorDesc};
@@ -23,7 +23,7 @@ fn in_progress(context: Context<'_>, threads: usize) -> usize {
 
 pub(super) struct Fold {
     /// The kernel with its own arguments.
-    pub launch: Launch,
+    pub launch: KernelLaunch,
     /// The tensors that are moved in vectors. The first sets the order.
     pub streamed: Vec<(&'static str, TensorDesc)>,
     /// Those of an epilogue, which may also repeat along a vector.
@@ -200,7 +200,7 @@ impl Fold {
         Ok(recipe)
     }
 
-    fn step(&self, shape: &Shape, Steps { gathers, finishes, applies }: Steps) -> Launch {
+    fn step(&self, shape: &Shape, Steps { gathers, finishes, applies }: Steps) -> KernelLaunch {
         let mut launch = self.launch.clone();
         let mut steps = shape.lane_steps[self.streamed.len()..].iter();
         for ((name, _), &step) in self.inputs.iter().zip(&mut steps) {

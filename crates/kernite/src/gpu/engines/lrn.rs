@@ -2,7 +2,7 @@
 
 use super::walk::{Fit, THREADS, Walk, dividing};
 use super::{Bid, Context, require};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 use crate::op::lrn::{LrnProblem, slot};
 use crate::op::nest::Axes;
@@ -30,12 +30,12 @@ fn bytes(problem: &LrnProblem) -> usize {
 }
 
 /// A thread for each `run` channels of each pixel, in the memory order of the input.
-fn kernel(problem: &LrnProblem, text: &'static str, run: usize, fit: Fit) -> Launch {
+fn kernel(problem: &LrnProblem, text: &'static str, run: usize, fit: Fit) -> KernelLaunch {
     let LrnProblem { lrn, x, dy, .. } = *problem;
     let (dtype, channels, pixels) = (x.dtype(), x.sizes()[1], pixels(problem));
     let inner_axes = pixels.nest.axes.iter().filter(|axis| axis.strides[0] < x.strides()[1]);
     let count = pixels.len() * channels.div_ceil(run);
-    let launch = Launch::new("lrn", text, dtype.accumulator())
+    let launch = KernelLaunch::new("lrn", text, dtype.accumulator())
         .header(include_str!("../kernels/edges.h"))
         .header(include_str!("../kernels/lrn.h"))
         .input("x", dtype, slot::X)

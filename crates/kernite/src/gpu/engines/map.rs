@@ -2,7 +2,7 @@
 
 use super::walk::{Fit, THREADS, Walk, dividing};
 use super::{Bid, Context, expression, require};
-use crate::gpu::launch::{Factor, Launch};
+use crate::gpu::launch::{Factor, KernelLaunch};
 use crate::gpu::recipe::Recipe;
 use crate::op::map::{MapProblem, slot};
 use crate::op::nest::{Axes, Axis};
@@ -50,7 +50,7 @@ fn direct(problem: &MapProblem, context: Context<'_>, fit: Fit) -> Recipe {
 
     let (program, dtype) = (&problem.program, problem.out.dtype());
     let mut launch =
-        Launch::new("map", MAP, program.real).blended("out", dtype, slot::OUT).expression(Some(program), dtype);
+        KernelLaunch::new("map", MAP, program.real).blended("out", dtype, slot::OUT).expression(Some(program), dtype);
     for (&(name, _), &step) in tensors.iter().zip(&steps).skip(1) {
         launch = launch.reads(name, lanes, step, &[]);
     }
@@ -98,7 +98,7 @@ fn transpose(problem: &MapProblem, context: Context<'_>) -> Result<Recipe, Strin
         dividing(Fit::Tight.lanes(context, desc.dtype()).min(8), outer.strides(tensor).chain([size, step]))
     };
     let (tiles_i, tiles_o) = (along_i.size.div_ceil(tile.0), along_o.size.div_ceil(tile.1));
-    let launch = Launch::new("transpose", TRANSPOSE, real)
+    let launch = KernelLaunch::new("transpose", TRANSPOSE, real)
         .input("a", a.dtype(), source)
         .scalar("a_alpha", Factor::Alpha(source))
         .blended("out", problem.out.dtype(), slot::OUT)

@@ -3,7 +3,7 @@
 use super::walk::{Cells, Fit, THREADS, channel_lanes, channels_are_inner, image_desc};
 use super::{Bid, Context, best, require};
 use crate::DType;
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::map::{self, MapProblem};
 use crate::op::nest::Axes;
@@ -92,7 +92,7 @@ impl Pooling<'_> {
     }
 
     /// From the large tensor to the small one, to its marks, or to both.
-    fn gather(&self, x: Image, writes_values: bool, guide: Option<Image>) -> Launch {
+    fn gather(&self, x: Image, writes_values: bool, guide: Option<Image>) -> KernelLaunch {
         let PoolProblem { dtype, direction, geometry, y, .. } = *self.problem;
         let Geometry { window, stride, output, .. } = geometry;
         let loads = |rows: usize| ((rows - 1) * stride[1] + window[1]) * window[2];
@@ -107,7 +107,7 @@ impl Pooling<'_> {
     }
 
     /// From the small tensor to the large one. A guide of floats is the forward input.
-    fn scatter(&self, guide: Option<Image>) -> Launch {
+    fn scatter(&self, guide: Option<Image>) -> KernelLaunch {
         let PoolProblem { dtype, geometry, x, y, .. } = *self.problem;
         let Geometry { window, stride, input, pad, .. } = geometry;
         let finds = guide.is_some_and(|guide| guide.dtype.is_float());
@@ -133,7 +133,7 @@ impl Pooling<'_> {
         written: [usize; 3],
         unit: usize,
         loads: impl Fn(usize) -> usize,
-    ) -> Launch {
+    ) -> KernelLaunch {
         let PoolProblem { kind, dtype, batch, channels, geometry, y, .. } = *self.problem;
         let Geometry { input, output, window, stride, pad, .. } = geometry;
         let is_strip = self.fit == Fit::Tight;
@@ -159,7 +159,7 @@ impl Pooling<'_> {
         let rows =
             if is_strip { [8, 4, 2].map(|n| n * unit).into_iter().find(is_worthwhile).unwrap_or(unit) } else { 1 };
 
-        let mut launch = Launch::new(name, if is_strip { strip } else { ANY }, dtype.accumulator())
+        let mut launch = KernelLaunch::new(name, if is_strip { strip } else { ANY }, dtype.accumulator())
             .header(include_str!("../kernels/pool.h"))
             .flag("IS_MAX", matches!(kind, PoolKind::Max { .. }))
             .flag("KEEPS_NAN", kind != PoolKind::Max { propagate_nan: false })

@@ -3,7 +3,7 @@
 use super::fold::Fold;
 use super::walk::positions;
 use super::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::op::Reduction;
 use crate::op::reduce::{ReduceProblem, slot};
 
@@ -21,7 +21,7 @@ pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
         Reduction::Norm2 => ("SQUARE", "SUM", "ROOT"),
     };
     let real = crate::op::map::compute_type([x.dtype(), y.dtype()]);
-    let launch = Launch::new("reduce", include_str!("../kernels/portable/reduce.cl"), real)
+    let launch = KernelLaunch::new("reduce", include_str!("../kernels/portable/reduce.cl"), real)
         .input("x", x.dtype(), slot::X)
         .blended("y", y.dtype(), slot::Y)
         .scalar("terms", (x.len() / y.len()) as f64)

@@ -3,13 +3,13 @@
 use super::fold::Fold;
 use super::walk::positions;
 use super::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::op::nest::Axes;
 use crate::op::softmax::{CrossEntropyProblem, SoftmaxProblem, loss_slot, slot};
 use crate::{DType, TensorDesc};
 
-fn kernel(name: &'static str, dtype: DType, [backward, log, has_labels]: [bool; 3]) -> Launch {
-    Launch::new(name, include_str!("../kernels/portable/softmax.cl"), dtype.accumulator())
+fn kernel(name: &'static str, dtype: DType, [backward, log, has_labels]: [bool; 3]) -> KernelLaunch {
+    KernelLaunch::new(name, include_str!("../kernels/portable/softmax.cl"), dtype.accumulator())
         .flag("BACKWARD", backward)
         .flag("LOG", log)
         .flag("HAS_LABELS", has_labels)

@@ -3,7 +3,7 @@
 use super::walk::{Fit, THREADS, Walk, dividing, positions};
 use super::{Bid, Context};
 use crate::DType;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 use crate::op::dropout::{self, DropoutProblem};
 use crate::op::gather::{self, GatherProblem};
@@ -21,7 +21,7 @@ pub(super) fn gather_bids(problem: &GatherProblem, context: Context<'_>) -> Vec<
     let lanes = widths.min().unwrap_or(1);
     let row = row.in_vectors(lanes);
     let real = compute_type([table.dtype(), out.dtype()]);
-    let launch = Launch::new("gather", include_str!("../kernels/portable/gather.cl"), real)
+    let launch = KernelLaunch::new("gather", include_str!("../kernels/portable/gather.cl"), real)
         .input("table", table.dtype(), slot::TABLE)
         .input("indices", indices.dtype(), slot::INDICES)
         .when(has_start, |launch| launch.input("start", indices.dtype(), slot::START))
@@ -48,7 +48,7 @@ pub(super) fn dropout_bids(problem: &DropoutProblem, context: Context<'_>) -> Ve
     let lanes = (0..3).fold(Fit::Tight.lanes(context, x.dtype()), |most, tensor| walk.lanes(tensor, most));
     let (position_lane, walk) = (walk.steps()[3], walk.in_vectors(lanes));
     let kernel = |name: &'static str, real, advances| {
-        let launch = Launch::new(name, include_str!("../kernels/portable/dropout.cl"), real);
+        let launch = KernelLaunch::new(name, include_str!("../kernels/portable/dropout.cl"), real);
         launch.output("state", DType::I64, slot::STATE).flag("ADVANCES", advances)
     };
     let launch = kernel("dropout", x.dtype().accumulator(), false)
@@ -72,7 +72,7 @@ pub(super) fn optimizer_bids(problem: &OptimizerProblem, context: Context<'_>) -
     let OptimizerProblem { optimizer, len, dtype, gradient, copy } = *problem;
     let (rows, lanes) = (optimizer.rule.state_rows(), dividing(Fit::Tight.lanes(context, dtype), [len]));
     let real = compute_type([dtype, gradient].into_iter().chain(copy));
-    let mut launch = Launch::new("optimizer", include_str!("../kernels/portable/optimizer.cl"), real)
+    let mut launch = KernelLaunch::new("optimizer", include_str!("../kernels/portable/optimizer.cl"), real)
         .input("schedule", dtype, slot::SCHEDULE)
         .input("gradient", gradient, slot::GRADIENT)
         .output("weights", dtype, slot::WEIGHTS)

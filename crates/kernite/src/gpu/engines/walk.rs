@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::Context;
 use crate::backend::OPERAND_ALIGNMENT;
 use crate::gpu::capabilities::Capabilities;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::op::nest::{Axes, Axis, Nest};
 use crate::op::pointwise::MAX_INPUTS;
 use crate::op::window::ImageStrides;
@@ -110,7 +110,7 @@ pub(super) fn channel_lanes(most: usize, channels: usize, images: &[ImageStrides
     if images.iter().all(|image| image.channel == 1) { dividing(most, strides.chain([channels])) } else { 1 }
 }
 
-impl Launch {
+impl KernelLaunch {
     /// `LOCATE_name(i)`, which declares the offset `t_name` of the point numbered `i` in each tensor `t`.
     pub(super) fn walk(mut self, name: &str, walk: &Walk, fit: Fit) -> Self {
         let mut axes: Vec<_> = walk.nest.axes.iter().rev().copied().collect();

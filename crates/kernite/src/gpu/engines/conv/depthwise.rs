@@ -6,7 +6,7 @@ use crate::gpu::engines::product::schedule::{UNIT_REGISTERS, overlapped};
 use crate::gpu::engines::shortlist::{declined, quickest_or_refused};
 use crate::gpu::engines::walk::Cells;
 use crate::gpu::engines::{Bid, Context, best, require};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::Problem;
 use crate::op::conv::{ConvProblem, Pass, slot};
@@ -202,7 +202,7 @@ impl<'a> Layer<'a> {
             * (1.0 + FEW_BLOCKS_LOSS / self.resident(tile) as f64 + narrow)
     }
 
-    fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> Launch {
+    fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> KernelLaunch {
         let (geometry, is_transposed) = (&self.problem.geometry, self.problem.pass == Pass::BackwardData);
         let phase = [1, 2].map(|axis| if is_transposed { geometry.pad[axis] % geometry.stride[axis] } else { 0 });
         let launch = kernel(name, text, self.problem.dtype)

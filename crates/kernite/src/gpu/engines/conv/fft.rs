@@ -7,7 +7,7 @@ use super::point_products::Domain;
 use super::tiling::{TiledLayer, Tiles};
 use super::transformed::{self, Step, Transform, literal, rough_cost};
 use crate::gpu::engines::{Bid, Context, require};
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
 use crate::{Algorithm, DType};
@@ -118,7 +118,14 @@ impl Length {
     }
 
     /// What both kernels need to transform the tiles of `images`.
-    fn launch(self, name: &'static str, text: &'static str, images: &Images, tiles: Tiles, is_inverse: bool) -> Launch {
+    fn launch(
+        self,
+        name: &'static str,
+        text: &'static str,
+        images: &Images,
+        tiles: Tiles,
+        is_inverse: bool,
+    ) -> KernelLaunch {
         let real = images.dtype.accumulator();
         let root = |power: usize| {
             let (sin, cos) = (TAU * power as f64 / self.points() as f64).sin_cos();
@@ -137,7 +144,7 @@ impl Length {
     }
 
     /// A pass over `repeats` sets of `line_count` lines.
-    fn pass(self, images: &Images, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> Launch {
+    fn pass(self, images: &Images, tiles: Tiles, is_inverse: bool, line_count: usize, repeats: usize) -> KernelLaunch {
         self.launch(if is_inverse { "fft_inverse" } else { "fft" }, PASS, images, tiles, is_inverse)
             .define("LINES", self.lines)
             .index("line_count", line_count)

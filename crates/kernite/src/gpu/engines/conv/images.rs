@@ -2,7 +2,7 @@
 
 use crate::gpu::engines::walk::{channel_lanes, channels_are_inner, dividing};
 use crate::gpu::engines::{Context, best, expression, require};
-use crate::gpu::launch::{Factor, Launch, Place};
+use crate::gpu::launch::{Factor, KernelLaunch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 use crate::op::nest::Axes;
@@ -132,11 +132,11 @@ impl Images {
     }
 
     /// Adds the images as the input `name`.
-    pub fn bind(&self, name: &'static str, launch: Launch) -> Launch {
+    pub fn bind(&self, name: &'static str, launch: KernelLaunch) -> KernelLaunch {
         self.shape(name, launch.input(name, self.dtype, self.place))
     }
 
-    fn shape(&self, name: &str, launch: Launch) -> Launch {
+    fn shape(&self, name: &str, launch: KernelLaunch) -> KernelLaunch {
         let ConvStrides { outer, group, channel, spatial: [d, h, w] } = self.strides;
         let (sign, last) = (if self.is_mirrored { -1 } else { 1 }, (self.size[0] - 1) * h + (self.size[1] - 1) * w);
         let values = [
@@ -164,8 +164,8 @@ impl Images {
 }
 
 /// A kernel that uses `images.h`.
-pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> Launch {
-    Launch::new(name, text, dtype.accumulator())
+pub(super) fn kernel(name: &'static str, text: &'static str, dtype: DType) -> KernelLaunch {
+    KernelLaunch::new(name, text, dtype.accumulator())
         .header(include_str!("../../kernels/edges.h"))
         .header(include_str!("../../kernels/images.h"))
 }
@@ -213,7 +213,7 @@ impl Target {
     }
 
     /// Adds what `STORE_RESULTS` needs, for vectors of `channels` channels or of `columns` columns.
-    pub fn bind(&self, launch: Launch, channels: usize, columns: usize) -> Launch {
+    pub fn bind(&self, launch: KernelLaunch, channels: usize, columns: usize) -> KernelLaunch {
         let Images { dtype, place, .. } = self.images;
         let mut launch = (self.images.shape("out", launch).output("out", dtype, place))
             .blend_factors("out", self.blend.0, self.blend.1)

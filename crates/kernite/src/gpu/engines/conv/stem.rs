@@ -6,7 +6,7 @@
 use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
 use crate::gpu::engines::shortlist::wrapped;
 use crate::gpu::engines::{Bid, Context};
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
 use crate::op::conv::{ConvProblem, Pass, slot};
 use crate::op::window::Geometry;
@@ -69,12 +69,12 @@ pub(super) fn bids(
 }
 
 /// Folds the operand in `slot` to `place`, or unfolds it from there.
-fn launch(problem: &ConvProblem, folded: &ConvProblem, slot: usize, place: Place, unfolds: bool) -> Launch {
+fn launch(problem: &ConvProblem, folded: &ConvProblem, slot: usize, place: Place, unfolds: bool) -> KernelLaunch {
     let (dtype, plain, small) = (problem.dtype, Layout::of(problem, slot), Layout::of(folded, slot));
     let pixels = |layout: &Layout| layout.sizes[0] * layout.sizes[3..].iter().product::<usize>();
     let items = pixels(if unfolds { &plain } else { &small });
     let mut launch =
-        Launch::new("fold_strides", include_str!("../../kernels/portable/fold_strides.cl"), dtype.accumulator())
+        KernelLaunch::new("fold_strides", include_str!("../../kernels/portable/fold_strides.cl"), dtype.accumulator())
             .flag("UNFOLDS", unfolds)
             .define("CHANNELS", problem.channels)
             .define("FOLDED_CHANNELS", folded.channels)

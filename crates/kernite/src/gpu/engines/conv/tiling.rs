@@ -2,7 +2,7 @@
 
 use super::images::{Images, Target, pair};
 use crate::gpu::engines::require;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::op::conv::{ConvProblem, Pass, slot};
 
 /// Any pass as a correlation of `source` with `other`. The data gradient is one with the filter mirrored.
@@ -111,7 +111,7 @@ impl Tiles {
     }
 
     /// Adds what `LOCATE_TILE` needs, and `first_tile`, `tile_count`, `pad_h` and `pad_w`.
-    pub fn bind(&self, launch: Launch) -> Launch {
+    pub fn bind(&self, launch: KernelLaunch) -> KernelLaunch {
         let launch = launch.index("first_tile", self.first).divisor("tile_count", self.count);
         ["h", "w"].into_iter().enumerate().fold(launch, |launch, (axis, name)| {
             launch

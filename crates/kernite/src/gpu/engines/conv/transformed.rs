@@ -5,7 +5,7 @@ use super::point_products::{Domain, Matrix, Products};
 use super::tiling::{TiledLayer, Tiles};
 use crate::DType;
 use crate::gpu::engines::{Context, require};
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::{Binding, Recipe};
 
 /// The most rounds into which a workspace limit may cut the tiles.
@@ -15,7 +15,7 @@ const MOST_ROUNDS: usize = 1024;
 const MOVING_COST: f64 = 60.0;
 
 /// A launch, and the bytes whose moving takes as long.
-pub(super) type Step = (Launch, f64);
+pub(super) type Step = (KernelLaunch, f64);
 
 pub(super) trait Transform {
     /// 2 for complex points, whose parts are neighbouring channels.

@@ -5,7 +5,7 @@ use crate::DType;
 use crate::gpu::engines::Context;
 use crate::gpu::engines::product::output::{Access, Output, vector_width};
 use crate::gpu::engines::product::schedule::overlapped;
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::NARROW_EXTENT;
 use crate::op::conv::{ConvProblem, Pass};
 
@@ -269,7 +269,7 @@ impl<'a> WindowSums<'a> {
     }
 
     /// Adds the strides of `factor`, and gives where its tap 0 is.
-    fn bind(&self, name: &'static str, factor: &Factor, launch: Launch) -> (Launch, usize) {
+    fn bind(&self, name: &'static str, factor: &Factor, launch: KernelLaunch) -> (KernelLaunch, usize) {
         let is_mirrored = self.problem.flip && self.problem.pass != Pass::BackwardFilter;
         let mut launch = launch
             .input(name, factor.dtype, factor.place)
@@ -290,11 +290,11 @@ impl<'a> WindowSums<'a> {
     }
 
     /// The launch, and its time in seconds.
-    pub fn launch(&self) -> (Launch, f64) {
+    pub fn launch(&self) -> (KernelLaunch, f64) {
         let (Self { problem, output, own, .. }, (shared, parts), loops) = (self, self.sharing(), self.loops());
         let text = include_str!("../../kernels/portable/conv_direct.cl");
         let (mut launch, b_start) =
-            self.bind("b", &self.b, Launch::new("conv_direct", text, problem.dtype.accumulator()));
+            self.bind("b", &self.b, KernelLaunch::new("conv_direct", text, problem.dtype.accumulator()));
         if let Some(a) = &self.a {
             launch = self.bind("a", a, launch).0;
         }

@@ -7,7 +7,7 @@ use super::transformed::{self, Step, Transform, rough_cost};
 use crate::Algorithm;
 use crate::gpu::engines::product::schedule::overlapped;
 use crate::gpu::engines::{Bid, Context, require};
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
 use crate::winograd::{MAX_SIZE, Matrix, evaluation, interpolation};
@@ -63,14 +63,14 @@ struct Winograd([usize; 2]);
 
 impl Winograd {
     /// Compiles in the transform `name` of tiles of `span` pixels.
-    fn forth(&self, name: &str, span: [usize; 2], is_source: bool, launch: Launch) -> Launch {
+    fn forth(&self, name: &str, span: [usize; 2], is_source: bool, launch: KernelLaunch) -> KernelLaunch {
         let matrix =
             |axis: usize| if is_source { interpolation(self.0[axis]) } else { evaluation(self.0[axis], span[axis]) };
         with_matrices(launch, name, span, self.0, [0, 1].map(matrix))
     }
 
     /// Adds all that `SYNTHESISE` needs.
-    fn back(&self, target: &Target, tiles: Tiles, context: Context<'_>, launch: Launch) -> Launch {
+    fn back(&self, target: &Target, tiles: Tiles, context: Context<'_>, launch: KernelLaunch) -> KernelLaunch {
         let matrices = [0, 1].map(|axis| {
             let matrix = evaluation(self.0[axis], tiles.span[axis]);
             std::array::from_fn(|row| std::array::from_fn(|column| matrix[column][row]))
@@ -104,7 +104,13 @@ fn stored_columns(target: &Target, tiles: Tiles, context: Context<'_>) -> usize 
     if tiles.dilation[1] == 1 { target.images.column_lanes(tiles.span[1], context) } else { 1 }
 }
 
-fn with_matrices(launch: Launch, name: &str, from: [usize; 2], to: [usize; 2], matrices: [Matrix; 2]) -> Launch {
+fn with_matrices(
+    launch: KernelLaunch,
+    name: &str,
+    from: [usize; 2],
+    to: [usize; 2],
+    matrices: [Matrix; 2],
+) -> KernelLaunch {
     let braced = |items: Vec<String>| format!("{{{}}}", items.join(","));
     let real = launch.real;
     let launch = launch.define_pair(&format!("{name}_FROM"), from).define_pair(&format!("{name}_TO"), to);

@@ -4,7 +4,7 @@ use super::Product;
 use super::output::{Output, vector_width};
 use crate::DType;
 use crate::gpu::engines::require;
-use crate::gpu::launch::{Launch, Place};
+use crate::gpu::launch::{KernelLaunch, Place};
 
 /// One digit of a row or a depth.
 #[derive(Clone, Copy, Debug)]
@@ -163,7 +163,7 @@ impl Contraction {
     }
 
     /// Adds what `contraction.h` needs. The depth is split into pieces of `split_steps` tiles.
-    pub fn bind(&self, launch: Launch, tile: Tile, copying: [Copying; 2], split_steps: usize) -> Launch {
+    pub fn bind(&self, launch: KernelLaunch, tile: Tile, copying: [Copying; 2], split_steps: usize) -> KernelLaunch {
         let splits = self.depth().div_ceil(split_steps * tile.k).max(1);
         let mut launch = launch.header(include_str!("../../kernels/contraction.h"));
         for (name, copying) in ["A", "B"].into_iter().zip(copying) {

@@ -6,7 +6,7 @@ use super::{Operand, Product};
 use crate::gpu::capabilities::Level;
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 
 /// The rows that a block keeps sums for. Twice as many are still worth an offer.
@@ -223,17 +223,21 @@ impl<'a> Shape<'a> {
         Schedule { seconds: found.seconds + (crowded - device.memory_seconds(bytes)).max(0.0), ..found }
     }
 
-    fn launch(&self, tiling: Tiling, schedule: &Schedule, output: &Output) -> Launch {
+    fn launch(&self, tiling: Tiling, schedule: &Schedule, output: &Output) -> KernelLaunch {
         let (dtype, tiles, rounds) = (self.product.dtype, self.tiles(tiling), self.rounds(tiling));
         let launch = match tiling.on_tensor_cores {
-            true => Launch::new("few_rows_mma", include_str!("../../kernels/sm80/few_rows.cu"), dtype.accumulator())
-                .define("MMA_FORM", super::mma::form(dtype))
-                .define("ROUNDS", rounds * self.spans(tiling)[0] / tiling.thin_vector),
-            false => Launch::new("few_rows", include_str!("../../kernels/portable/few_rows.cl"), dtype.accumulator())
-                .define("ROUNDS", rounds)
-                .define("ROWS_AT_ONCE", self.rows_at_once(tiling))
-                .define("ACROSS", tiling.across)
-                .define("LINES", tiling.lines),
+            true => {
+                KernelLaunch::new("few_rows_mma", include_str!("../../kernels/sm80/few_rows.cu"), dtype.accumulator())
+                    .define("MMA_FORM", super::mma::form(dtype))
+                    .define("ROUNDS", rounds * self.spans(tiling)[0] / tiling.thin_vector)
+            }
+            false => {
+                KernelLaunch::new("few_rows", include_str!("../../kernels/portable/few_rows.cl"), dtype.accumulator())
+                    .define("ROUNDS", rounds)
+                    .define("ROWS_AT_ONCE", self.rows_at_once(tiling))
+                    .define("ACROSS", tiling.across)
+                    .define("LINES", tiling.lines)
+            }
         };
         let launch = [("thin", self.thin), ("wide", self.wide)].into_iter().fold(launch, |launch, (name, operand)| {
             launch

@@ -9,7 +9,7 @@ use crate::DType;
 use crate::gpu::capabilities::Level;
 use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context, require};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::{NARROW_EXTENT, Recipe};
 
 /// The depth of a step.
@@ -92,7 +92,7 @@ impl<'a> Operands<'a> {
         others.into_iter().fold(with(1), |whole, split| if split.seconds < whole.seconds { split } else { whole })
     }
 
-    fn launch(&self, teams: Teams, schedule: &Schedule, output: &Output, context: Context<'_>) -> Launch {
+    fn launch(&self, teams: Teams, schedule: &Schedule, output: &Output, context: Context<'_>) -> KernelLaunch {
         let (Product { dtype, left, right, .. }, warpgroups) = (self.product, teams.warpgroups);
         let (chunk, stage_bytes) = (ROW_BYTES / dtype.size(), (teams.rows() + warpgroups.columns) * ROW_BYTES);
         let (tiles, stages) = (self.tiles(teams), stages(stage_bytes, 0, context.device).min(16));

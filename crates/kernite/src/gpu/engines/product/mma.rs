@@ -6,7 +6,7 @@ use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, overlapped, schedule}
 use crate::DType;
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 
 /// A block's rows and columns, and each warp's.
@@ -74,7 +74,7 @@ pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<B
 }
 
 /// Adds what `fragments.h` needs to store to `output`.
-pub(in crate::gpu) fn with_fragments(launch: Launch, output: &Output) -> Launch {
+pub(in crate::gpu) fn with_fragments(launch: KernelLaunch, output: &Output) -> KernelLaunch {
     let mut access = output.access(16 / output.dtype.size());
     // A lane holds pairs of columns, and trades with its neighbours only for a whole 16 bytes.
     access.vector = match access.vector * output.dtype.size() {
@@ -102,14 +102,14 @@ pub(super) fn form(dtype: DType) -> String {
     }
 }
 
-fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> Launch {
-    let launch = Launch::new("mma", include_str!("../../kernels/sm80/mma.cu"), part.dtype.accumulator())
+fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> KernelLaunch {
+    let launch = KernelLaunch::new("mma", include_str!("../../kernels/sm80/mma.cu"), part.dtype.accumulator())
         .define("MMA_FORM", form(part.dtype))
         .define("WARP_M", tiling.warp[0])
         .define("WARP_N", tiling.warp[1])
         .define("STAGES", tiling.stages)
         .resident_blocks(tiling.resident)
-        .when(tiling.schedule.is_long(), Launch::starts_late)
+        .when(tiling.schedule.is_long(), KernelLaunch::starts_late)
         .dynamic_shared(tiling.stages * tiling.stage_bytes);
     part.bind(with_fragments(launch, output), tiling.tile, tiling.copying, tiling.schedule.split_steps)
 }

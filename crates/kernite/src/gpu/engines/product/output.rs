@@ -4,7 +4,7 @@ use crate::DType;
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::expression;
 use crate::gpu::engines::walk::dividing;
-use crate::gpu::launch::{Factor, Launch, Place};
+use crate::gpu::launch::{Factor, KernelLaunch, Place};
 use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 use crate::op::pointwise::Program;
 
@@ -206,8 +206,8 @@ impl Output {
     }
 
     /// Adds what `output.h` needs.
-    pub fn bind(&self, launch: Launch, access: Access) -> Launch {
-        let per_digit = |launch: Launch, name: &str, strides: [usize; 4]| {
+    pub fn bind(&self, launch: KernelLaunch, access: Access) -> KernelLaunch {
+        let per_digit = |launch: KernelLaunch, name: &str, strides: [usize; 4]| {
             (0..4).fold(launch, |launch, digit| launch.index(format!("{name}{digit}"), strides[digit]))
         };
         let mut launch = (1..4)

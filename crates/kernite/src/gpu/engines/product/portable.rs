@@ -4,7 +4,7 @@ use super::contraction::{Contraction, Copying, Tile};
 use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, schedule};
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 
 /// A block's rows and columns, and each thread's.
@@ -58,12 +58,12 @@ pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<B
         for (part, Tiling { tile, own, copying, resident, schedule }) in parts.iter().zip(&tilings) {
             part.output.produce(&mut recipe, schedule, |output| {
                 let launch =
-                    Launch::new("gemm", include_str!("../../kernels/portable/gemm.cl"), part.dtype.accumulator())
+                    KernelLaunch::new("gemm", include_str!("../../kernels/portable/gemm.cl"), part.dtype.accumulator())
                         .define("OWN_M", own[0])
                         .define("OWN_N", own[1])
                         .define("DEPTH_FOR", if context.device.is_processor() { "ROLLED_FOR" } else { "UNROLLED_FOR" })
                         .resident_blocks((512 / tile.threads).min(*resident))
-                        .when(schedule.is_long(), Launch::starts_late);
+                        .when(schedule.is_long(), KernelLaunch::starts_late);
                 part.bind(output.bind(launch, output.access(4)), *tile, *copying, schedule.split_steps)
             });
         }

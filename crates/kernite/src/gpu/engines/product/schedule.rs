@@ -4,7 +4,7 @@
 use super::output::{Output, Strides};
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::Context;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 
 /// What one block costs, in cycles.
@@ -105,7 +105,7 @@ impl Output {
     }
 
     /// Adds the launch that `product` makes for an output, and if there are several splits, the one that sums them.
-    pub fn produce(&self, recipe: &mut Recipe, schedule: &Schedule, product: impl FnOnce(&Self) -> Launch) {
+    pub fn produce(&self, recipe: &mut Recipe, schedule: &Schedule, product: impl FnOnce(&Self) -> KernelLaunch) {
         match schedule.splits {
             1 => recipe.run.push(product(self), schedule.seconds),
             _ => self.produce_through_partials(recipe, schedule, product),
@@ -117,7 +117,7 @@ impl Output {
         &self,
         recipe: &mut Recipe,
         schedule: &Schedule,
-        product: impl FnOnce(&Self) -> Launch,
+        product: impl FnOnce(&Self) -> KernelLaunch,
     ) {
         let Schedule { splits, seconds, .. } = *schedule;
         let (access, real) = (self.access(4), self.dtype.accumulator());
@@ -150,7 +150,7 @@ impl Output {
             16.. if items < 1 << 17 => 8,
             _ => 1,
         };
-        let launch = Launch::new("sum_splits", include_str!("../../kernels/portable/sum_splits.cl"), real)
+        let launch = KernelLaunch::new("sum_splits", include_str!("../../kernels/portable/sum_splits.cl"), real)
             .define("PARTS", parts)
             .input("partials", real, partials.place)
             .index("splits", splits)

@@ -3,7 +3,7 @@
 use super::wgmma::with_wgmma;
 use crate::gpu::capabilities::Level;
 use crate::gpu::engines::compile_tests::Compiler;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::Recipe;
 use crate::op::MatMul;
 use crate::{DType, Result, TensorDesc};
@@ -55,6 +55,6 @@ fn one_kernel_can_hold_products_of_several_shapes() {
       EACH(i, 32) out[i * 128 + THREAD_ID] = sums[i];
       EACH(i, 44) out[(32 + i) * 128 + THREAD_ID] = scores[i];
     }";
-    let launch = Launch::new("two_shapes", text, DType::F32).output("out", DType::F32, 0).grid(1, 128);
+    let launch = KernelLaunch::new("two_shapes", text, DType::F32).output("out", DType::F32, 0).grid(1, 128);
     Compiler::new().check(&Recipe::single(with_wgmma(launch, DType::BF16, &[88, 64]), 0.0), Level::Sm90);
 }

@@ -2,7 +2,7 @@
 
 use crate::DType;
 use crate::gpu::engines::require;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::tensor_map::{BoxShape, TensorMap};
 
 /// A tensor from its innermost axis, as sizes and strides, with no box yet.
@@ -54,7 +54,13 @@ impl Right {
     }
 
     /// Adds the operand in `slot` as `name`, loaded as `columns` by `row_bytes` of depth.
-    pub fn bind(&self, launch: Launch, name: &'static str, slot: usize, [row_bytes, columns]: [usize; 2]) -> Launch {
+    pub fn bind(
+        &self,
+        launch: KernelLaunch,
+        name: &'static str,
+        slot: usize,
+        [row_bytes, columns]: [usize; 2],
+    ) -> KernelLaunch {
         let chunk = row_bytes / self.tensor.0.dtype.size();
         let tile = if self.is_transposed { [columns.min(64), chunk] } else { [chunk, columns] };
         launch

@@ -6,7 +6,7 @@ use super::mma::with_fragments;
 use super::output::Output;
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 
 /// Shared memory for a block's barriers.
 pub(in crate::gpu) const BARRIER_BYTES: usize = 1024;
@@ -87,13 +87,13 @@ impl Warpgroups {
     }
 
     /// A launch with everything that `hopper.h` and `wgmma.h` need.
-    pub fn launch(&self, name: &'static str, text: &'static str, output: &Output) -> Launch {
+    pub fn launch(&self, name: &'static str, text: &'static str, output: &Output) -> KernelLaunch {
         let registers = match (self.consumers, self.registers()) {
             (2, 97..) => 224,
             (3, 65..) => 160,
             _ => 0,
         };
-        let launch = with_fragments(Launch::new(name, text, DType::F32), output)
+        let launch = with_fragments(KernelLaunch::new(name, text, DType::F32), output)
             .header(include_str!("../../kernels/sm90/hopper.h"));
         with_wgmma(launch, self.dtype, &[self.columns])
             .when(self.left == Left::Registers, |launch| launch.header(include_str!("../../kernels/sm90/planar.h")))
@@ -107,7 +107,7 @@ impl Warpgroups {
 }
 
 /// Adds `wgmma.h`, with products of `dtype` that have each of `widths` columns. f32 stands for TF32.
-pub(in crate::gpu) fn with_wgmma(launch: Launch, dtype: DType, widths: &[usize]) -> Launch {
+pub(in crate::gpu) fn with_wgmma(launch: KernelLaunch, dtype: DType, widths: &[usize]) -> KernelLaunch {
     let form = if dtype == DType::F32 { "k8.f32.tf32.tf32".into() } else { format!("k16.f32.{dtype}.{dtype}") };
     let launch = launch
         .define("WGMMA_FORM", format!("{form:?}"))

@@ -6,7 +6,7 @@ use crate::gpu::engines::conv::phase::{Gather, GatherAxis, Phase, forward_axis};
 use crate::gpu::engines::product::output::{flat_stride, prefixed};
 use crate::gpu::engines::product::tma::{Addressable, Right};
 use crate::gpu::engines::require;
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::tensor_map::BoxShape;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
 
@@ -154,7 +154,13 @@ impl Windows {
     }
 
     /// As `bind`, for a kernel that finds any tap of a forward pass by its number.
-    pub fn bind_every_tap(&self, launch: Launch, problem: &ConvProblem, row_bytes: usize, pixels: usize) -> Launch {
+    pub fn bind_every_tap(
+        &self,
+        launch: KernelLaunch,
+        problem: &ConvProblem,
+        row_bytes: usize,
+        pixels: usize,
+    ) -> KernelLaunch {
         (0..3).fold(self.bind(launch, row_bytes, pixels), |launch, i| {
             let offset = self.offset(i, &forward_axis(problem, i).phases[0]);
             launch
@@ -164,7 +170,7 @@ impl Windows {
     }
 
     /// Adds `source`, loaded as `pixels` rows of `row_bytes`.
-    pub fn bind(&self, launch: Launch, row_bytes: usize, pixels: usize) -> Launch {
+    pub fn bind(&self, launch: KernelLaunch, row_bytes: usize, pixels: usize) -> KernelLaunch {
         let channels = row_bytes / self.image.dtype.size();
         let mut map = self.tensor.tiled(&[channels, pixels]);
         if self.rank > 0 {
@@ -173,7 +179,7 @@ impl Windows {
             map.shape = BoxShape::Im2col { lower, upper, channels, pixels };
             map.steps = [1].into_iter().chain(inward().map(|axis| self.stride[axis])).chain([1]).collect();
         }
-        let per_axis = |launch: Launch, i: usize| {
+        let per_axis = |launch: KernelLaunch, i: usize| {
             launch
                 .define(format!("STRIDE_{}", AXES[i]), self.stride[i])
                 .define(format!("SOURCE_STEP_{}", AXES[i]), format!("({})", self.source_step[i]))
@@ -209,7 +215,7 @@ impl Filter {
     }
 
     /// Adds `filter`, loaded as `columns` by `row_bytes` of depth.
-    pub fn bind(&self, launch: Launch, row_bytes: usize, columns: usize) -> Launch {
+    pub fn bind(&self, launch: KernelLaunch, row_bytes: usize, columns: usize) -> KernelLaunch {
         self.operand.bind(launch, "filter", slot::W, [row_bytes, columns])
     }
 }

@@ -15,7 +15,7 @@ use crate::gpu::engines::product::schedule::{BlockCost, Schedule};
 use crate::gpu::engines::product::wgmma::Warpgroups;
 use crate::gpu::engines::shortlist::declined;
 use crate::gpu::engines::{Bid, Context};
-use crate::gpu::launch::Launch;
+use crate::gpu::launch::KernelLaunch;
 use crate::gpu::recipe::{NARROW_EXTENT, Recipe};
 use crate::op::conv::{ConvProblem, Pass};
 
@@ -76,7 +76,7 @@ fn row_widths(channels: usize, dtype: DType, must_divide: bool) -> impl Iterator
 }
 
 /// A filter gradient's output, with filters as rows and each tap's channels in turn as columns.
-fn produce_filter(output: &Output, schedule: &Schedule, product: impl FnOnce(&Output) -> Launch) -> Recipe {
+fn produce_filter(output: &Output, schedule: &Schedule, product: impl FnOnce(&Output) -> KernelLaunch) -> Recipe {
     let mut recipe = Recipe::default();
     match output.transposed().filter(|_| schedule.splits == 1) {
         Some(transposed) => recipe.run.push(product(&transposed), schedule.seconds),
