@@ -1,8 +1,8 @@
-//! The activation functions of vectors. Each is one entry of the table here, which serves it alone and in every epilogue.
+//! The activation functions of vectors. Each is one entry of the table, which serves it alone and in every epilogue.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::math::{exp, exp_m1, ln_1p, normal_share, sigmoid, tanh};
+use super::math::{exp, exp_m1, gated, ln_1p, normal_share, sigmoid, tanh};
 use super::simd::{MAX_LANES, Vector, vectorized};
 use crate::op::Activation;
 use crate::op::activation::ActivationKind;
@@ -36,13 +36,12 @@ impl<V: Vector> Settings<V> {
 pub(super) trait Curve {
     fn value<V: Vector>(x: V, settings: Settings<V>) -> V;
     fn slope<V: Vector>(x: V, settings: Settings<V>) -> V;
+}
 
-    /// `dy` times the slope. A slope of 0 gives 0 whatever `dy` is.
-    #[inline(always)]
-    fn gradient<V: Vector>(at: V, dy: V, settings: Settings<V>) -> V {
-        let slope = Self::slope(at, settings);
-        V::select(slope.eq(V::zero()), V::zero(), slope * dy)
-    }
+/// `dy` times a slope. A slope of 0 gives 0 whatever `dy` is.
+#[inline(always)]
+pub(super) fn gradient<V: Vector>(slope: V, dy: V) -> V {
+    V::select(slope.eq(V::zero()), V::zero(), slope * dy)
 }
 
 /// Something that is compiled once for each kind of activation.
@@ -53,9 +52,9 @@ pub(super) trait ForCurve {
 }
 
 macro_rules! curves {
-    ($x:ident, $settings:ident, $k:ident, $one:ident; $($kind:ident { value: $value:expr, slope: $slope:expr $(,)? })*) => {
+    ($x:ident, $settings:ident, $k:ident, $one:ident; $($kind:ident { value: $value:expr, slope: $slope:expr, })*) => {
         $(
-            pub(super) struct $kind;
+            struct $kind;
 
             #[allow(unused_variables)]
             impl Curve for $kind {
@@ -122,14 +121,14 @@ curves! {
         },
     }
     GeluTanh {
-        value: x / (one + exp(x * gelu_steepness(x, -1.0, 1.0))),
+        value: gated(x, gelu_steepness(x, 1.0)),
         slope: {
-            let gate = sigmoid(x * gelu_steepness(x, 1.0, 1.0));
-            (x * gate * (one - gate)).mul_add(gelu_steepness(x, 1.0, 3.0), gate)
+            let gate = sigmoid(x * gelu_steepness(x, 1.0));
+            (x * gate * (one - gate)).mul_add(gelu_steepness(x, 3.0), gate)
         },
     }
     Swish {
-        value: x / (one + exp(-k * x)),
+        value: gated(x, k),
         slope: {
             let gate = sigmoid(k * x);
             gate * (k * x).mul_add(one - gate, one)
@@ -169,44 +168,62 @@ curves! {
     }
 }
 
-/// `sign * 2 sqrt(2 / pi) * (1 + times * GELU_CUBIC * x^2)`. The approximation is `x * sigmoid(x * this)`.
+/// `2 sqrt(2 / pi) * (1 + times * GELU_CUBIC * x^2)`. The approximation is `x * sigmoid(x * this)`.
 #[inline(always)]
-fn gelu_steepness<V: Vector>(x: V, sign: f64, times: f64) -> V {
-    let linear = sign * 2.0 * ROOT_OF_2_BY_PI;
+fn gelu_steepness<V: Vector>(x: V, times: f64) -> V {
+    let linear = 2.0 * ROOT_OF_2_BY_PI;
     (x * x).mul_add(V::of(linear * times * GELU_CUBIC), V::of(linear))
 }
 
 type Lanes<V> = [<V as Vector>::Real; MAX_LANES];
 
-/// [`Curve::gradient`] of a single vector. Only the ReLUs are inlined, which keeps the kernels that call it small.
+/// Whether an activation is one of the ReLUs, which cost so little that kernels inline them.
+pub(super) fn is_rectifier(activation: Activation) -> bool {
+    matches!(activation.kind, ActivationKind::Relu | ActivationKind::ClippedRelu | ActivationKind::LeakyRelu)
+}
+
+/// The value of an activation that [`is_rectifier`].
 #[inline(always)]
-pub(super) fn gradient<V: Vector>(activation: Activation, from_output: bool, at: V, dy: V) -> V {
-    let settings = Settings::of(activation, from_output);
-    match activation.kind {
-        ActivationKind::Relu => V::select(V::zero().lt(at), dy, V::zero()),
-        ActivationKind::ClippedRelu => ClippedRelu::gradient(at, dy, settings),
-        ActivationKind::LeakyRelu => LeakyRelu::gradient(at, dy, settings),
-        _ => V::from_lanes(&any_gradient::<V>(activation, from_output, &[at.lanes(), dy.lanes()])),
+pub(super) fn rectify<V: Vector>(activation: Activation, x: V) -> V {
+    let settings = Settings::of(activation, false);
+    if activation.kind == ActivationKind::Relu {
+        Relu::value(x, settings)
+    } else if activation.kind == ActivationKind::ClippedRelu {
+        ClippedRelu::value(x, settings)
+    } else {
+        LeakyRelu::value(x, settings)
     }
+}
+
+/// [`gradient`] of a single vector, for any activation. Only the ReLUs are inlined, which keeps its callers small.
+#[inline(always)]
+pub(super) fn any_gradient<V: Vector>(activation: Activation, from_output: bool, at: V, dy: V) -> V {
+    let Activation { kind, coefficient, .. } = activation;
+    if kind == ActivationKind::Relu {
+        return V::select(V::zero().lt(at), dy, V::zero());
+    }
+    let slope = match kind {
+        ActivationKind::ClippedRelu => ClippedRelu::slope(at, Settings::of(activation, from_output)),
+        ActivationKind::LeakyRelu => LeakyRelu::slope(at, Settings::of(activation, from_output)),
+        _ => V::from_lanes(&any_slope::<V>(kind, coefficient, from_output, &at.lanes())),
+    };
+    gradient(slope, dy)
 }
 
 #[cold]
 #[inline(never)]
-fn any_gradient<V: Vector>(activation: Activation, from_output: bool, at_and_dy: &[Lanes<V>; 2]) -> Lanes<V> {
+fn any_slope<V: Vector>(kind: ActivationKind, coefficient: f64, from_output: bool, at: &Lanes<V>) -> Lanes<V> {
     struct OneVector<V>(V);
 
     impl<V: Vector> ForCurve for OneVector<V> {
-        type Output = fn(Activation, bool, &[Lanes<V>; 2]) -> Lanes<V>;
+        type Output = fn(Activation, bool, &Lanes<V>) -> Lanes<V>;
 
         fn of<C: Curve>() -> Self::Output {
-            |activation, from_output, [at, dy]| {
-                vectorized!(
-                    V,
-                    C::gradient(V::from_lanes(at), V::from_lanes(dy), Settings::of(activation, from_output)).lanes()
-                )
+            |activation, from_output, at| {
+                vectorized!(V, C::slope(V::from_lanes(at), Settings::of(activation, from_output)).lanes())
             }
         }
     }
 
-    for_curve::<OneVector<V>>(activation.kind)(activation, from_output, at_and_dy)
+    for_curve::<OneVector<V>>(kind)(Activation { kind, coefficient, propagate_nan: true }, from_output, at)
 }

@@ -4,18 +4,17 @@ use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::activation::{Curve, Relu, Settings, gradient};
+use super::activation::{any_gradient, is_rectifier, rectify};
 use super::math::Sum;
-use super::pointwise::{self, Evaluator, Rectangle, Schedule};
+use super::pointwise::{self, Evaluator, Schedule};
 use super::port::{Place, Port, for_vectors};
 use super::simd::{Isa, Vector, dispatch, vectorized};
 use super::sweep::{COLUMNS, Passes, Row, Sweep, Tile, for_line};
-use super::transfer::Blend;
+use super::transfer::{Blend, Sides};
 use super::{proposal, split};
 use crate::backend::{Arg, Call, Proposal};
 use crate::op::Activation;
 use crate::op::batch_norm::{BatchNormProblem, Mode, slot};
-use crate::op::nest::Axis;
 use crate::op::pointwise::MAX_INPUTS;
 
 // The tensors of the sweep.
@@ -32,7 +31,7 @@ const FUSED: usize = RESIDUAL + MAX_INPUTS;
 const PLAIN: usize = RESIDUAL + 1;
 
 /// The vectors that are normalised at a time for an epilogue.
-const PIECE: usize = 64;
+const PIECE: usize = 128;
 
 /// The most columns whose sums are kept in registers.
 const NARROW: usize = 4;
@@ -41,7 +40,8 @@ const ROWS: usize = 16;
 
 pub(super) fn propose(isa: Isa, problem: &BatchNormProblem) -> Proposal {
     let is_fused = problem.epilogue.is_some() || problem.residual.is_some() || problem.activation.is_some();
-    dispatch!(isa, problem.x.dtype(), V => if is_fused { plan::<V, FUSED>(*problem) } else { plan::<V, PLAIN>(*problem) })
+    let (dtype, problem) = (problem.x.dtype(), *problem);
+    dispatch!(isa, dtype, V => if is_fused { plan::<V, FUSED>(problem) } else { plan::<V, PLAIN>(problem) })
 }
 
 fn plan<V: Vector, const N: usize>(problem: BatchNormProblem) -> Proposal {
@@ -84,7 +84,7 @@ impl<const N: usize> Fused<N> {
         };
         let inputs = program.inputs().count();
         match program.sum_and_activation() {
-            Some(activation) if inputs <= 1 && activation.is_none_or(|given| given == Activation::relu()) => {
+            Some(activation) if inputs <= 1 && activation.is_none_or(is_rectifier) => {
                 (Self { has_residual: inputs == 1, activation }, None)
             }
             _ => (Self::default(), Some(Schedule::new(program))),
@@ -216,7 +216,7 @@ impl<'a, V: Vector, const N: usize> Norm<'a, V, N> {
             let (centred, dy) = (x.load() - affine.mean, dy.load());
             let Some(activation) = fused.activation() else { return (centred, dy) };
             let point = if fused.has_residual() { y.load() } else { centred.mul_add(affine.gain, affine.bias) };
-            (centred, gradient(activation, fused.has_residual(), point, dy))
+            (centred, any_gradient(activation, fused.has_residual(), point, dy))
         }
     }
 
@@ -317,8 +317,8 @@ impl<'a, V: Vector, const N: usize> Norm<'a, V, N> {
                     if fused.has_residual() {
                         value = residual.load().mul_add(factor, value);
                     }
-                    if fused.activation().is_some() {
-                        value = Relu::value(value, Settings::of(Activation::relu(), false));
+                    if let Some(activation) = fused.activation() {
+                        value = rectify(activation, value);
                     }
                     out.store(value);
                 });
@@ -343,23 +343,23 @@ impl<'a, V: Vector, const N: usize> Norm<'a, V, N> {
         };
         let mut piece = MaybeUninit::<[V; PIECE]>::uninit();
         let piece = piece.as_mut_ptr().cast::<V::Real>();
-        let (rows, strides) = (Axis { size: 1, strides: Default::default() }, reordered(steps, 1));
-        // SAFETY: see `Norm`. `piece` holds the whole vectors of `size` elements.
-        vectorized!(V, unsafe {
-            for Row { start, len } in self.sweep.rows(&tile, points) {
-                let mut column = 0;
-                for first in (0..len).step_by(PIECE * V::LANES) {
-                    let (start, size) = (split::stepped(start, steps, first), (len - first).min(PIECE * V::LANES));
-                    for_vectors!(V, [x = start[X]], size, |lane| {
-                        let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
-                        (x.load() - mean).mul_add(gain, bias).store(piece.add(lane));
-                    });
-                    epilogue.run::<V>(
-                        piece,
-                        &Rectangle { start: reordered(start, 0), rows, columns: Axis { size, strides } },
-                    );
+        let sides = Sides { rows: [0; pointwise::TENSORS], columns: reordered(steps, 1) };
+        epilogue.with::<V>(&sides, &mut |blocks| {
+            let rows = self.sweep.rows(&tile, points.clone());
+            // SAFETY: see `Norm`. `piece` holds the whole vectors of `size` elements.
+            vectorized!(V, unsafe {
+                for Row { start, len } in rows {
+                    let mut column = 0;
+                    for first in (0..len).step_by(PIECE * V::LANES) {
+                        let (start, size) = (split::stepped(start, steps, first), (len - first).min(PIECE * V::LANES));
+                        for_vectors!(V, [x = start[X]], size, |lane| {
+                            let Affine { mean, gain, bias, .. } = affines[tile.turn(&mut column)];
+                            (x.load() - mean).mul_add(gain, bias).store(piece.add(lane));
+                        });
+                        blocks.run(piece, &reordered(start, 0), 1, size);
+                    }
                 }
-            }
+            });
         });
     }
 

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::pointwise::{Evaluator, INPUTS, OUT, Rectangle, Schedule, TENSORS};
+use super::pointwise::{Evaluator, INPUTS, OUT, Schedule, TENSORS};
 use super::port::{Port, STREAMED_BYTES, transpose};
-use super::simd::{Isa, Vector, dispatch, order_streams};
-use super::transfer::Blend;
+use super::simd::{Isa, MAX_LANES, Vector, dispatch};
+use super::transfer::{Blend, Sides};
 use super::{proposal, split};
 use crate::DType;
 use crate::backend::{Arg, Proposal};
@@ -33,7 +33,7 @@ pub(super) fn propose(isa: Isa, problem: &MapProblem) -> Proposal {
 
 type Routine = unsafe fn(&Map, &Slots<Arg>, Range<usize>);
 
-/// A planned map. Its loops have the strides of a [`Rectangle`], with the output's in place of a result's.
+/// A planned map. Its loops have the strides of an [`Evaluator`]'s tensors, with the output's in place of a result's.
 pub(super) struct Map {
     schedule: Schedule,
     written: DType,
@@ -59,6 +59,7 @@ impl Map {
         } else if moves_bytes && inner.strides[OUT] == 1 && inner.strides[INPUTS] == 1 {
             Self::bytes
         } else {
+            lengthen(&mut nest.axes);
             dispatch!(isa, program.real, V => Self::rectangles::<V>)
         };
         Self { schedule: Schedule::new(program), written: out.dtype(), nest, crossed, kernel }
@@ -92,20 +93,17 @@ impl Map {
             streams: self.nest.len() * self.written.size() >= STREAMED_BYTES && !is_in_place,
         };
         let columns = self.nest.innermost();
-        let rows = self.nest.axes.iter().rev().nth(1).copied().unwrap_or(Axis { size: 1, ..columns });
-        while !elements.is_empty() {
-            let (row, column) = (elements.start / columns.size % rows.size, elements.start % columns.size);
-            let len = elements.len().min(columns.size - column);
-            let count = if len == columns.size { (elements.len() / len).min(rows.size - row) } else { 1 };
-            let (rows, columns) = (Axis { size: count, ..rows }, Axis { size: len, ..columns });
-            let rectangle = Rectangle { start: self.nest.offsets(elements.start), rows, columns };
-            // SAFETY: the offsets come from the operands' own nest, and a lone program has no result.
-            unsafe { evaluator.run::<V>(std::ptr::null(), &rectangle) };
-            elements.start += count * len;
-        }
-        if evaluator.streams {
-            order_streams();
-        }
+        let rows = self.nest.axes.iter().rev().nth(1).copied().unwrap_or(Axis { size: 1, strides: [0; TENSORS] });
+        evaluator.with::<V>(&Sides { rows: rows.strides, columns: columns.strides }, &mut |blocks| {
+            while !elements.is_empty() {
+                let (row, column) = (elements.start / columns.size % rows.size, elements.start % columns.size);
+                let len = elements.len().min(columns.size - column);
+                let count = if len == columns.size { (elements.len() / len).min(rows.size - row) } else { 1 };
+                // SAFETY: the offsets come from the operands' own nest, and a lone program has no result.
+                unsafe { blocks.run(std::ptr::null(), &self.nest.offsets(elements.start), count, len) };
+                elements.start += count * len;
+            }
+        });
     }
 
     /// # Safety
@@ -139,5 +137,14 @@ impl Map {
             // SAFETY: the run is contiguous in both operands, and lies within them.
             unsafe { at(slot::OUT, OUT).copy_from(at(input, INPUTS), len * size) };
         }
+    }
+}
+
+/// Moves a loop of just two, as upsampling has, out of the rectangles, so that these are worth their fixed cost.
+fn lengthen(axes: &mut [Axis<TENSORS>]) {
+    match axes {
+        [.., outer, inner] if inner.size == 2 && outer.size >= MAX_LANES => std::mem::swap(outer, inner),
+        [.., outer, inner, _] if inner.size == 2 && outer.size > 2 => std::mem::swap(outer, inner),
+        _ => {}
     }
 }

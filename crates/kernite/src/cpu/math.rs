@@ -101,6 +101,21 @@ pub(super) fn sigmoid<V: Vector>(x: V) -> V {
     V::of(1.0) / (V::of(1.0) + exp(-x))
 }
 
+/// `x * sigmoid(steepness * x)`. For f32 it takes a third fewer instructions than that would, and its error grows from
+/// two roundings to one for each unit of the sigmoid's argument, as the rounding of that argument makes it anyway.
+#[inline(always)]
+pub(super) fn gated<V: Vector>(x: V, steepness: V) -> V {
+    /// The minimax fit of `2^f` from -1/2 to 1/2.
+    const POWER_OF_TWO: [f64; 6] = [0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.0];
+    if !is_single::<V>() {
+        return x / (V::of(1.0) + exp(-steepness * x));
+    }
+    let (bias, power) = (V::Real::EXPONENT_BIAS, x * (steepness * V::of(-LOG2_E)));
+    let (power, shift) = (V::of(bias + 1.0).min(V::of(-bias).max(power)), V::of(V::Real::INTEGER_SHIFT + bias));
+    let rounded = power + shift;
+    x / rounded.shift_into_exponent().mul_add(polynomial(power - (rounded - shift), &POWER_OF_TWO), V::of(1.0))
+}
+
 #[inline(always)]
 pub(super) fn tanh<V: Vector>(x: V) -> V {
     let drop = exp_m1(x.abs() * V::of(-2.0));

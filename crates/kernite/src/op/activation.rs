@@ -1,12 +1,8 @@
 //! Activation functions.
 
-use super::Expression;
-use super::map::{Formula, slot};
-use super::spec::{Spec, is_float, operation, same_shape};
-use crate::TensorDesc;
 use crate::error::{Result, ensure};
 
-/// An activation function, to run by itself or to fuse into a convolution or a batch norm.
+/// An activation function, to run by itself or to make part of an epilogue.
 ///
 /// ```
 /// use kernite::{DType, Device, Tensor, TensorDesc, op::Activation};
@@ -124,28 +120,6 @@ impl Activation {
         Self { propagate_nan, ..self }
     }
 
-    /// The function of each element of `x`.
-    pub fn forward(&self, x: &TensorDesc) -> Result<ActivationForward> {
-        self.check()?;
-        is_float("x", x)?;
-        let formula = Formula::new(format!("Activate({self:?})"), Expression::input(0).activate(*self));
-        let spec = Spec::new("activation forward", formula).input(slot::A, "x", x);
-        Ok(ActivationForward(spec.output(slot::OUT, "y", &x.resized(x.sizes())?)))
-    }
-
-    /// The gradient, from the input `x` of the forward pass and the gradient `dy` of its output.
-    pub fn backward(&self, x: &TensorDesc, dy: &TensorDesc) -> Result<ActivationBackward> {
-        self.gradient("x", x, dy, false)
-    }
-
-    /// The gradient, from the output `y`, which is all that a forward pass in place leaves.
-    ///
-    /// The GELUs, the swishes, Mish and negative coefficients are refused, since `y` does not determine their slope.
-    pub fn backward_from_output(&self, y: &TensorDesc, dy: &TensorDesc) -> Result<ActivationBackward> {
-        ensure!(Unsupported: self.output_gives_slope(), "the output of {self:?} does not determine its slope");
-        self.gradient("y", y, dy, true)
-    }
-
     pub(crate) fn output_gives_slope(&self) -> bool {
         use ActivationKind::{Gelu, GeluTanh, HardSwish, Mish, Swish};
         !matches!(self.kind, Gelu | GeluTanh | Swish | HardSwish | Mish) && self.coefficient >= 0.0
@@ -159,32 +133,4 @@ impl Activation {
         }
         Ok(())
     }
-
-    fn gradient(
-        &self,
-        name: &'static str,
-        at: &TensorDesc,
-        dy: &TensorDesc,
-        from_output: bool,
-    ) -> Result<ActivationBackward> {
-        self.check()?;
-        is_float(name, at)?;
-        same_shape("dy", dy, at)?;
-        let gradient = Expression::input(1).gradient_from(*self, from_output, Expression::input(0));
-        let formula =
-            Formula::new(format!("Gradient {{ activation: {self:?}, from_output: {from_output} }}"), gradient);
-        let spec = Spec::new("activation backward", formula);
-        let spec = spec.input(slot::A, "dy", dy).input(slot::B, name, at);
-        Ok(ActivationBackward(spec.output(slot::OUT, "dx", &dy.resized(dy.sizes())?)))
-    }
-}
-
-operation! {
-    /// The forward pass: see [`Activation::forward`].
-    ActivationForward
-}
-
-operation! {
-    /// The gradient: see [`Activation::backward`]. `at` is the forward pass's input, or its output if so planned.
-    ActivationBackward
 }

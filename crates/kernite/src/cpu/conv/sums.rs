@@ -3,11 +3,11 @@
 use std::array::from_fn;
 
 use super::correlation::{Correlation, Operand};
-use super::transfer::{AXES, Blend, write, write_through};
+use super::transfer::{AXES, Blend, write};
 use crate::backend::{Arg, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Channels};
-use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT};
+use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT, write_through};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
 
@@ -53,7 +53,7 @@ impl Correlation {
         unsafe { write_through::<V>(sums.start, &evaluator, corner, axes(sizes, tensors)) }
     }
 
-    /// The memory that the epilogue reads for a block, but for what is the same at all pixels and so stays in the cache.
+    /// The memory that the epilogue reads for a block, less what is the same at all pixels and so stays in the cache.
     pub fn epilogue_ahead(&self, call: &Call, block: &Block, channels: &Channels) -> Ahead {
         let inputs = self.epilogue.iter().flat_map(|epilogue| epilogue.inputs.iter().zip(epilogue.schedule.inputs()));
         let images = inputs.filter(|(input, _)| input.axes != [0; 4]);

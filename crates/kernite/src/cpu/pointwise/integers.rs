@@ -1,21 +1,18 @@
 //! The passes over integers. They are plain loops, which the compiler vectorises where it can.
 
-use crate::backend::Address;
 use crate::cpu::transfer::{Strided, load_integer, store_integer};
 use crate::op::pointwise::IntegerFn;
 
-/// Fills `to` with rows of `width`, whose first `len` elements come from the tensor. The others are 0.
+/// Sets the first `len` elements of each row of `to`, which are `width` apart, from the tensor.
 ///
 /// # Safety
 /// `from` holds integers, and is valid for reading as many rows of `len`.
-pub(super) unsafe fn fetch(from: Strided, len: usize, to: &mut [i64], width: usize) {
+pub(super) unsafe fn fetch(from: &Strided, len: usize, to: &mut [i64], width: usize) {
     for (row, to) in to.chunks_mut(width).enumerate() {
-        let start: Address = from.from([row, 0]).start;
         for (column, to) in to[..len].iter_mut().enumerate() {
             // SAFETY: the element is in one of the rows.
-            *to = unsafe { load_integer(start, from.dtype, column * from.step) };
+            *to = unsafe { load_integer(from.start, from.dtype, row * from.pitch + column * from.step) };
         }
-        to[len..].fill(0);
     }
 }
 
@@ -23,12 +20,11 @@ pub(super) unsafe fn fetch(from: Strided, len: usize, to: &mut [i64], width: usi
 ///
 /// # Safety
 /// `to` holds integers, and is valid for writing as many rows of `len`.
-pub(super) unsafe fn store(from: &[i64], width: usize, to: Strided, len: usize) {
+pub(super) unsafe fn store(from: &[i64], width: usize, to: &Strided, len: usize) {
     for (row, from) in from.chunks(width).enumerate() {
-        let start = to.from([row, 0]).start;
         for (column, &value) in from[..len].iter().enumerate() {
             // SAFETY: the element is in one of the rows.
-            unsafe { store_integer(start, to.dtype, column * to.step, value) };
+            unsafe { store_integer(to.start, to.dtype, row * to.pitch + column * to.step, value) };
         }
     }
 }

@@ -159,7 +159,8 @@ unsafe fn store_each<V: Vector, T>(value: V, to: *mut T, step: usize, count: usi
 /// Evaluates the body with `T` as the type that `dtype` names.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        with_element!($dtype, $T => $body; F32 f32, F64 f64, F16 $crate::f16, BF16 $crate::bf16, U8 u8, I32 i32, I64 i64)
+        with_element!($dtype, $T => $body;
+            F32 f32, F64 f64, F16 $crate::f16, BF16 $crate::bf16, U8 u8, I32 i32, I64 i64)
     };
     ($dtype:expr, $T:ident => $body:expr; $($name:ident $type:ty),*) => {
         match $dtype {

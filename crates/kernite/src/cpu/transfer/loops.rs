@@ -7,8 +7,8 @@ use crate::op::nest::Axis;
 pub(in crate::cpu) const AXES: usize = 6;
 
 /// Which of an axis's strides is whose. A write through an epilogue has its inputs after these.
-pub(super) const SCRATCH: usize = crate::cpu::pointwise::RESULT;
-pub(super) const TENSOR: usize = crate::cpu::pointwise::OUT;
+pub(in crate::cpu) const SCRATCH: usize = 0;
+pub(in crate::cpu) const TENSOR: usize = 1;
 
 /// Shorter runs than this are not worth a transposition.
 const LEAST_RUN: usize = 3;

@@ -271,37 +271,48 @@ pub(in crate::cpu) unsafe fn transpose<V: Vector>(
     (to, to_start, to_pitch): (&Port<V>, usize, usize),
     [rows, columns]: [usize; 2],
 ) {
-    // Streaming a part of a cache line is slow.
-    let is_line = size_of::<V>() == 64;
-    let (from, to) =
-        (*from, if to.access == Access::Streamed && !is_line { Port { access: Access::Direct, ..*to } } else { *to });
-    let are_direct = from.direct().is_some() && to.direct().is_some();
     vectorized!(V, {
+        // Streaming a part of a cache line is slow.
+        let (direct, streams) = (from.direct().zip(to.direct()), to.streams() && size_of::<V>() == 64);
         for (row, height) in vectors::<V>(rows) {
             for (column, width) in vectors::<V>(columns) {
                 let read = from_start + row * from_pitch + column * from.step;
                 let write = to_start + column * to_pitch + row * to.step;
-                macro_rules! square {
-                    ($from:expr, $to:expr, $height:expr, $width:expr) => {
-                        turn::<V>(
-                            [$height, $width],
-                            #[inline(always)]
-                            |line| {
-                                $from.prefetch(read + line * from_pitch + 4 * V::LANES);
-                                // SAFETY: the square is within the rectangle, and `turn` asks only for its rows.
-                                unsafe { $from.load(read + line * from_pitch, $width) }
-                            },
-                            // SAFETY: and gives only its columns.
-                            #[inline(always)]
-                            |line, value| unsafe { $to.store(write + line * to_pitch, $height, value) },
-                        )
-                    };
-                }
-                match (are_direct, height.min(width) == V::LANES) {
-                    (true, true) => square!(from.known_direct(), to.known_direct(), V::LANES, V::LANES),
-                    (true, false) => square!(from.known_direct(), to.known_direct(), height, width),
-                    (false, _) => square!(from, to, height, width),
-                }
+                let Some((source, target)) = direct else {
+                    turn::<V>(
+                        [height, width],
+                        // SAFETY: the square is within the rectangle, and `turn` asks only for its rows.
+                        #[inline(always)]
+                        |line| unsafe { from.load(read + line * from_pitch, width) },
+                        // SAFETY: and gives only its columns.
+                        #[inline(always)]
+                        |line, value| unsafe { to.store(write + line * to_pitch, height, value) },
+                    );
+                    continue;
+                };
+                // Rows past the last repeat it, so that the loads need no branch.
+                turn::<V>(
+                    [V::LANES, width],
+                    #[inline(always)]
+                    |line| {
+                        let at = source.wrapping_add(read + line.min(height - 1) * from_pitch);
+                        prefetch(at.wrapping_add(4 * V::LANES));
+                        // SAFETY: this is a row of the square.
+                        unsafe { Stored::load_first(at, width) }
+                    },
+                    #[inline(always)]
+                    |line, value| {
+                        let at = target.wrapping_add(write + line * to_pitch);
+                        // SAFETY: this is a column of the square.
+                        unsafe {
+                            if streams {
+                                store_streamed(value, at, height)
+                            } else {
+                                Stored::store_first(value, at, height)
+                            }
+                        }
+                    },
+                );
             }
         }
     })

@@ -37,7 +37,7 @@ pub(in crate::cpu) unsafe fn read<V: Vector>(
             let from = Strided { dtype, start, pitch: rows.strides[TENSOR], step: lanes.strides[TENSOR] };
             // SAFETY: the rows lie within the block.
             unsafe {
-                widen_rows::<V>(from, (to.add(scratch), rows.strides[SCRATCH]), [rows.size, lanes.size], whole_vectors)
+                widen_rows::<V>(&from, (to.add(scratch), rows.strides[SCRATCH]), [rows.size, lanes.size], whole_vectors)
             };
         });
     }

@@ -5,6 +5,13 @@ use crate::backend::Address;
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::{DType, Element};
 
+/// The strides of `N` tensors from row to row of a rectangle, and from column to column.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Sides<const N: usize> {
+    pub rows: [usize; N],
+    pub columns: [usize; N],
+}
+
 /// Rows of a tensor. `pitch` counts the elements between rows, and `step` those between neighbours in a row.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Strided {
@@ -15,20 +22,15 @@ pub(in crate::cpu) struct Strided {
 }
 
 impl Strided {
-    /// The same rows from a later corner.
-    #[inline(always)]
-    pub fn from(self, [row, column]: [usize; 2]) -> Self {
-        Self { start: self.start.plus((row * self.pitch + column * self.step) * self.dtype.size()), ..self }
-    }
-
     /// The rows as they lie, if they are neighbours of the vector's own type.
     #[inline(always)]
-    pub fn direct<V: Vector>(self) -> Option<Vectors<V::Real>> {
+    pub fn direct<V: Vector>(&self) -> Option<Vectors<V::Real>> {
         (self.dtype == V::Real::DTYPE && self.step == 1).then(|| Vectors::new::<V>(self.start.pointer(), self.pitch))
     }
 }
 
 /// Rows of vectors. `pitch` and `stride` count the elements between rows and between vectors, and either may be 0.
+/// Any other stride is a vector's length.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Vectors<T> {
     pub start: *mut T,
@@ -66,7 +68,7 @@ impl Blend {
 /// `from` is valid for reading those elements, and `to` for writing them in rows that are `pitch` apart.
 #[inline(never)]
 pub(in crate::cpu) unsafe fn widen_rows<V: Vector>(
-    from: Strided,
+    from: &Strided,
     (to, pitch): (*mut V::Real, usize),
     [rows, len]: [usize; 2],
     whole_vectors: bool,
@@ -75,6 +77,7 @@ pub(in crate::cpu) unsafe fn widen_rows<V: Vector>(
     let whole = len - rest;
     // SAFETY: every vector lies in one of the rows, and the last of a row has only the elements that are left.
     with_element!(from.dtype, T => vectorized!(V, unsafe {
+        let from = *from;
         for row in 0..rows {
             let (from, to) = (from.start.pointer::<T>().add(row * from.pitch), to.add(row * pitch));
             for first in (0..whole).step_by(V::LANES) {
@@ -94,37 +97,64 @@ pub(in crate::cpu) unsafe fn widen_rows<V: Vector>(
 /// `from` is valid for reading those elements, and `to` for writing them. The two are the same or do not overlap.
 #[inline(never)]
 pub(in crate::cpu) unsafe fn narrow_rows<V: Vector>(
-    from: Vectors<V::Real>,
-    to: Strided,
+    from: &Vectors<V::Real>,
+    to: &Strided,
     [rows, len]: [usize; 2],
     Blend { alpha, beta }: Blend,
     streams: bool,
 ) {
-    let direct = to.direct::<V>().filter(|_| beta == 0.0);
-    // Whole vectors of the arithmetic's own type get a loop with nothing to convert.
-    let done = direct.map_or(0, |_| len / V::LANES);
-    if let Some(to) = direct {
-        let streams = streams && to.are_aligned::<V>();
-        // SAFETY: these vectors lie wholly in the rows, and are aligned if they are streamed.
-        vectorized!(V, unsafe {
-            for row in 0..rows {
-                for vector in 0..done {
-                    let value = V::of(alpha) * V::load(from.start.add(row * from.pitch + vector * from.stride));
-                    let to = to.start.add(row * to.pitch + vector * V::LANES);
-                    if streams { value.stream(to) } else { value.store(to) }
+    // Whole vectors of the arithmetic's own type get loops with nothing to convert or decide.
+    let is_direct = to.direct::<V>().is_some() && len >= V::LANES;
+    // A masked store is slow, so a last vector overlaps the one before where storing twice does no harm.
+    let overlaps = beta == 0.0 && from.start != to.start.pointer();
+    let done = if !is_direct {
+        0
+    } else if overlaps {
+        len.div_ceil(V::LANES)
+    } else {
+        len / V::LANES
+    };
+    macro_rules! each {
+        (|$value:ident, $at:ident| $store:expr) => {
+            // SAFETY: these vectors lie wholly in the rows, and are aligned if they are streamed.
+            vectorized!(V, unsafe {
+                let (from, start, pitch) = (*from, to.start.pointer::<V::Real>(), to.pitch);
+                let (whole, last) = (len / V::LANES, len - V::LANES);
+                for row in 0..rows {
+                    let (source, target) = (from.start.add(row * from.pitch), start.add(row * pitch));
+                    for vector in 0..whole {
+                        let $value = V::of(alpha) * V::load(source.add(vector * from.stride));
+                        let $at = target.add(vector * V::LANES);
+                        $store;
+                    }
+                    if done > whole {
+                        let $value = V::of(alpha) * V::load(source.add(if from.stride == 0 { 0 } else { last }));
+                        let $at = target.add(last);
+                        $store;
+                    }
                 }
-            }
-        });
+            })
+        };
     }
-    if done * V::LANES == len {
+    match to.direct::<V>().filter(|_| is_direct) {
+        None => {}
+        Some(_) if beta != 0.0 => each!(|value, at| V::of(beta).mul_add(V::load(at), value).store(at)),
+        Some(direct) if streams && len.is_multiple_of(V::LANES) && direct.are_aligned::<V>() => {
+            each!(|value, at| value.stream(at))
+        }
+        Some(_) => each!(|value, at| value.store(at)),
+    }
+    if done * V::LANES >= len {
         return;
     }
     // SAFETY: every vector lies in one of the rows, and has only the elements that are left of it.
     with_element!(to.dtype, T => vectorized!(V, unsafe {
+        let (from, to) = (*from, *to);
         for row in 0..rows {
             for vector in done..len.div_ceil(V::LANES) {
                 let (first, from) = (vector * V::LANES, from.start.add(row * from.pitch + vector * from.stride));
-                let (count, at) = (V::LANES.min(len - first), to.start.pointer::<T>().add(row * to.pitch + first * to.step));
+                let at = to.start.pointer::<T>().add(row * to.pitch + first * to.step);
+                let count = V::LANES.min(len - first);
                 let mut value = V::of(alpha) * Stored::load_first(from, count);
                 if beta != 0.0 {
                     value = V::of(beta).mul_add(T::load(at, to.step, count), value);

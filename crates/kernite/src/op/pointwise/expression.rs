@@ -9,8 +9,8 @@ use crate::op::Activation;
 
 /// A formula for one element, over broadcast tensors and run-time scalars.
 ///
-/// It runs alone as a [`Pointwise`](super::Pointwise), or as the epilogue of a convolution, a matrix product or a batch
-/// norm: see [`ConvForward::then`](crate::op::ConvForward::then). Building never fails; those check it.
+/// It runs alone as a [`Pointwise`](crate::op::Pointwise), or as the epilogue of a convolution, a matrix product or a
+/// batch norm: see [`ConvForward::then`](crate::op::ConvForward::then). Building never fails; those check it.
 ///
 /// A value is a real, an integer or a boolean. Reals are f32, or f64 if any operand is. Integers are i64, and wrap.
 /// A boolean counts as 0 or 1, and any value but 0 counts as true. Where an integer meets a real it becomes one.

@@ -1,17 +1,14 @@
 //! The one pointwise expression, which runs alone or as the epilogue of another operation.
 
-mod epilogue;
 mod expression;
 mod lower;
 mod program;
 
-pub use epilogue::{BatchNormThen, ConvThen, MatMulThen};
 pub use expression::Expression;
 pub(crate) use program::{Input, IntegerFn, MAX_INPUTS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value};
 
-use super::map::{self, MapProblem};
-use super::spec::{Parameters, Role, Spec, operation};
-use super::{Activation, Problem};
+use super::Activation;
+use super::spec::{Role, Spec};
 use crate::error::{Result, ensure, error};
 use crate::{DType, TensorDesc};
 use lower::Setting;
@@ -22,48 +19,14 @@ pub(crate) mod slot {
     pub const INPUTS: usize = 7;
 }
 
-operation! {
-    /// An [`Expression`] of each element, in one pass over memory.
-    ///
-    /// ```
-    /// use kernite::op::{Expression, Pointwise};
-    /// use kernite::{DType, Device, Tensor, TensorDesc};
-    ///
-    /// let device = Device::open("auto")?;
-    /// let x = Tensor::from_slice(&device, &TensorDesc::new(DType::F32, &[2, 2])?, &[1.0f32, 4.0, 9.0, 16.0])?;
-    /// let keep = Tensor::from_slice(&device, &TensorDesc::new(DType::U8, &[2])?, &[1u8, 0])?;
-    /// let mut y = Tensor::zeros(&device, x.desc())?;
-    ///
-    /// let root = Expression::input(0).sqrt() * Expression::scalar(0);
-    /// let masked = Expression::input(1).select(root, Expression::real(-1.0));
-    /// let plan = device.plan(&Pointwise::new(&masked, &[*x.desc(), *keep.desc()], y.desc())?)?;
-    /// plan.run(&[x.view(), keep.view()], &[10.0], y.view_mut())?;
-    /// assert_eq!(y.to_vec::<f32>()?, [10.0, -1.0, 30.0, -1.0]);
-    /// # Ok::<(), kernite::Error>(())
-    /// ```
-    Pointwise
-}
-
-impl Pointwise {
-    /// Each of `inputs` [broadcasts](TensorDesc::broadcast_to) to `out`, and all may differ in type.
-    ///
-    /// The limits are 8 inputs, 8 scalars and 48 steps. A step is a distinct input, constant, function or conversion
-    /// between integers and reals. Past a limit, the error is [`Unsupported`](crate::ErrorKind::Unsupported).
-    pub fn new(expression: &Expression, inputs: &[TensorDesc], out: &TensorDesc) -> Result<Self> {
-        let bound = Bound::new(expression, inputs, out, false)?;
-        let spec = Spec::new("pointwise", bound).output(map::slot::OUT, "out", out);
-        with_operands(spec, expression, inputs).map(Self)
-    }
-}
-
 /// An expression that has been checked against its operands.
-struct Bound {
+pub(super) struct Bound {
     expression: Expression,
-    program: Program<()>,
+    pub program: Program<()>,
 }
 
 impl Bound {
-    fn new(expression: &Expression, inputs: &[TensorDesc], out: &TensorDesc, is_epilogue: bool) -> Result<Self> {
+    pub fn new(expression: &Expression, inputs: &[TensorDesc], out: &TensorDesc, is_epilogue: bool) -> Result<Self> {
         let count = inputs.len();
         ensure!(Unsupported: count <= MAX_INPUTS, "the expression is given {count} inputs; the limit is {MAX_INPUTS}");
         for (index, input) in inputs.iter().enumerate() {
@@ -81,13 +44,8 @@ impl std::fmt::Debug for Bound {
     }
 }
 
-impl Parameters for Bound {
-    fn problem(&self, spec: &Spec) -> Problem {
-        Problem::Map(MapProblem { program: self.program.broadcast_in(spec), out: *spec.desc(map::slot::OUT) })
-    }
-}
-
-fn with_operands(mut spec: Spec, expression: &Expression, inputs: &[TensorDesc]) -> Result<Spec> {
+/// Adds the inputs and the scalars of an expression, and ends the building.
+pub(super) fn with_operands(mut spec: Spec, expression: &Expression, inputs: &[TensorDesc]) -> Result<Spec> {
     for (index, input) in inputs.iter().enumerate() {
         let role = if input.dtype().is_float() { Role::ScalableInput } else { Role::Input };
         spec = spec.operand(slot::INPUTS + index, format!("input {index}"), input, role);
@@ -104,7 +62,7 @@ impl Program<()> {
         Self::trusted(formula, Setting { inputs, first_scalar: 0, output, is_epilogue: false })
     }
 
-    /// The epilogue that adds the operands that `spec` has in `slots` and then applies `activation`, if it does anything.
+    /// The epilogue that adds the operands that `spec` has in `slots` and applies `activation`, if there are any.
     pub fn usual(spec: &Spec, slots: &[usize], activation: Option<Activation>) -> Option<Self> {
         let inputs: Vec<_> = slots.iter().filter_map(|&slot| Some((slot, spec.get(slot)?.dtype()))).collect();
         (!inputs.is_empty() || activation.is_some()).then(|| {

@@ -299,10 +299,13 @@ impl Tiles {
             let (tiles, steps) = self.tiles_of(&run, &self.target);
             let inside =
                 Block { size: std::array::from_fn(|axis| run.size[axis].min(sizes[axis] - run.start[axis])), ..run };
+            let ahead = self.correlation.epilogue_ahead(call, &inside, band);
+            let mut fetcher = ahead.over(run.len() / (self.outputs[0] * self.outputs[1]), usize::MAX);
             // SAFETY: the patch is sized for a run of a band. The tiles fill it, and `inside` is its part in the
             // target.
             unsafe {
                 for (tile, offset) in (first_tile..).zip(tiles) {
+                    fetcher.step();
                     square.collect(
                         (from.add(tile * points.row), points),
                         (patch.add(offset), steps),

@@ -1,11 +1,11 @@
 //! Operations that an expression follows.
 
-use super::{Bound, Expression, with_operands};
+use super::pointwise::{Bound, Expression, with_operands};
+use super::spec::sealed::HasSpec;
+use super::spec::{Parameters, Repeat, Spec, operation};
+use super::{BatchNormInference, ConvForward, MatMul, Problem};
 use crate::TensorDesc;
 use crate::error::{Result, ensure};
-use crate::op::spec::sealed::HasSpec;
-use crate::op::spec::{Parameters, Repeat, Spec, operation};
-use crate::op::{BatchNormInference, ConvForward, MatMul, Problem};
 
 operation! {
     /// A convolution and an expression of its result: see [`ConvForward::then`].
@@ -23,8 +23,11 @@ impl ConvForward {
     /// use kernite::{DType, Device, Tensor, TensorDesc};
     ///
     /// let device = Device::open("auto")?;
-    /// let filled = |sizes: &[usize], values: &[f32]| Tensor::from_slice(&device, &TensorDesc::new(DType::F32, sizes)?, values);
-    /// let (x, w, gain) = (filled(&[1, 1, 2], &[1.0, -2.0])?, filled(&[2, 1, 1], &[1.0, 2.0])?, filled(&[2, 1], &[3.0, 5.0])?);
+    /// let tensor = |sizes: &[usize], values: [f32; 2]| {
+    ///     Tensor::from_slice(&device, &TensorDesc::new(DType::F32, sizes)?, &values)
+    /// };
+    /// let (x, w) = (tensor(&[1, 1, 2], [1.0, -2.0])?, tensor(&[2, 1, 1], [1.0, 2.0])?);
+    /// let gain = tensor(&[2, 1], [3.0, 5.0])?;
     ///
     /// let epilogue = Expression::result().activate(Activation::relu()) * Expression::input(0);
     /// let conv = Conv::new().forward(x.desc(), w.desc())?.then(&epilogue, &[*gain.desc()])?;
