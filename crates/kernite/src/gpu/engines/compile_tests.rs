@@ -19,6 +19,8 @@ fn is_strict() -> bool {
 pub(super) struct Compiler {
     nvrtc: Option<Nvrtc>,
     seen: HashSet<String>,
+    /// An epilogue spends the last registers on loads in flight, and may spill a few.
+    pub may_spill: bool,
 }
 
 impl Compiler {
@@ -27,7 +29,7 @@ impl Compiler {
             assert!(!is_strict(), "{missing}");
             eprintln!("not compiling CUDA kernels: {missing}");
         });
-        Self { nvrtc: nvrtc.ok(), seen: HashSet::new() }
+        Self { nvrtc: nvrtc.ok(), seen: HashSet::new(), may_spill: false }
     }
 
     /// The willing engines of an H100 that is capped to `level`, best first.
@@ -66,7 +68,8 @@ impl Compiler {
             dump("cu", text.as_bytes());
             let compiled = nvrtc.compile(&name, &text, architecture).unwrap_or_else(|error| panic!("{error}"));
             dump("cubin", &compiled.cubin);
-            assert!(compiled.log.is_empty() || !is_strict(), "{name} with {:?}: {}", launch.defines, compiled.log);
+            let is_clean = compiled.log.lines().all(|line| self.may_spill && line.contains("spill"));
+            assert!(is_clean || !is_strict(), "{name} with {:?}: {}", launch.defines, compiled.log);
         }
     }
 }

@@ -104,6 +104,7 @@ fn every_function_of_an_expression_compiles() -> Result<()> {
 #[test]
 fn epilogues_compile_for_each_way_to_store() -> Result<()> {
     let mut compiler = Compiler::new();
+    compiler.may_spill = true;
     let sum = Expression::result() + Expression::input(0) + Expression::input(1);
     let [packed, planar, _] = images(128, 28)?;
     let (halves, floats) = (planar.with_dtype(DType::F16), packed.with_dtype(DType::F32));

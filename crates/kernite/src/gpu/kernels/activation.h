@@ -11,14 +11,34 @@
 #define GELU_CUBIC REAL(0.044715)
 
 #if IS_CUDA && IS_ROUGH && !REAL_IS_F64
-// The logistic function of `k * x` in four instructions. Its error is about that of one more rounding of `x`.
-DEVICE real logistic(real k, real x) {
-  real y = k * -1.44269504f * x;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-  return y;
+// These take a third of the instructions. Their error is about that of a few more roundings of `x`.
+DEVICE real power_of_two(real x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE real reciprocal(real x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+#define LOG2_E 1.44269504f
+
+DEVICE real logistic(real k, real x) { return reciprocal(1 + power_of_two(k * -LOG2_E * x)); }
+
+// The polynomial is a minimax fit to the tail over the Gaussian, with a relative error of 1.7e-7 out to 14.5.
+DEVICE real normal_below(real x) {
+  const real u = reciprocal(1 + 0.3f * fabs(x));
+  const real terms[8] = {0.0354245078f, -0.156161545f, 0.204561916f, -0.0520385526f,
+                         0.127694071f,  0.100175283f,  0.120712237f, 0.119632001f};
+  real ratio = terms[0];
+  EACH(i, 7) ratio = ratio * u + terms[i + 1];
+  const real tail = ratio * u * power_of_two(x * x * (-LOG2_E / 2));
+  return x > 0 ? 1 - tail : tail;
 }
 #else
 DEVICE real logistic(real k, real x) { return 1 / (1 + exp(-k * x)); }
+DEVICE real normal_below(real x) { return erfc(-x * ROOT_OF_HALF) / 2; }
 #endif
 
 // A gradient times a slope. Where the slope is 0 nothing gets through, not even a NaN.
@@ -28,7 +48,6 @@ DEVICE real logistic_slope(real y) { return y * (1 - y); }
 DEVICE real tanh_slope(real y) { return 1 - y * y; }
 DEVICE real rectified(real x, bool keeps_nan) { return keeps_nan ? (x <= 0 ? 0 : x) : (x > 0 ? x : 0); }
 DEVICE real at_most(real x, real most) { return x > most ? most : x; }
-DEVICE real normal_below(real x) { return erfc(-x * ROOT_OF_HALF) / 2; }
 DEVICE real roughly_normal_below(real x) { return logistic(4 * NORMAL_PEAK, x + GELU_CUBIC * x * x * x); }
 DEVICE real ramp(real x) { return (x < -0.5f ? -0.5f : at_most(x, 0.5f)) + 0.5f; }
 

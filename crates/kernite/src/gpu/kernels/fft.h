@@ -94,6 +94,10 @@ DEVICE Complex both_rows(Complex a, Complex b, bool is_mirror) {
 #define STORE_PIXEL(y, x, sum) \
   do { \
     real result[1] = {(sum) * scale}; \
-    if (image < out_images && (y) < span_h && (x) < span_w) \
-      STORE_RESULTS(group, image, channel, top + (y) * dilation_h.value, left + (x) * dilation_w.value, result); \
+    if (image < out_images && (y) < span_h && (x) < span_w) { \
+      const index_t h_ = top + (y) * dilation_h.value, w_ = left + (x) * dilation_w.value; \
+      Fetched fetched_; \
+      FETCH_INPUTS(group, image, channel, h_, w_, fetched_); \
+      STORE_RESULTS(group, image, channel, h_, w_, result, fetched_); \
+    } \
   } while (0)

@@ -55,18 +55,15 @@ DEVICE Row row_numbered(const Output* o, index_t number) {
     FETCH_INPUT(p, 0, o->p.step, *fetched) \
   }
 
-// What the epilogue reads for one vector of sums. `column` must exist.
-DEVICE void fetch_inputs(const Output* o, Row row, index_t column, Fetched* fetched) { EACH_INPUT(FETCH_AT_ROW); }
-
 // Stores OUT_VECTOR sums that are neighbours in memory, if they exist.
 DEVICE void store_sums(const Output* o, Row row, index_t column, real* sums) {
   if (row.out < 0 || column >= o->columns) return;
-  Fetched fetched;
-  fetch_inputs(o, row, column, &fetched);
+  Fetched inputs, *fetched = &inputs;
+  EACH_INPUT(FETCH_AT_ROW);
   GLOBAL out_t* out = o->out;
   const real out_alpha = o->alpha, out_beta = o->beta;
   const index_t at = row.out + column * o->column_stride;
   BLENDED_VECTOR(out, at, OUT_VECTOR, sums);
-  EACH(i, OUT_VECTOR) sums[i] = evaluate(&o->constants, &fetched, i, sums[i]);
+  EACH(i, OUT_VECTOR) sums[i] = evaluate(&o->constants, fetched, i, sums[i]);
   STORE_VECTOR(out, at, OUT_VECTOR, sums);
 }

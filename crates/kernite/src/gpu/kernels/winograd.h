@@ -39,9 +39,14 @@
 #define SYNTHESISE(points, group, image, channel, row, column) \
   do { \
     real pixels_[BACK_TO_H][BACK_TO_W]; \
+    Fetched fetched_[BACK_TO_H][BACK_TO_W / OUT_COLUMNS]; \
     TRANSFORM(BACK, points, pixels_); \
     EACH(y_, BACK_TO_H) \
       EACH(x_, BACK_TO_W / OUT_COLUMNS) \
+        FETCH_INPUTS(group, image, channel, (row) + y_ * out_spacing_h, (column) + x_ * OUT_COLUMNS * out_spacing_w, \
+                     fetched_[y_][x_]); \
+    EACH(y_, BACK_TO_H) \
+      EACH(x_, BACK_TO_W / OUT_COLUMNS) \
         STORE_RESULTS(group, image, channel, (row) + y_ * out_spacing_h, (column) + x_ * OUT_COLUMNS * out_spacing_w, \
-                      pixels_[y_] + x_ * OUT_COLUMNS); \
+                      pixels_[y_] + x_ * OUT_COLUMNS, fetched_[y_][x_]); \
   } while (0)

@@ -86,10 +86,11 @@ pub(in crate::gpu) fn with_fragments(launch: KernelLaunch, output: &Output) -> K
     output
         .bind(launch, access)
         .header(include_str!("../../kernels/sm80/fragments.h"))
-        .header(match output.epilogue {
-            Some(_) => include_str!("../../kernels/sm80/fused_fragments.h"),
-            None => include_str!("../../kernels/sm80/bare_fragments.h"),
+        .when(output.epilogue.is_some(), |launch| {
+            let launch = launch.header(include_str!("../../kernels/sm80/fused_vectors.h"));
+            launch.header(include_str!("../../kernels/sm80/fused_fragments.h"))
         })
+        .when(output.epilogue.is_none(), |launch| launch.header(include_str!("../../kernels/sm80/bare_fragments.h")))
         .flag("OUT_IS_BF16", output.dtype == DType::BF16)
 }
 

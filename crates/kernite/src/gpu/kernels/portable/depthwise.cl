@@ -1,11 +1,17 @@
 // Depthwise convolution, forward or for the data gradient, with the filter and the sums in registers.
 
+#define FETCH_ROWS(count, output_row) \
+  Fetched fetched[count][TILE_W / OUT_COLUMNS]; \
+  EACH(row, count) \
+    EACH(v, TILE_W / OUT_COLUMNS) \
+  FETCH_INPUTS(0, n, c, (output_row) + row, cell_w * TILE_W + v * OUT_COLUMNS, fetched[row][v])
+
 #define STORE_ROWS_ONCE(first, count, output_row) \
   EACH(row, count) \
     EACH(v, TILE_W / OUT_COLUMNS) { \
       real results[LANES * OUT_COLUMNS]; \
       EACH(l, LANES * OUT_COLUMNS) results[l] = sums[(first) + row][v * OUT_COLUMNS + l % OUT_COLUMNS][l % LANES]; \
-      STORE_RESULTS(0, n, c, (output_row) + row, cell_w * TILE_W + v * OUT_COLUMNS, results); \
+      STORE_RESULTS(0, n, c, (output_row) + row, cell_w * TILE_W + v * OUT_COLUMNS, results, fetched[row][v]); \
     }
 
 // The same code twice, so that the usual case is compiled without the blend.
@@ -37,6 +43,7 @@ KERNEL {
   BEGIN_STRIP(n, c, cell_h, cell_w, out_rows);
   ROLLED_FOR(index_t i = 0; i < height + WINDOW_H - 1; ++i) {
     TAKE_ROW(i);
+    FETCH_ROWS(1, i >= WINDOW_H - 1 ? first_row + i - (WINDOW_H - 1) : -1);
     // In the first branch the moves are free, since the first product of each sum makes them.
     if (INSIDE(top + i, in_rows)) {
       UNROLLED_FOR(int row = WINDOW_H - 1; row >= 0; --row) {
@@ -50,6 +57,7 @@ KERNEL {
   }
 #else
   EACH_PRODUCT(n, c, cell_h, cell_w, sums[row][column][l] += input * taps[r][s][l]);
+  FETCH_ROWS(TILE_H, cell_h * TILE_H);
   STORE_ROWS(0, TILE_H, cell_h * TILE_H);
 #endif
 }

@@ -1,12 +1,5 @@
 // Storing the sums that `fragments.h` describes with no epilogue, so that 16-bit values are packed before they travel.
 
-DEVICE u32 pack_pair(real low, real high) {
-  u32 pair;
-  if (OUT_IS_BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"((f32)high), "f"((f32)low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"((f32)high), "f"((f32)low));
-  return pair;
-}
-
 // Gathers a lane's sums in WIDTH columns of one row, and blends them.
 template <int WIDTH>
 DEVICE void finish_run(const Output& o, Row row, index_t first, index_t end, const real* sums, real* values) {
@@ -102,4 +95,15 @@ DEVICE void store_fragments(const Output& o, const Row* rows, index_t first, ind
         store_run<16>(o, rows[half], first + WIDTH - 16, end, sums + WIDTH / 2 - 8 + 2 * half);
     }
   }
+}
+
+// A function that stores COUNT blocks of such sums. This lane's rows of each are `row_of(block, half)`.
+template <int COUNT, int WIDTH, class Rows>
+DEVICE auto begin_store(const Output& o, Rows row_of, index_t first, index_t end) {
+  return [=, &o](const real* sums) {
+    EACH(block, COUNT) {
+      const Row rows[2] = {row_of(block, 0), row_of(block, 1)};
+      store_fragments<WIDTH>(o, rows, first, end, sums + block * WIDTH / 2);
+    }
+  };
 }

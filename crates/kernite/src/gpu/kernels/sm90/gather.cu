@@ -72,6 +72,18 @@ KERNEL {
         continue;
       }
 
+      const Output output = OUTPUT_OF(job.group, 0);
+      auto row_of = [&](int block, int half) {
+        index_t n = job.row + first_row + 64 * block + own_row() + 8 * half;
+        if (PHASES == 1) return row_numbered(&output, n);
+        const index_t w = take_digit(&n, grid_w) * SPACING_W + job.phase.first[2],
+                      h = take_digit(&n, grid_h) * SPACING_H + job.phase.first[1];
+        const index_t d = take_digit(&n, grid_d) * SPACING_D + job.phase.first[0];
+        return row_at(&output, n, d, h, w,
+                      n < batch && d < row_size1.value && h < row_size2.value && w < row_size3.value);
+      };
+      auto store = begin_store<ROWS, TILE_N>(output, row_of, job.column, columns);
+
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
@@ -83,21 +95,7 @@ KERNEL {
       await_products<0>();
       pin<ROWS * TILE_N / 2>(sums[0]);
       if (steps > 0) ring.release_previous();
-
-      const Output output = OUTPUT_OF(job.group, 0);
-      auto row_of = [&](index_t n) {
-        if (PHASES == 1) return row_numbered(&output, n);
-        const index_t w = take_digit(&n, grid_w) * SPACING_W + job.phase.first[2],
-                      h = take_digit(&n, grid_h) * SPACING_H + job.phase.first[1];
-        const index_t d = take_digit(&n, grid_d) * SPACING_D + job.phase.first[0];
-        return row_at(&output, n, d, h, w,
-                      n < batch && d < row_size1.value && h < row_size2.value && w < row_size3.value);
-      };
-      EACH(row, ROWS) {
-        const index_t pixel = job.row + first_row + 64 * row + own_row();
-        const Row own[2] = {row_of(pixel), row_of(pixel + 8)};
-        store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
-      }
+      store(sums[0]);
     }
   }
 }

@@ -72,6 +72,17 @@ KERNEL {
         continue;
       }
 
+      const Output output = OUTPUT_OF(group, 0);
+      auto row_of = [&](int block, int half) {
+        const Tile tile = tile_numbered(number);
+        const int row = own_row() + 8 * half;
+        const u32 position = first_position(first_block + block) + (IS_PATCHED ? row / 8 * PITCH + row % 8 : row);
+        const int h = position / PITCH, w = position % PITCH;
+        const bool exists = h < TILE_H && w < TILE_W && tile.h + h < row_size2.value && tile.w + w < row_size3.value;
+        return row_at(&output, tile.n, tile.d, tile.h + h, tile.w + w, exists);
+      };
+      auto store = begin_store<ROWS, TILE_N>(output, row_of, column, columns);
+
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
@@ -106,19 +117,7 @@ KERNEL {
       pin<ROWS * TILE_N / 2>(sums[0]);
       halo_ring.release_previous();
       if (!IS_RESIDENT) tap_ring.release_previous();
-
-      const Output output = OUTPUT_OF(group, 0);
-      const Tile tile = tile_numbered(number);
-      auto row_of = [&](int block, int row) {
-        const u32 position = first_position(block) + (IS_PATCHED ? row / 8 * PITCH + row % 8 : row);
-        const int h = position / PITCH, w = position % PITCH;
-        const bool exists = h < TILE_H && w < TILE_W && tile.h + h < row_size2.value && tile.w + w < row_size3.value;
-        return row_at(&output, tile.n, tile.d, tile.h + h, tile.w + w, exists);
-      };
-      EACH(row, ROWS) {
-        const Row own[2] = {row_of(first_block + row, own_row()), row_of(first_block + row, own_row() + 8)};
-        store_fragments<TILE_N>(output, own, column, columns, sums[row]);
-      }
+      store(sums[0]);
     }
   }
 }

@@ -51,6 +51,12 @@ KERNEL {
         continue;
       }
 
+      const Output output = OUTPUT_OF(job.group, job.split);
+      auto row_of = [&](int block, int half) {
+        return row_numbered(&output, job.row + first_row + 64 * block + own_row() + 8 * half);
+      };
+      auto store = begin_store<ROWS, TILE_N>(output, row_of, job.column, columns);
+
       f32 sums[ROWS][TILE_N / 2];
       clear<ROWS * TILE_N / 2>(sums[0]);
       if (TEAMS > 1 && number > 0) await_turn(team);
@@ -66,13 +72,7 @@ KERNEL {
       await_products<0>();
       pin<ROWS * TILE_N / 2>(sums[0]);
       if (!LEFT_IS_TRANSPOSED || ELEMENT_BYTES == 2) ring.release_previous();
-
-      const Output output = OUTPUT_OF(job.group, job.split);
-      EACH(row, ROWS) {
-        const index_t first = job.row + first_row + 64 * row + own_row();
-        const Row own[2] = {row_numbered(&output, first), row_numbered(&output, first + 8)};
-        store_fragments<TILE_N>(output, own, job.column, columns, sums[row]);
-      }
+      store(sums[0]);
     }
   }
 }
