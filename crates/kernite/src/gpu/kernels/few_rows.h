@@ -10,18 +10,16 @@
 #define THIN_AT(row) (group * thin_batch + MIN(first_row + (row), thin_size - 1) * thin_step)
 #define WIDE_AT(line, count) (group * wide_batch + MIN(first_line + (line), wide_size - (count)) * wide_step)
 
-// Asks the cache for a vector while the kernel before this one still runs. The cache is coherent, so that is safe even
-// if that kernel writes it.
+// Keeps the compiler from moving loads down among the products, where each would wait for the one before it.
 #if IS_CUDA
-#define PREFETCH_WIDE(at, exists) \
-  if (PREFETCHES && (exists)) asm volatile("prefetch.global.L2 [%0];" ::"l"(wide + (at)))
+#define ISSUE_LOADS() __syncwarp()
 #else
-#define PREFETCH_WIDE(at, exists)
-#define AWAIT_EARLIER_KERNELS()
+#define ISSUE_LOADS()
 #endif
 
 // Whole vectors pass the first-level cache by, which keeps the thin matrix there.
 #if __CUDA_ARCH__ >= 800
+#define WIDE_LOAD "ld.global.L1::no_allocate.L2::128B"
 #define FETCH_WIDE(at, exists, raw) \
   do { \
     uint4& words_ = (raw).b16[0]; \

@@ -21,8 +21,6 @@ const LOADS_IN_FLIGHT: usize = 16;
 
 /// Cycles from asking a busy memory for a vector to having it.
 const LOAD_LATENCY: f64 = 1300.0;
-/// Each contiguous run that a block reads costs as much as this many more bytes.
-const RUN_BYTES: f64 = 10.0;
 /// Blocks that start early go wherever there is room, so one unit may get this many threads while others have none.
 const CROWDED_THREADS: usize = 1280;
 /// The most that one unit draws from memory in each cycle.
@@ -213,8 +211,8 @@ impl<'a> Shape<'a> {
         let (tiles, step_depth) =
             (self.tiles(tiling).iter().product::<usize>() * output.groups, self.step_depths(tiling)[1]);
         let side_by_side = if self.along_depth { tiling.threads / tiling.across } else { tiling.across };
-        let run = (side_by_side * tiling.vector * dtype.size()) as f64;
-        let bytes = self.product.bytes(&self.thin) + (1.0 + RUN_BYTES / run) * self.product.bytes(&self.wide);
+        let bytes =
+            self.product.bytes(&self.thin) + self.product.bytes_in_runs(&self.wide, side_by_side * tiling.vector);
         let found = schedule(tiles, depth.div_ceil(step_depth), self.block_cost(tiling), bytes, output, self.context);
 
         let crowd = (CROWDED_THREADS / tiling.threads).min(self.resident(tiling)).min(tiles * found.splits);
@@ -250,9 +248,6 @@ impl<'a> Shape<'a> {
         output
             .bind(launch.header(include_str!("../../kernels/edges.h")), Access { along_rows: false, vector: 1 })
             .header(include_str!("../../kernels/few_rows.h"))
-            .define("PREFETCHES", 1)
-            .define("WIDE_LOAD", "\"ld.global.L1::no_allocate.L2::128B\"")
-            .flag("AWAITS_BY_ITSELF", true)
             .flag("SWAPPED", self.thin.slot == self.product.right.slot)
             .flag("ALONG_DEPTH", self.along_depth)
             .define("ROWS", self.rows)
@@ -264,6 +259,8 @@ impl<'a> Shape<'a> {
             .divisor("splits", schedule.splits)
             .divisor("thin_tiles", tiles[0])
             .divisor("wide_tiles", tiles[1])
+            // Left to itself, the compiler saves registers by having one load on its way at a time.
+            .resident_blocks(self.resident(tiling).min(512 / tiling.threads))
             .grid(tiles[0] * tiles[1] * output.groups * schedule.splits, tiling.threads)
     }
 }

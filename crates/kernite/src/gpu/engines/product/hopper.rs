@@ -77,7 +77,12 @@ impl<'a> Operands<'a> {
         let (device, output, tiles) = (context.device, &self.product.output, self.tiles(teams));
         let (count, step) = (tiles.iter().product::<usize>(), teams.step_cycles(ROW_BYTES, tiles[1]));
         let written = output.bytes() * if output.access(1).along_rows { TRANSPOSED_STORE_FACTOR } else { 1.0 };
-        let memory = device.memory_seconds(self.product.input_bytes() + written);
+        let Product { left, right, .. } = self.product;
+        let right = match self.right.is_transposed {
+            true => self.product.bytes_in_runs(right, teams.warpgroups.columns),
+            false => self.product.bytes(right),
+        };
+        let memory = device.memory_seconds(self.product.bytes(left) + right + written);
         let with = |splits: usize| {
             let split_steps = self.steps().div_ceil(splits);
             let splits = self.steps().div_ceil(split_steps);

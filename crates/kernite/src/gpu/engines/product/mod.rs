@@ -25,6 +25,9 @@ use crate::gpu::capabilities::Level;
 use crate::gpu::recipe::Recipe;
 use crate::op::matmul::{MatMulProblem, MatrixStrides, slot};
 
+/// Each contiguous run that a block reads from memory costs as much as this many more bytes.
+const RUN_BYTES: f64 = 10.0;
+
 /// One of a product's two matrices, as `size` lines along the depth. Steps are in elements.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operand {
@@ -78,6 +81,11 @@ impl Product {
 
     fn bytes(&self, operand: &Operand) -> f64 {
         (self.matrices(operand) * operand.size * self.depth * self.dtype.size()) as f64
+    }
+
+    /// The bytes that take as long as reading `operand` in contiguous runs of `run` elements.
+    fn bytes_in_runs(&self, operand: &Operand, run: usize) -> f64 {
+        self.bytes(operand) * (1.0 + RUN_BYTES / (run * self.dtype.size()) as f64)
     }
 
     fn input_bytes(&self) -> f64 {

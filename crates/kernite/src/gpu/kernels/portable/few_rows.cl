@@ -21,11 +21,6 @@ KERNEL {
   BEGIN_FEW_ROWS;
   index_t wide_at[LINES];
   EACH(l, LINES) wide_at[l] = WIDE_AT(PLACE(l), BROAD);
-  EACH(round, ROUNDS * PREFETCHES) {
-    const index_t k = split * split_depth + DEPTH_OF(round);
-    EACH(l, LINES) PREFETCH_WIDE(wide_at[l] + k * wide_depth_step, k < end);
-  }
-  AWAIT_EARLIER_KERNELS();
 
   real sums[ROWS][LINES][BROAD];
   EACH(r, ROWS)
@@ -37,6 +32,7 @@ KERNEL {
       const index_t k = first + DEPTH_OF(round);
       EACH(l, LINES) FETCH_WIDE(wide_at[l] + k * wide_depth_step, k < end, fetched[round][l]);
     }
+    ISSUE_LOADS();
     UNROLLED_FOR(int round = 0; round < ROUNDS; round += RUN / DEEP) {
       const index_t k = first + DEPTH_OF(round);
       EACH(r, ROWS) {

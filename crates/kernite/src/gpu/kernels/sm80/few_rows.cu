@@ -21,11 +21,6 @@ KERNEL {
     return ALONG_DEPTH ? WIDE_AT(across * OWN + load, 1) + k
                        : WIDE_AT(across * OWN, OWN) + (k + load) * wide_depth_step;
   };
-  EACH(round, ROUNDS * PREFETCHES) {
-    const index_t k = split * split_depth + round / ROUNDS * WARPS * ROUNDS * 4 * RUN + depth_of(round % ROUNDS);
-    EACH(load, LOADS) PREFETCH_WIDE(wide_at(load, k), k < end);
-  }
-  AWAIT_EARLIER_KERNELS();
 
   real sums[OWN / 2][4] = {};
   ROLLED_FOR(index_t first = split * split_depth; first < end; first += WARPS * ROUNDS * 4 * RUN) {
@@ -36,6 +31,7 @@ KERNEL {
       EACH(load, LOADS) FETCH_WIDE(wide_at(load, k), k < end, lines[round][load]);
       FETCH_OR_ZERO(thin, thin_at + k, k < end, factors[round]);
     }
+    ISSUE_LOADS();
     EACH(round, ROUNDS)
       UNROLLED_FOR(int pair = 0; pair < RUN / 2; pair += 2)
         EACH(product, OWN / 2) {
