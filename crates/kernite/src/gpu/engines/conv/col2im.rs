@@ -1,8 +1,8 @@
 //! Every pixel of the source times every tap of the filter, as one matrix product, and then the sum of what lands on
 //! each result. For the data gradient this is col2im, and for the forward pass kn2row.
 //!
-//! The product has the taps as columns, so it suits few result channels. For the data gradient it holds no term that the
-//! forward pass does not, however large the stride or the filter.
+//! The product has the taps as columns, so it suits few result channels. For the data gradient it holds no term that
+//! the forward pass does not, however large the stride or the filter.
 
 use super::staging::{IMAGE_CHANNELS_LAST, Layout};
 use super::window_sums::{Factor, WindowSums};

@@ -1,8 +1,8 @@
 //! Convolution.
 //!
-//! `lowering`, `hopper` and `pointwise` multiply operands as they lie in memory. `staging`, `skipping`, `trimming`, `swapping`, `stem`
-//! and `small_groups` first rewrite a problem into one that suits them better. `col2im` and the transforms put passes of
-//! their own around a plain matrix product. `direct` takes anything.
+//! `lowering`, `hopper` and `pointwise` multiply operands as they lie in memory. `staging`, `skipping`, `trimming`,
+//! `swapping`, `stem` and `small_groups` first rewrite a problem into one that suits them better. `col2im` and the
+//! transforms put passes of their own around a plain matrix product. `direct` takes anything.
 
 mod col2im;
 mod depthwise;

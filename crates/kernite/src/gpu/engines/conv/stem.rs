@@ -1,7 +1,7 @@
 //! Layers with very few input channels, as a network's first has.
 //!
-//! The stride phases of the image and the filter are folded into channels (space-to-depth), which leaves a stride-1 problem with a
-//! smaller window and whole vectors in each pixel.
+//! The stride phases of the image and the filter are folded into channels (space-to-depth), which leaves a stride-1
+//! problem with a smaller window and whole vectors in each pixel.
 
 use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
 use crate::gpu::engines::shortlist::wrapped;

@@ -172,7 +172,7 @@ impl<'a> WindowSums<'a> {
         self.output.rows() * self.column_tiles() * self.output.groups
     }
 
-    /// The most turns of each of the kernel's loops: the depth if it is not contiguous, three axes, and the depth if it is.
+    /// The most turns of each loop: the depth if it is not contiguous, three axes, and the depth if it is.
     fn loops(&self) -> [usize; 5] {
         let [d, h, w] = self.axes.map(|axis| axis.most_terms());
         let is_inner = self.a.is_some_and(|a| a.depth == 1);

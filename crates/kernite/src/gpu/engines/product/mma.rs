@@ -28,7 +28,7 @@ const SHAPES: [Shape; 11] = [
 
 /// What the cache gives each unit when all ask at once.
 const L2_BYTES_PER_CYCLE: f64 = 45.0;
-/// The share of the tensor cores' peak that `mma.sync` sustains, and the share in the narrow types where `wgmma` exists.
+/// The share of the tensor cores' peak that `mma.sync` sustains, and that in the narrow types where `wgmma` exists.
 const SUSTAINED_SHARE: f64 = 0.9;
 const SUSTAINED_SHARE_BESIDE_WGMMA: f64 = 0.62;
 /// A unit's cycles for a warp's copy: its own price, and that of each byte of a vector.

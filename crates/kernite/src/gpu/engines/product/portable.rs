@@ -28,7 +28,7 @@ const SHAPES: [Shape; 11] = [
 const COPY_INSTRUCTIONS: [f64; 2] = [10.0, 1.5];
 /// On a copy whose threads each read a sector of their own.
 const SCATTERED_COPY_FACTOR: f64 = 4.0;
-/// Instruction slots for each word that a thread reads from shared memory, which serves a quarter of the lanes at a time.
+/// Instruction slots for each word read from shared memory, which serves a quarter of the lanes at a time.
 const SHARED_READ_SLOTS: f64 = 3.9;
 /// On a step, when no other block on the unit fills its stalls, and the least cycles that it then takes.
 const LONE_BLOCK_FACTOR: f64 = 1.6;
