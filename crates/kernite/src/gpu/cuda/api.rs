@@ -77,8 +77,13 @@ function_table!(Api {
     cuFuncGetAttribute(*mut c_int, c_int, Handle);
     cuFuncSetAttribute(Handle, c_int, c_int);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
-    cuTensorMapEncodeTiled(*mut EncodedMap, c_int, u32, usize, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int);
-    cuTensorMapEncodeIm2col(*mut EncodedMap, c_int, u32, usize, *const u64, *const u64, *const c_int, *const c_int, u32, u32, *const u32, c_int, c_int, c_int, c_int);
+    cuTensorMapEncodeTiled(
+        *mut EncodedMap, c_int, u32, usize, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
+    );
+    cuTensorMapEncodeIm2col(
+        *mut EncodedMap, c_int, u32, usize, *const u64, *const u64, *const c_int, *const c_int, u32, u32, *const u32,
+        c_int, c_int, c_int, c_int
+    );
 });
 
 #[repr(C)]

@@ -60,7 +60,7 @@ impl Context {
     ///
     /// It fails after a reset, so `action` may take as live whatever was made in the context and not destroyed.
     pub fn enter<T>(self, action: impl FnOnce(&'static Api) -> Result<T>) -> Result<T> {
-        ensure!(Driver: !self.was_reset(), "the card was reset or has failed; open the device, or create a handle, again");
+        ensure!(Driver: !self.was_reset(), "the card was reset or has failed; open the device or make a handle again");
         let (api, mut previous) = (self.api, null_mut());
         // SAFETY: the pointer is to a local.
         unsafe { call!(api, cuCtxGetCurrent(&mut previous))? };
