@@ -1,10 +1,11 @@
 //! The bounded cache of plans.
 
 use std::any::{Any, TypeId};
-use std::collections::HashMap;
 use std::fmt;
-use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Plan, PlanOptions};
 use crate::op::Operation;
@@ -13,10 +14,8 @@ use crate::{Device, Result};
 /// A working set up to this size always hits, and the cache never holds more than twice as many.
 const GENERATION: usize = 1024;
 
-type Hashing = BuildHasherDefault<WordHasher>;
-
 /// A `(key, value)` by the key's hash. Two keys with one hash take turns.
-type Generation = HashMap<u64, Box<dyn Any + Send>, Hashing>;
+type Generation = FxHashMap<u64, Box<dyn Any + Send>>;
 
 /// Plans that are made once and then looked up. It keeps the 1,024 that were used last, and at most 2,048.
 ///
@@ -48,7 +47,7 @@ struct Generations {
 impl PlanCache {
     /// An empty cache.
     pub const fn new() -> Self {
-        const EMPTY: Generation = HashMap::with_hasher(Hashing::new());
+        const EMPTY: Generation = Generation::with_hasher(FxBuildHasher);
         Self(Mutex::new(Generations { recent: EMPTY, older: EMPTY }))
     }
 
@@ -78,7 +77,7 @@ impl PlanCache {
         K: Hash + Eq + Clone + Send + 'static,
         V: Clone + Send + 'static,
     {
-        let hash = Hashing::new().hash_one((TypeId::of::<(K, V)>(), key));
+        let hash = FxBuildHasher.hash_one((TypeId::of::<(K, V)>(), key));
         let value_of = |entry: &(dyn Any + Send)| {
             entry.downcast_ref::<(K, V)>().filter(|(known, _)| known == key).map(|(_, value)| value.clone())
         };
@@ -108,24 +107,6 @@ impl fmt::Debug for PlanCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let generations = self.lock();
         write!(f, "PlanCache({} entries)", generations.recent.len() + generations.older.len())
-    }
-}
-
-#[derive(Default)]
-struct WordHasher(u64);
-
-impl Hasher for WordHasher {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.0 = (self.0 ^ u64::from_le_bytes(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
     }
 }
 
