@@ -53,6 +53,17 @@ def listing(folder: Path) -> list[str]:
     return lines
 
 
+def with_later_variants(lines: list[str], listed: list[str]) -> Iterator[str]:
+    """An open enum keeps its listed line, and each later variant gets one of its own, so a listing only gains lines."""
+    heads = [line.removesuffix(" }\n") for line in listed if line.startswith("  #[non_exhaustive]pub enum")]
+    for line in lines:
+        if head := next((head for head in heads if line.startswith(f"{head}, ")), None):
+            yield f"{head} }}\n"
+            yield from (f"  variant {name}\n" for name in line[len(head) + 2 : -3].split(", "))
+        else:
+            yield line
+
+
 def published_libraries(packages: list[dict[str, Any]]) -> Iterator[str]:
     for package in packages:
         if package["publish"] is None and any(target["kind"] == ["lib"] for target in package["targets"]):
@@ -67,6 +78,7 @@ def main() -> int:
     for crate in published_libraries(metadata["packages"]):
         file = ROOT / f"api/{crate}.txt"
         lines = listing(Path(metadata["target_directory"], "doc", crate.replace("-", "_")))
+        lines = list(with_later_variants(lines, file.read_text().splitlines(keepends=True)))
         if "--write" in sys.argv:
             file.write_text("".join(lines))
         changes += difflib.unified_diff(file.read_text().splitlines(keepends=True), lines, file.name, "now")
