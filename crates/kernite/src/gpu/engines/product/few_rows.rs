@@ -21,8 +21,6 @@ const LOADS_IN_FLIGHT: usize = 16;
 
 /// Cycles from asking a busy memory for a vector to having it.
 const LOAD_LATENCY: f64 = 1300.0;
-/// Blocks that start early go wherever there is room, so one unit may get this many threads while others have none.
-const CROWDED_THREADS: usize = 1280;
 /// The most that one unit draws from memory in each cycle.
 const UNIT_BYTES_PER_CYCLE: f64 = 34.0;
 /// A thread's instructions to address, guard and issue a load, beside the cycles that its bytes take to arrive.
@@ -114,7 +112,7 @@ impl<'a> Shape<'a> {
 
     fn tensor_core_tilings(&self) -> Option<Vec<Tiling>> {
         let run = if self.along_depth { 8 } else { 4 };
-        let suits = self.context.device.level >= Level::Sm80 && self.product.dtype.size() == 2;
+        let suits = self.context.device.level >= Level::Sm80 && self.product.dtype.size() == 2 && self.rows > 1;
         let shapes = if self.along_depth { [(2, 8), (4, 8)] } else { [(1, 4), (1, 8)] };
         let shapes = shapes.into_iter().filter(|&(_, vector)| vector <= self.vector);
         let tilings = shapes.flat_map(|(lines, vector)| {
@@ -215,10 +213,10 @@ impl<'a> Shape<'a> {
             self.product.bytes(&self.thin) + self.product.bytes_in_runs(&self.wide, side_by_side * tiling.vector);
         let found = schedule(tiles, depth.div_ceil(step_depth), self.block_cost(tiling), bytes, output, self.context);
 
-        let crowd = (CROWDED_THREADS / tiling.threads).min(self.resident(tiling)).min(tiles * found.splits);
+        let blocks = (tiles * found.splits).div_ceil(device.units);
         let block_bytes = self.tile(tiling) * (found.split_steps * step_depth).min(*depth) * dtype.size();
-        let crowded = (crowd * block_bytes) as f64 / (UNIT_BYTES_PER_CYCLE * device.clock);
-        Schedule { seconds: found.seconds + (crowded - device.memory_seconds(bytes)).max(0.0), ..found }
+        let drawing = (blocks * block_bytes) as f64 / (UNIT_BYTES_PER_CYCLE * device.clock);
+        Schedule { seconds: found.seconds + (drawing - device.memory_seconds(bytes)).max(0.0), ..found }
     }
 
     fn launch(&self, tiling: Tiling, schedule: &Schedule, output: &Output) -> KernelLaunch {
@@ -261,6 +259,8 @@ impl<'a> Shape<'a> {
             .divisor("wide_tiles", tiles[1])
             // Left to itself, the compiler saves registers by having one load on its way at a time.
             .resident_blocks(self.resident(tiling).min(512 / tiling.threads))
+            // Blocks that start early go wherever there is room, and so crowd some units while others have none.
+            .starts_late()
             .grid(tiles[0] * tiles[1] * output.groups * schedule.splits, tiling.threads)
     }
 }
