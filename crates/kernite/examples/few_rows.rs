@@ -4,47 +4,25 @@
 //! Each product has a matrix of its own, so that no cache serves it. Each line gives the type, the rows, whether the
 //! matrix is stored `[depth, columns]` (kn) or transposed (nk), microseconds, that share, and the engine.
 
-use std::time::{Duration, Instant};
+mod timing;
 
 use kernite::op::{Convert, MatMul};
 use kernite::{DType, Device, PlanOptions, Result, Tensor, TensorDesc};
+use timing::{filled, recorded, seconds};
 
 /// The matrices of one burst together, which is several times the largest cache.
 const BURST_BYTES: usize = 1 << 30;
 
-/// The best of several replays of `work`, in seconds.
-fn seconds(device: &Device, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    work()?;
-    let (burst, mut best) = (device.stream().record(work)?, Duration::MAX);
-    for _ in 0..5 {
-        device.stream().synchronize()?;
-        let start = Instant::now();
-        (0..4).try_for_each(|_| burst.replay())?;
-        device.stream().synchronize()?;
-        best = best.min(start.elapsed() / 4);
-    }
-    Ok(best.as_secs_f64())
-}
-
-/// `count` tensors laid out as `desc`, with values that are not zero, since zeros can move faster.
-fn tensors(device: &Device, desc: &TensorDesc, count: usize) -> Result<Vec<Tensor>> {
-    let source = desc.with_dtype(DType::F32);
-    let values = Vec::from_iter((0..source.len()).map(|i| (i * 7919 % 2003) as f32 / 1001.0 - 1.0));
-    let (values, convert) =
-        (Tensor::from_slice(device, &source, &values)?, device.plan(&Convert::new(&source, desc)?)?);
-    let tensor = |_| {
-        let mut tensor = Tensor::zeros(device, desc)?;
-        convert.run(values.view(), tensor.view_mut()).map(|()| tensor)
-    };
-    (0..count).map(tensor).collect()
+fn time(device: &Device, work: impl FnMut() -> Result<()>) -> Result<f64> {
+    seconds(device, [&recorded(device, work)?]).map(|[seconds]| seconds)
 }
 
 /// Bytes each second that a large copy reads and writes.
 fn copying_speed(device: &Device) -> Result<f64> {
     let desc = TensorDesc::new(DType::F32, &[BURST_BYTES / 8])?;
-    let (from, mut to) = (tensors(device, &desc, 1)?, Tensor::zeros(device, &desc)?);
+    let (from, mut to) = (filled(device, &desc, 1.0)?, Tensor::zeros(device, &desc)?);
     let copy = device.plan(&Convert::new(&desc, &desc)?)?;
-    Ok(BURST_BYTES as f64 / seconds(device, || copy.run(from[0].view(), to.view_mut()))?)
+    Ok(BURST_BYTES as f64 / time(device, || copy.run(from.view(), to.view_mut()))?)
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -61,9 +39,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             "kn" => TensorDesc::new(dtype, &[depth, columns])?,
             _ => TensorDesc::new(dtype, &[columns, depth])?.permute(&[1, 0])?,
         };
-        let matrices = tensors(device, &b, (BURST_BYTES / b.span_bytes().max(1)).clamp(1, 256))?;
+        let count = (BURST_BYTES / b.span_bytes().max(1)).clamp(1, 256);
+        let matrices = (0..count).map(|_| filled(device, &b, 1.0)).collect::<Result<Vec<_>>>()?;
         for &rows in &row_counts {
-            let a = tensors(device, &TensorDesc::new(dtype, &[rows, depth])?, 1)?.remove(0);
+            let a = filled(device, &TensorDesc::new(dtype, &[rows, depth])?, 1.0)?;
             let product = MatMul::new(a.desc(), &b)?;
             let (mut c, candidates) =
                 (Tensor::zeros(device, product.output())?, device.candidates(&product, &PlanOptions::new()));
@@ -71,7 +50,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             for engine in willing.take(if flags.is_empty() { 1 } else { 6 }).map(|candidate| candidate.engine()) {
                 let plan = device.plan_with(&product, &PlanOptions::new().engine(engine))?;
                 let burst = || matrices.iter().try_for_each(|b| plan.run(a.view(), b.view(), c.view_mut()));
-                let each = seconds(device, burst)? / matrices.len() as f64;
+                let each = time(device, burst)? / matrices.len() as f64;
                 let share =
                     100.0 * (a.desc().span_bytes() + b.span_bytes() + c.desc().span_bytes()) as f64 / each / speed;
                 println!("{dtype} {rows} {order} {:.2} {share:.0}% {engine}", each * 1e6);

@@ -3,6 +3,7 @@
 mod allocation;
 mod cache;
 #[cfg(target_arch = "x86_64")]
+mod cliffs;
 mod denormals;
 mod descriptors;
 mod erased;
