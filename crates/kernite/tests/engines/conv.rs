@@ -123,7 +123,8 @@ fn backward_filter(trial: &mut Trial, layer: &Layer) -> Result<()> {
 #[test]
 fn a_transposed_convolution_takes_extra_positions_up_to_its_dilation() {
     check("conv transposed", 60, |trial| {
-        let draw = trial.random.pick(&[layers::arbitrary, layers::dense, layers::grouped]);
+        let kinds: [fn(&mut Trial) -> Layer; 3] = [layers::arbitrary, layers::dense, layers::grouped];
+        let draw = trial.random.pick(&kinds);
         let mut layer = draw(trial);
         let (dtype, tf32) = arithmetic(trial, &layer);
         let (sizes, mut extra) = (layer.y(), Vec::new());
