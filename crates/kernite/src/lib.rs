@@ -54,7 +54,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use log::log;
 pub use matrix::{Matrix, Order, Product};
-pub use plan::{AnyPlan, Candidate, Launch, PackedFilter, Plan, PlanCache, PlanOptions};
+pub use plan::{AnyPlan, AttentionInputs, Candidate, Launch, PackedFilter, Plan, PlanCache, PlanOptions};
 pub use stream::{Recording, Stream};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

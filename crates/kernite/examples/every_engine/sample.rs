@@ -1,8 +1,8 @@
 //! Small, ragged problems that between them reach every GPU kernel.
 
 use kernite::op::{
-    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Epilogue, Fill, Gather, Lrn, MatMul,
-    Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
+    Activation, Attention, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Diagonal, Dropout, Epilogue, Fill,
+    Gather, Lrn, MatMul, Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
 };
 use kernite::{DType, Result, TensorDesc};
 
@@ -29,6 +29,8 @@ pub trait Sample {
         let wide = TensorDesc::new(DType::F16, &[200, 200])?;
         self.run(&MatMul::new(&TensorDesc::new(DType::F16, &[3, 200])?, &wide)?)?;
         self.run(&MatMul::new(&wide, &TensorDesc::new(DType::F16, &[200, 1])?)?)?;
+        self.attention(DType::F16, 67, 72)?;
+        self.attention(DType::F32, 3, 7)?;
         let logits = TensorDesc::new(DType::F32, &[5, 10])?;
         self.run(&CrossEntropy::new(&logits, &TensorDesc::new(DType::I64, &[5])?)?)?;
         self.run(&Optimizer::adam().step(&logits, &logits)?)
@@ -71,6 +73,18 @@ pub trait Sample {
         self.run(&norm.backward(x, x)?)?;
         self.run(&Softmax::over([0, 2, 3]).forward(x)?)?;
         self.run(&Softmax::over([2, 3]).backward(x, x)?)
+    }
+
+    /// Tables would hold only zeros, which leave nothing to do, but for those of pages.
+    fn attention(&mut self, dtype: DType, queries: usize, width: usize) -> Result<()> {
+        let (q, k) = (TensorDesc::new(dtype, &[1, 2, queries, width])?, TensorDesc::new(dtype, &[1, 1, 70, width])?);
+        let (bias, seed) = (TensorDesc::new(dtype, &[queries, 70])?, TensorDesc::new(DType::I64, &[])?);
+        let statistics = TensorDesc::new(DType::F32, &q.sizes()[..3])?;
+        let attention = Attention::new().causal(Diagonal::BottomRight).bias(&bias).dropout(&seed, &seed);
+        self.run(&attention.forward(&q, &k, &k)?.with_statistics(&statistics)?)?;
+        self.run(&attention.backward(&q, &k, &k, &q, &q, &statistics)?.with_bias_gradient(&bias)?)?;
+        let (pages, one) = (TensorDesc::new(DType::I32, &[1, 2])?, TensorDesc::new(dtype, &[1, 2, 1, width])?);
+        self.run(&Attention::new().paged(Some(&pages), Some(&pages), 101).forward(&one, &k, &k)?)
     }
 
     fn pools(&mut self, x: &TensorDesc) -> Result<()> {

@@ -48,6 +48,22 @@ pub(super) fn exp<V: Vector>(x: V) -> V {
     scale * (excess + V::of(1.0))
 }
 
+/// The minimax fit of `2^f` from -1/2 to 1/2, for f32.
+const POWER_OF_TWO: [f64; 6] = [0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.0];
+
+/// [`exp`] of a score less the greatest, in fewer instructions. For f32 its error grows by a rounding for each unit
+/// below 0, where the result counts for less and less.
+#[inline(always)]
+pub(super) fn softmax_exp<V: Vector>(x: V) -> V {
+    if !is_single::<V>() {
+        return exp(x);
+    }
+    let (bias, factor) = (V::Real::EXPONENT_BIAS, V::of(LOG2_E));
+    let (power, shift) = (V::of(-bias).max(x * factor), V::of(V::Real::INTEGER_SHIFT + bias));
+    let rounded = power + shift;
+    rounded.shift_into_exponent() * polynomial(power - (rounded - shift), &POWER_OF_TWO)
+}
+
 /// [`exp`] gives up a little before the greatest number and at the least normal one. This does not.
 #[inline(always)]
 pub(super) fn full_exp<V: Vector>(x: V) -> V {
@@ -105,8 +121,6 @@ pub(super) fn sigmoid<V: Vector>(x: V) -> V {
 /// two roundings to one for each unit of the sigmoid's argument, as the rounding of that argument makes it anyway.
 #[inline(always)]
 pub(super) fn gated<V: Vector>(x: V, steepness: V) -> V {
-    /// The minimax fit of `2^f` from -1/2 to 1/2.
-    const POWER_OF_TWO: [f64; 6] = [0.00132647272, 0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1.0];
     if !is_single::<V>() {
         return x / (V::of(1.0) + exp(-steepness * x));
     }

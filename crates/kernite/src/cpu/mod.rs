@@ -4,6 +4,7 @@
 
 mod activation;
 mod ahead;
+mod attention;
 mod batch_norm;
 mod blocks;
 mod conv;
@@ -65,6 +66,7 @@ impl Backend for Cpu {
             Problem::Conv(problem) => conv::offers(isa, problem, limit),
             Problem::MatMul(problem) => gemm::offers(isa, problem, limit),
 
+            Problem::Attention(problem) => attention::offers(isa, problem),
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
             Problem::CrossEntropy(problem) => vec![
                 offer("cross-entropy", Ok(softmax::propose_loss(isa, problem))),

@@ -5,6 +5,7 @@
 //! output takes [`ViewMut::blend`](crate::ViewMut::blend) unless its operation says that it does not.
 
 pub(crate) mod activation;
+pub(crate) mod attention;
 pub(crate) mod batch_norm;
 pub(crate) mod conv;
 pub(crate) mod custom;
@@ -25,6 +26,7 @@ pub(crate) mod upsample;
 pub(crate) mod window;
 
 pub use activation::Activation;
+pub use attention::{Attention, AttentionBackward, AttentionForward, Diagonal};
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormInference, BatchNormTraining};
 pub use conv::{Conv, ConvBackwardData, ConvBackwardFilter, ConvForward, ConvFused, Epilogue};
 pub use dropout::Dropout;
@@ -45,6 +47,7 @@ pub use upsample::{Upsample, UpsampleBackward};
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "made once for each plan")]
 pub(crate) enum Problem {
+    Attention(attention::AttentionProblem),
     BatchNorm(batch_norm::BatchNormProblem),
     Conv(conv::ConvProblem),
     CrossEntropy(softmax::CrossEntropyProblem),

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod attention;
 mod cache;
 mod choose;
 mod erased;
@@ -14,6 +15,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
+pub use attention::AttentionInputs;
 pub use cache::PlanCache;
 pub use choose::{Candidate, PlanOptions};
 pub use erased::AnyPlan;

@@ -1,6 +1,8 @@
 //! The typed `run` methods: for each operation, which argument fills which slots.
 
+use super::attention::{AttentionInputs, INPUT_SLOTS};
 use super::{AnyPlan, Bind, Launch, Operands, PackedFilter, Plan};
+use crate::op::attention::slot as attention;
 use crate::op::{
     self, batch_norm, conv, dropout, gather, lrn, map, matmul, optimizer, pointwise, pool, reduce, softmax,
 };
@@ -85,6 +87,27 @@ signature! {
 in_place! {
     /// Replaces `dy` with the result.
     ActivationBackward(at: View<'_> = [map::slot::B], dy: ViewMut<'_> = [map::slot::A, map::slot::OUT])
+}
+
+signature! {
+    AttentionForward(
+        inputs: &AttentionInputs<'_> = INPUT_SLOTS,
+        out: ViewMut<'_> = [attention::OUT],
+        statistics: Option<ViewMut<'_>> = [attention::STATISTICS],
+    )
+}
+
+signature! {
+    AttentionBackward(
+        inputs: &AttentionInputs<'_> = INPUT_SLOTS,
+        out: View<'_> = [attention::OUT],
+        dout: View<'_> = [attention::DOUT],
+        statistics: View<'_> = [attention::STATISTICS],
+        dq: ViewMut<'_> = [attention::DQ],
+        dk: ViewMut<'_> = [attention::DK],
+        dv: ViewMut<'_> = [attention::DV],
+        dbias: Option<ViewMut<'_>> = [attention::DBIAS],
+    )
 }
 
 signature! {

@@ -2,6 +2,7 @@
 
 mod activation;
 mod api;
+mod attention;
 mod batch_norm;
 mod conv;
 mod dropout;

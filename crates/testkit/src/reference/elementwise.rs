@@ -28,16 +28,19 @@ pub fn gather(table: &Array, picks: &[Option<f64>]) -> Array {
 
 /// 1 for each element that is kept. Its chance is the top half of SplitMix64's output for its row-major index.
 pub fn dropout_mask(sizes: &[usize], probability: f64, seed: u64, count: u64) -> Array {
-    let output = |state: u64, steps: u64| {
-        let mut bits = state.wrapping_add(steps.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)] {
-            bits = (bits ^ (bits >> shift)).wrapping_mul(factor);
-        }
-        bits
-    };
-    let (key, threshold) = (output(output(seed, 1), count), (probability * 2f64.powi(32)).round());
-    let kept = (0..sizes.iter().product::<usize>()).map(|index| (output(key, index as u64) >> 32) as f64 >= threshold);
+    let (key, threshold) = (split_mix(split_mix(seed, 1), count), (probability * 2f64.powi(32)).round());
+    let kept =
+        (0..sizes.iter().product::<usize>()).map(|index| (split_mix(key, index as u64) >> 32) as f64 >= threshold);
     Array { sizes: sizes.into(), values: kept.map(f64::from).collect() }
+}
+
+/// The output of SplitMix64 so many `steps` from `state`.
+pub(super) fn split_mix(state: u64, steps: u64) -> u64 {
+    let mut bits = state.wrapping_add(steps.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)] {
+        bits = (bits ^ (bits >> shift)).wrapping_mul(factor);
+    }
+    bits
 }
 
 fn per_axis(image: &[usize], factors: &[usize], combine: fn(usize, usize) -> usize) -> Vec<usize> {

@@ -1,6 +1,7 @@
 //! Each operation straight from its formula, in f64.
 
 mod activation;
+mod attention;
 mod batch_norm;
 mod conv;
 mod elementwise;
@@ -11,6 +12,7 @@ mod pool;
 mod reduce;
 
 pub use activation::Activation;
+pub use attention::{Attended, Attention};
 pub use batch_norm::{BatchNormGradients, Statistics};
 pub use conv::{Conv, matmul};
 pub use elementwise::{binary, dropout_mask, gather, upsample, upsample_backward};

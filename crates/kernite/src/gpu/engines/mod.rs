@@ -1,5 +1,6 @@
 //! The GPU engines. Each is a pure function from a problem to a recipe, or to the reason that it declines.
 
+mod attention;
 mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
@@ -57,6 +58,7 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
     match problem {
         Problem::Conv(problem) => conv::bids(problem, context),
         Problem::MatMul(problem) => product::bids(&product::Product::of(problem, context.aligned), context),
+        Problem::Attention(problem) => attention::bids(problem, context),
         Problem::BatchNorm(problem) => batch_norm::bids(problem, context),
         Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
         Problem::Custom(problem) => custom::bids(&problem.kernel),

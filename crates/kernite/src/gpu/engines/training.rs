@@ -48,7 +48,8 @@ pub(super) fn dropout_bids(problem: &DropoutProblem, context: Context<'_>) -> Ve
     let lanes = (0..3).fold(Fit::Tight.lanes(context, x.dtype()), |most, tensor| walk.lanes(tensor, most));
     let (position_lane, walk) = (walk.steps()[3], walk.in_vectors(lanes));
     let kernel = |name: &'static str, real, advances| {
-        let launch = KernelLaunch::new(name, include_str!("../kernels/portable/dropout.cl"), real);
+        let launch = KernelLaunch::new(name, include_str!("../kernels/portable/dropout.cl"), real)
+            .header(include_str!("../kernels/draws.h"));
         launch.output("state", DType::I64, slot::STATE).flag("ADVANCES", advances)
     };
     let launch = kernel("dropout", x.dtype().accumulator(), false)
