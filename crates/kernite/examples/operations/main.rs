@@ -1,0 +1,66 @@
+//! Runs and times operations for the scripts in `bench/`, which drive it through `bench/operations.py`.
+//!
+//! The arguments are a device and a folder. Each line of input is a [`Request`] in JSON, whose inputs are files of
+//! that folder, by their names in the plan. The outputs are left there likewise, and a line of JSON describes them.
+//! Each empty line that follows is answered with the seconds of a run.
+
+mod attention;
+mod request;
+#[expect(dead_code, reason = "the inputs come from files")]
+#[path = "../timing/mod.rs"]
+mod timing;
+
+use std::path::Path;
+
+use kernite::{AnyPlan, Device, Recording, Tensor};
+use request::{Described, Outcome, Request};
+use serde_json::json;
+
+fn plan(device: &Device, request: &Request) -> Outcome<AnyPlan> {
+    match request.operation.as_str() {
+        "attention" => attention::plan(device, request),
+        other => Err(format!("there is no operation named {other}").into()),
+    }
+}
+
+/// Runs the request once, and gives its answer and a recording of it.
+fn serve(device: &Device, folder: &Path, request: &Request) -> Outcome<(serde_json::Value, Recording)> {
+    let (plan, mut inputs) = (plan(device, request)?, Vec::new());
+    for (name, desc) in plan.inputs() {
+        let mut tensor = Tensor::zeros(device, desc)?;
+        let bytes = std::fs::read(folder.join(name)).map_err(|error| format!("input {name}: {error}"))?;
+        tensor.view_mut().write_bytes(device.stream(), &bytes)?;
+        inputs.push(tensor);
+    }
+    let mut outputs = plan.outputs().map(|(_, desc)| Tensor::zeros(device, desc)).collect::<Result<Vec<_>, _>>()?;
+    let scalars = plan.scalars().map(|name| request.setting(name)).collect::<Outcome<Vec<f64>>>()?;
+    let inputs = Vec::from_iter(inputs.iter().map(Tensor::view));
+    let recording = timing::recorded(device, || {
+        plan.run(&inputs, &mut Vec::from_iter(outputs.iter_mut().map(Tensor::view_mut)), &scalars)
+    })?;
+    let mut described = serde_json::Map::new();
+    for ((name, desc), tensor) in plan.outputs().zip(&outputs) {
+        let mut bytes = vec![0; desc.span_bytes()];
+        tensor.view().read_bytes(device.stream(), &mut bytes)?;
+        std::fs::write(folder.join(name), bytes)?;
+        described.insert(name.into(), json!(Described::of(desc)));
+    }
+    Ok((json!({"engine": plan.engine(), "workspace": plan.workspace_size(), "outputs": described}), recording))
+}
+
+fn main() -> Outcome<()> {
+    let [device, folder] = [1, 2].map(|index| std::env::args().nth(index).ok_or("expected a device and a folder"));
+    let (device, folder, mut current) = (Device::open(&device?)?, folder?, None);
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        if line.is_empty() {
+            println!("{}", timing::seconds(&device, [current.as_ref().ok_or("there is nothing to time")?])?[0]);
+        } else {
+            drop(current.take());
+            let (answer, recording) = serve(&device, folder.as_ref(), &serde_json::from_str(&line)?)?;
+            current = Some(recording);
+            println!("{answer}");
+        }
+    }
+    Ok(())
+}
