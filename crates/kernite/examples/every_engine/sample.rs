@@ -4,6 +4,7 @@ use kernite::op::{
     Activation, Attention, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Diagonal, Dropout, Epilogue, Fill,
     Gather, Lrn, MatMul, Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
 };
+use kernite::op::{Ctc, Rnn, RnnCell, RnnDirection};
 use kernite::{DType, Result, TensorDesc};
 
 pub trait Sample {
@@ -31,6 +32,7 @@ pub trait Sample {
         self.run(&MatMul::new(&wide, &TensorDesc::new(DType::F16, &[200, 1])?)?)?;
         self.attention(DType::F16, 67, 72)?;
         self.attention(DType::F32, 3, 7)?;
+        self.sequences()?;
         let logits = TensorDesc::new(DType::F32, &[5, 10])?;
         self.run(&CrossEntropy::new(&logits, &TensorDesc::new(DType::I64, &[5])?)?)?;
         self.run(&Optimizer::adam().step(&logits, &logits)?)
@@ -61,6 +63,22 @@ pub trait Sample {
         self.run(&Gather::new(x, &indices, x)?.with_start()?)?;
         self.run(&Lrn::new(4).forward(x)?)?;
         self.run(&Lrn::new(4).backward(x, x)?)
+    }
+
+    fn sequences(&mut self) -> Result<()> {
+        let (x, lengths) = (TensorDesc::new(DType::F32, &[3, 2, 5])?, TensorDesc::new(DType::I32, &[2])?);
+        // The operands hold zeros, so only examples with no lengths take any steps.
+        let stacked = Rnn::new(RnnCell::Gru, 5, 19).layers(2).direction(RnnDirection::Both).dropout(0.5);
+        for rnn in
+            [stacked, Rnn::new(RnnCell::Lstm, 5, 7).projection(3), Rnn::new(RnnCell::Tanh, 5, 3).lengths(&lengths)]
+        {
+            let training = rnn.training(&x)?;
+            self.run(&training)?;
+            self.run(&rnn.backward_data(&x, training.output())?)?;
+        }
+        self.run(&stacked.backward_weights(&x)?)?;
+        self.run(&Rnn::new(RnnCell::GruResetFirst, 5, 7).inference(&x)?)?;
+        self.run(&Ctc::new().concatenated(1).loss(&x, &lengths, &lengths, &lengths)?.with_gradient(&x)?)
     }
 
     fn folds(&mut self, x: &TensorDesc) -> Result<()> {

@@ -9,6 +9,7 @@ mod batch_norm;
 mod blocks;
 mod conv;
 mod cost;
+mod ctc;
 pub(crate) mod custom;
 mod dropout;
 mod float_mode;
@@ -23,6 +24,7 @@ mod optimizer;
 mod pointwise;
 mod pool;
 mod reduce;
+mod rnn;
 mod short_rows;
 mod simd;
 mod softmax;
@@ -72,6 +74,7 @@ impl Backend for Cpu {
                 offer("cross-entropy", Ok(softmax::propose_loss(isa, problem))),
                 offer("cross-entropy-short", short_rows::softmax::propose_loss(isa, problem)),
             ],
+            Problem::Ctc(problem) => only("ctc", ctc::propose(isa, problem)),
             Problem::Custom(problem) => only("custom", custom::propose(isa, problem)),
             Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
             Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
@@ -89,6 +92,7 @@ impl Backend for Cpu {
                 offer("reduce", Ok(reduce::propose(isa, problem))),
                 offer("reduce-short", short_rows::reduce::propose(isa, problem)),
             ],
+            Problem::Rnn(problem) => rnn::offers(isa, problem, limit),
             Problem::Softmax(problem) => vec![
                 offer("softmax", Ok(softmax::propose(isa, problem))),
                 offer("softmax-short", short_rows::softmax::propose(isa, problem)),

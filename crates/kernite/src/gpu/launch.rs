@@ -56,8 +56,14 @@ impl From<f64> for Factor {
 
 #[derive(Clone, Debug)]
 pub(super) enum Argument {
-    Pointer { dtype: DType, is_output: bool, place: Place },
+    Pointer {
+        dtype: DType,
+        is_output: bool,
+        place: Place,
+    },
     Index(i64),
+    /// How many times the loop that the launch is in has gone round.
+    Turn,
     Divisor(usize),
     Bits(u64),
     Scalar(Factor),
@@ -83,6 +89,8 @@ pub(super) struct KernelLaunch {
     pub resident_blocks: usize,
     pub dynamic_shared: usize,
     pub starts_early: bool,
+    /// This many launches, from this one on, go round so many times.
+    pub loops: (usize, usize),
 }
 
 impl KernelLaunch {
@@ -101,6 +109,7 @@ impl KernelLaunch {
             resident_blocks: 0,
             dynamic_shared: 0,
             starts_early: true,
+            loops: (1, 1),
         }
     }
 
@@ -154,6 +163,11 @@ impl KernelLaunch {
     /// `index_t name`, which may be negative.
     pub fn signed(self, name: impl Into<Name>, value: isize) -> Self {
         self.argument(name, Argument::Index(value as i64))
+    }
+
+    /// `index_t name`, which counts the turns of the loop that the launch is in, from 0.
+    pub fn turn(self, name: impl Into<Name>) -> Self {
+        self.argument(name, Argument::Turn)
     }
 
     /// `Divisor name`, for `quotient` and `take_digit`. It must be at least 1.

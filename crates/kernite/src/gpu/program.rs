@@ -110,21 +110,28 @@ impl PlannedKernel for Program {
 /// # Safety
 /// As for [`PlannedKernel::run`], with each function compiled from its launch.
 unsafe fn issue(launches: &[KernelLaunch], functions: &[Arc<dyn Function>], queue: Queue, call: &Call) -> Result<()> {
-    for (launch, function) in launches.iter().zip(functions).filter(|(launch, _)| launch.blocks > 0) {
-        let mut values = launch.arguments.iter().flat_map(|(_, argument)| values(argument, launch, call)).flatten();
-        // SAFETY: the parameter list was generated from these same arguments.
-        unsafe { function.launch(queue, launch, &mut values)? };
+    let mut first = 0;
+    while let Some(&KernelLaunch { loops: (len, turns), .. }) = launches.get(first) {
+        let body = launches[first..first + len].iter().zip(&functions[first..]).filter(|(launch, _)| launch.blocks > 0);
+        for (turn, (launch, function)) in (0..turns).flat_map(|turn| body.clone().map(move |each| (turn, each))) {
+            let arguments = launch.arguments.iter();
+            let mut values = arguments.flat_map(|(_, argument)| values(argument, launch, call, turn)).flatten();
+            // SAFETY: the parameter list was generated from these same arguments.
+            unsafe { function.launch(queue, launch, &mut values)? };
+        }
+        first += len;
     }
     Ok(())
 }
 
 /// The parameters that `source::assemble` declares for one argument.
-fn values<'a>(argument: &'a Argument, launch: &KernelLaunch, call: &Call) -> [Option<Value<'a>>; 3] {
+fn values<'a>(argument: &'a Argument, launch: &KernelLaunch, call: &Call, turn: usize) -> [Option<Value<'a>>; 3] {
     let index = |value: i64| if launch.is_wide { Value::Bits64(value as u64) } else { Value::Bits32(value as u32) };
     let value = match *argument {
         Argument::Pointer { place, .. } => Value::Pointer(resolve(place, call)),
         Argument::TensorMap(ref map, place) => Value::TensorMap(map, resolve(place, call)),
         Argument::Index(value) => index(value),
+        Argument::Turn => index(turn as i64),
         Argument::Bits(bits) => Value::Bits64(bits),
         Argument::Divisor(divisor) => {
             let (multiplier, shift) = if launch.is_wide { (0, 0) } else { reciprocal(divisor as u32) };

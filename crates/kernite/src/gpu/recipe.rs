@@ -51,6 +51,17 @@ impl Phase {
         self.seconds += seconds + Capabilities::LAUNCH_SECONDS;
     }
 
+    /// Where a loop will start: the launches so far, and their time.
+    pub fn mark(&self) -> (usize, f64) {
+        (self.launches.len(), self.seconds)
+    }
+
+    /// Has the launches since `mark`, of which none loops, go round `turns` times.
+    pub fn repeat(&mut self, (first, seconds): (usize, f64), turns: usize) {
+        self.launches[first].loops = (self.launches.len() - first, turns);
+        self.seconds = seconds + (self.seconds - seconds) * turns as f64;
+    }
+
     fn reserve(&mut self, base: Base, bytes: usize) -> Place {
         let start = self.bytes.next_multiple_of(SCRATCH_ALIGNMENT);
         self.bytes = start + bytes;
@@ -171,7 +182,7 @@ impl Recipe {
                     Factor::Beta(slot) => *factor = bound(slot).map_or(*factor, |binding| binding.beta),
                     Factor::Constant(_) => {}
                 },
-                Argument::Index(_) | Argument::Divisor(_) | Argument::Bits(_) => {}
+                Argument::Index(_) | Argument::Turn | Argument::Divisor(_) | Argument::Bits(_) => {}
             }
         }
     }

@@ -41,7 +41,7 @@ pub(super) fn assemble(launch: &KernelLaunch, level: Level) -> String {
                 parameters.push(format!("index_t {name}_value, u32 {name}_multiplier, u32 {name}_shift"));
                 let _ = write!(prologue, " const Divisor {name} = {{{name}_value, {name}_multiplier, {name}_shift}};");
             }
-            Argument::Index(_) => parameters.push(format!("const index_t {name}")),
+            Argument::Index(_) | Argument::Turn => parameters.push(format!("const index_t {name}")),
             Argument::Bits(_) => parameters.push(format!("const u64 {name}")),
             Argument::Scalar(_) => parameters.push(format!("const real {name}")),
             Argument::TensorMap(..) => parameters.push(format!("const __grid_constant__ TensorMap {name}")),

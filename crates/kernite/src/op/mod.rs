@@ -8,6 +8,7 @@ pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod batch_norm;
 pub(crate) mod conv;
+pub(crate) mod ctc;
 pub(crate) mod custom;
 pub(crate) mod dropout;
 mod epilogue;
@@ -20,6 +21,7 @@ pub(crate) mod optimizer;
 pub(crate) mod pointwise;
 pub(crate) mod pool;
 pub(crate) mod reduce;
+pub(crate) mod rnn;
 pub(crate) mod softmax;
 pub(crate) mod spec;
 pub(crate) mod upsample;
@@ -29,6 +31,7 @@ pub use activation::Activation;
 pub use attention::{Attention, AttentionBackward, AttentionForward, Diagonal};
 pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormInference, BatchNormTraining};
 pub use conv::{Conv, ConvBackwardData, ConvBackwardFilter, ConvForward, ConvFused, Epilogue};
+pub use ctc::{Ctc, CtcLoss};
 pub use dropout::Dropout;
 pub use epilogue::{BatchNormThen, ConvThen, MatMulThen};
 pub use gather::Gather;
@@ -39,6 +42,9 @@ pub use optimizer::{Optimizer, OptimizerStep};
 pub use pointwise::Expression;
 pub use pool::{Pool, PoolBackward, PoolForward, PoolSelect, PoolWithIndices, Unpool};
 pub use reduce::{Reduce, Reduction};
+pub use rnn::{
+    Rnn, RnnBackwardData, RnnBackwardWeights, RnnCell, RnnDirection, RnnInference, RnnParameter, RnnTraining,
+};
 pub use softmax::{CrossEntropy, Softmax, SoftmaxBackward, SoftmaxForward};
 pub use spec::Operation;
 pub use upsample::{Upsample, UpsampleBackward};
@@ -51,6 +57,7 @@ pub(crate) enum Problem {
     BatchNorm(batch_norm::BatchNormProblem),
     Conv(conv::ConvProblem),
     CrossEntropy(softmax::CrossEntropyProblem),
+    Ctc(ctc::CtcProblem),
     Custom(std::sync::Arc<custom::CustomProblem>),
     Dropout(dropout::DropoutProblem),
     Gather(gather::GatherProblem),
@@ -60,5 +67,6 @@ pub(crate) enum Problem {
     Optimizer(optimizer::OptimizerProblem),
     Pool(pool::PoolProblem),
     Reduce(reduce::ReduceProblem),
+    Rnn(rnn::RnnProblem),
     Softmax(softmax::SoftmaxProblem),
 }

@@ -170,6 +170,15 @@ signature! {
 }
 
 signature! {
+    CtcLoss(
+        logits_and_lengths: (View<'_>, View<'_>) = [op::ctc::slot::LOGITS, op::ctc::slot::LENGTHS],
+        labels_and_lengths: (View<'_>, View<'_>) = [op::ctc::slot::LABELS, op::ctc::slot::LABEL_LENGTHS],
+        loss: ViewMut<'_> = [op::ctc::slot::LOSS],
+        gradient: Option<ViewMut<'_>> = [op::ctc::slot::GRADIENT],
+    )
+}
+
+signature! {
     Dropout(
         x: View<'_> = [dropout::slot::X],
         state: ViewMut<'_> = [dropout::slot::STATE],
@@ -259,6 +268,48 @@ signature! {
 
 signature! {
     Reduce(x: View<'_> = [reduce::slot::X], y: ViewMut<'_> = [reduce::slot::Y])
+}
+
+packs!(RnnInference(weights));
+
+signature! {
+    RnnInference(
+        x: View<'_> = [op::rnn::slot::X],
+        weights: View<'_> = [op::rnn::slot::WEIGHTS],
+        lengths: Option<View<'_>> = [op::rnn::slot::LENGTHS],
+        initial: (Option<View<'_>>, Option<View<'_>>) = op::rnn::slot::INITIAL,
+        y: ViewMut<'_> = [op::rnn::slot::Y],
+        last: (Option<ViewMut<'_>>, Option<ViewMut<'_>>) = op::rnn::slot::LAST,
+    )
+}
+
+signature! {
+    RnnTraining(
+        x: View<'_> = [op::rnn::slot::X],
+        weights: View<'_> = [op::rnn::slot::WEIGHTS],
+        lengths: Option<View<'_>> = [op::rnn::slot::LENGTHS],
+        initial: (Option<View<'_>>, Option<View<'_>>) = op::rnn::slot::INITIAL,
+        y: ViewMut<'_> = [op::rnn::slot::Y],
+        last: (Option<ViewMut<'_>>, Option<ViewMut<'_>>) = op::rnn::slot::LAST,
+        reserve: ViewMut<'_> = [op::rnn::slot::RESERVE],
+        dropout_state: Option<ViewMut<'_>> = [op::rnn::slot::DROPOUT],
+    )
+}
+
+signature! {
+    RnnBackwardData(
+        dy: View<'_> = [op::rnn::slot::Y],
+        weights: View<'_> = [op::rnn::slot::WEIGHTS],
+        lengths: Option<View<'_>> = [op::rnn::slot::LENGTHS],
+        dlast: (Option<View<'_>>, Option<View<'_>>) = op::rnn::slot::LAST,
+        dx: ViewMut<'_> = [op::rnn::slot::X],
+        dinitial: (Option<ViewMut<'_>>, Option<ViewMut<'_>>) = op::rnn::slot::INITIAL,
+        reserve: ViewMut<'_> = [op::rnn::slot::RESERVE],
+    )
+}
+
+signature! {
+    RnnBackwardWeights(reserve: View<'_> = [op::rnn::slot::RESERVE], dweights: ViewMut<'_> = [op::rnn::slot::WEIGHTS])
 }
 
 signature! {

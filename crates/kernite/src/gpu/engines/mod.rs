@@ -6,6 +6,7 @@ mod batch_norm;
 mod compile_tests;
 mod conv;
 mod copying;
+mod ctc;
 pub(super) mod custom;
 mod expression;
 mod fold;
@@ -14,6 +15,7 @@ mod map;
 mod pool;
 mod product;
 mod reduce;
+mod rnn;
 #[cfg(all(test, feature = "cuda"))]
 mod sample_tests;
 mod shortlist;
@@ -61,6 +63,7 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
         Problem::Attention(problem) => attention::bids(problem, context),
         Problem::BatchNorm(problem) => batch_norm::bids(problem, context),
         Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
+        Problem::Ctc(problem) => ctc::bids(problem, context),
         Problem::Custom(problem) => custom::bids(&problem.kernel),
         Problem::Dropout(problem) => training::dropout_bids(problem, context),
         Problem::Gather(problem) => training::gather_bids(problem, context),
@@ -69,6 +72,7 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
         Problem::Optimizer(problem) => training::optimizer_bids(problem, context),
         Problem::Pool(problem) => pool::bids(problem, context),
         Problem::Reduce(problem) => reduce::bids(problem, context),
+        Problem::Rnn(problem) => rnn::bids(problem, context),
         Problem::Softmax(problem) => softmax::bids(problem, context),
     }
 }

@@ -1,0 +1,23 @@
+//! Recurrent networks.
+//!
+//! `layers` has the products over all rows. The steps between them are `stepped`, with a product for each, or
+//! `persistent`.
+
+mod layers;
+mod persistent;
+mod rows;
+mod stepped;
+
+use super::{Bid, Context};
+use crate::op::rnn::{Pass, RnnProblem};
+
+pub(super) fn bids(problem: &RnnProblem, context: Context<'_>) -> Vec<Bid> {
+    let problem = &RnnProblem { tf32: problem.tf32 && context.device.allows_tf32, ..*problem };
+    if problem.pass == Pass::BackwardWeights {
+        return vec![Bid::new("rnn-weights", layers::weight_gradients(problem, context))];
+    }
+    let stepped = stepped::Stepped::new(problem, context).and_then(|steps| layers::pass(problem, steps, context));
+    let persistent =
+        persistent::Persistent::new(problem, context).and_then(|steps| layers::pass(problem, steps, context));
+    vec![Bid::new("rnn-stepped", stepped), Bid::new("rnn-persistent", persistent)]
+}
