@@ -4,6 +4,7 @@ use kernite::op::{
     Activation, Attention, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Diagonal, Dropout, Epilogue, Fill,
     Gather, Lrn, MatMul, Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
 };
+use kernite::op::{AffineGrid, AffineGridBackward, GridSample, Norm, Resize};
 use kernite::op::{Ctc, Rnn, RnnCell, RnnDirection};
 use kernite::{DType, Result, TensorDesc};
 
@@ -15,6 +16,8 @@ pub trait Sample {
             let x = image(dtype, [2, 8, 7, 6], is_packed)?;
             self.elements(&x, &image(dtype, [2, 8, 7, 6], !is_packed)?)?;
             self.pools(&x)?;
+            self.norms(&image(dtype, [2, 8, 13, 11], is_packed)?)?;
+            self.resampling(&x)?;
             self.folds(&image(dtype, if is_packed { [3, 8, 19, 19] } else { [3, 2, 27, 27] }, is_packed)?)?;
             self.convolution(&Conv::new().padding([1, 1]), &x, [8, 8, 3, 3])?;
             self.convolution(&Conv::new().groups(8).stride([2, 2]).padding([1, 1]), &x, [8, 1, 3, 3])?;
@@ -103,6 +106,30 @@ pub trait Sample {
         self.run(&attention.backward(&q, &k, &k, &q, &q, &statistics)?.with_bias_gradient(&bias)?)?;
         let (pages, one) = (TensorDesc::new(DType::I32, &[1, 2])?, TensorDesc::new(dtype, &[1, 2, 1, width])?);
         self.run(&Attention::new().paged(Some(&pages), Some(&pages), 101).forward(&one, &k, &k)?)
+    }
+
+    fn norms(&mut self, x: &TensorDesc) -> Result<()> {
+        for norm in [Norm::layer([1]), Norm::rms([2, 3]), Norm::group(2)] {
+            let norm = norm.scale(x.dtype()).bias(DType::F32).residual(x);
+            self.run(&norm.training(x)?.with_sum(x)?)?;
+            self.run(&norm.backward(x, x)?)?;
+        }
+        Ok(())
+    }
+
+    fn resampling(&mut self, x: &TensorDesc) -> Result<()> {
+        for resize in [Resize::linear(), Resize::cubic(-0.5).antialias(true).exclude_outside(true)] {
+            let forward = resize.forward(x, [3, 13])?;
+            self.run(&forward)?;
+            self.run(&resize.backward(x, forward.output())?)?;
+        }
+        let affine = AffineGrid::new(&TensorDesc::new(x.dtype(), &[x.sizes()[0], 2, 3])?, [5, 9], true)?;
+        let (sampler, grid) = (GridSample::new(), affine.output());
+        let forward = sampler.forward(x, grid)?;
+        self.run(&affine)?;
+        self.run(&AffineGridBackward::new(grid, true)?)?;
+        self.run(&forward)?;
+        self.run(&sampler.backward(x, grid, forward.output())?)
     }
 
     fn pools(&mut self, x: &TensorDesc) -> Result<()> {

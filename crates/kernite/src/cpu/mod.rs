@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod activation;
+mod affine_grid;
 mod ahead;
 mod attention;
 mod batch_norm;
@@ -15,15 +16,18 @@ mod dropout;
 mod float_mode;
 mod gather;
 mod gemm;
+mod grid_sample;
 mod host;
 mod lrn;
 mod machine;
 mod map;
 mod math;
+mod norm;
 mod optimizer;
 mod pointwise;
 mod pool;
 mod reduce;
+mod resize;
 mod rnn;
 mod short_rows;
 mod simd;
@@ -78,8 +82,11 @@ impl Backend for Cpu {
             Problem::Custom(problem) => only("custom", custom::propose(isa, problem)),
             Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
             Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
+            Problem::AffineGrid(problem) => only("affine-grid", affine_grid::propose(problem)),
+            Problem::GridSample(problem) => only("grid-sample", grid_sample::propose(isa, problem)),
             Problem::Lrn(problem) => only("lrn", lrn::propose(isa, problem)),
             Problem::Map(problem) => only("map", map::propose(isa, problem)),
+            Problem::Norm(problem) => only("norm", norm::propose(isa, problem)),
             Problem::Optimizer(problem) => only("optimizer", optimizer::propose(isa, problem)),
             Problem::Pool(problem) => vec![
                 offer("pool", Ok(pool::propose(isa, problem))),
@@ -93,6 +100,7 @@ impl Backend for Cpu {
                 offer("reduce-short", short_rows::reduce::propose(isa, problem)),
             ],
             Problem::Rnn(problem) => rnn::offers(isa, problem, limit),
+            Problem::Resize(problem) => only("resize", resize::propose(isa, problem)),
             Problem::Softmax(problem) => vec![
                 offer("softmax", Ok(softmax::propose(isa, problem))),
                 offer("softmax-short", short_rows::softmax::propose(isa, problem)),

@@ -3,7 +3,7 @@
 use super::pointwise::{Bound, Expression, with_operands};
 use super::spec::sealed::HasSpec;
 use super::spec::{Parameters, Repeat, Spec, operation};
-use super::{BatchNormInference, ConvForward, MatMul, Problem};
+use super::{BatchNormInference, ConvForward, MatMul, NormForward, Problem};
 use crate::TensorDesc;
 use crate::error::{Result, ensure};
 
@@ -71,6 +71,18 @@ impl BatchNormInference {
     }
 }
 
+operation! {
+    /// A norm and an expression of its result: see [`NormForward::then`].
+    NormThen
+}
+
+impl NormForward {
+    /// As [`ConvForward::then`], but the blend comes last.
+    pub fn then(self, epilogue: &Expression, inputs: &[TensorDesc]) -> Result<NormThen> {
+        followed(self.spec(), epilogue, inputs).map(NormThen)
+    }
+}
+
 fn followed(first: &Spec, epilogue: &Expression, inputs: &[TensorDesc]) -> Result<Spec> {
     let then = Bound::new(epilogue, inputs, first.desc(first.main_output), true)?;
     with_operands(first.clone().with_parameters(Followed { first: first.clone(), then }), epilogue, inputs)
@@ -95,6 +107,7 @@ impl Parameters for Followed {
             Problem::BatchNorm(norm) => norm.epilogue = Some(program),
             Problem::Conv(conv) => conv.set_epilogue(&program),
             Problem::MatMul(product) => product.set_epilogue(&program, spec),
+            Problem::Norm(norm) => norm.set_epilogue(&program),
             _ => unreachable!("{} takes no epilogue", spec.name),
         }
         problem

@@ -13,14 +13,17 @@ pub(crate) mod custom;
 pub(crate) mod dropout;
 mod epilogue;
 pub(crate) mod gather;
+pub(crate) mod grid_sample;
 pub(crate) mod lrn;
 pub(crate) mod map;
 pub(crate) mod matmul;
 pub(crate) mod nest;
+pub(crate) mod norm;
 pub(crate) mod optimizer;
 pub(crate) mod pointwise;
 pub(crate) mod pool;
 pub(crate) mod reduce;
+pub(crate) mod resize;
 pub(crate) mod rnn;
 pub(crate) mod softmax;
 pub(crate) mod spec;
@@ -33,15 +36,18 @@ pub use batch_norm::{BatchNorm, BatchNormBackward, BatchNormInference, BatchNorm
 pub use conv::{Conv, ConvBackwardData, ConvBackwardFilter, ConvForward, ConvFused, Epilogue};
 pub use ctc::{Ctc, CtcLoss};
 pub use dropout::Dropout;
-pub use epilogue::{BatchNormThen, ConvThen, MatMulThen};
+pub use epilogue::{BatchNormThen, ConvThen, MatMulThen, NormThen};
 pub use gather::Gather;
+pub use grid_sample::{AffineGrid, AffineGridBackward, GridPadding, GridSample, GridSampleBackward, GridSampleForward};
 pub use lrn::{Lrn, LrnBackward, LrnForward};
 pub use map::{ActivationBackward, ActivationForward, Binary, BinaryFn, Convert, Fill, Pointwise, Unary, UnaryFn};
 pub use matmul::MatMul;
+pub use norm::{Norm, NormBackward, NormForward};
 pub use optimizer::{Optimizer, OptimizerStep};
 pub use pointwise::Expression;
 pub use pool::{Pool, PoolBackward, PoolForward, PoolSelect, PoolWithIndices, Unpool};
 pub use reduce::{Reduce, Reduction};
+pub use resize::{Resize, ResizeBackward, ResizeForward, Rounding};
 pub use rnn::{
     Rnn, RnnBackwardData, RnnBackwardWeights, RnnCell, RnnDirection, RnnInference, RnnParameter, RnnTraining,
 };
@@ -51,7 +57,6 @@ pub use upsample::{Upsample, UpsampleBackward};
 
 /// An operation as engines see it: every size and stride spelled out, with the public variety folded away.
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "made once for each plan")]
 pub(crate) enum Problem {
     Attention(attention::AttentionProblem),
     BatchNorm(batch_norm::BatchNormProblem),
@@ -61,12 +66,16 @@ pub(crate) enum Problem {
     Custom(std::sync::Arc<custom::CustomProblem>),
     Dropout(dropout::DropoutProblem),
     Gather(gather::GatherProblem),
+    AffineGrid(grid_sample::AffineGridProblem),
+    GridSample(grid_sample::GridSampleProblem),
     Lrn(lrn::LrnProblem),
     Map(map::MapProblem),
     MatMul(matmul::MatMulProblem),
+    Norm(norm::NormProblem),
     Optimizer(optimizer::OptimizerProblem),
     Pool(pool::PoolProblem),
     Reduce(reduce::ReduceProblem),
     Rnn(rnn::RnnProblem),
+    Resize(resize::ResizeProblem),
     Softmax(softmax::SoftmaxProblem),
 }

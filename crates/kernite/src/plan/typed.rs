@@ -197,6 +197,35 @@ signature! {
 }
 
 signature! {
+    AffineGrid(theta: View<'_> = [op::grid_sample::slot::X], grid: ViewMut<'_> = [op::grid_sample::slot::GRID])
+}
+
+signature! {
+    AffineGridBackward(
+        dgrid: View<'_> = [op::grid_sample::slot::GRID],
+        dtheta: ViewMut<'_> = [op::grid_sample::slot::X],
+    )
+}
+
+signature! {
+    GridSampleForward(
+        x: View<'_> = [op::grid_sample::slot::X],
+        grid: View<'_> = [op::grid_sample::slot::GRID],
+        y: ViewMut<'_> = [op::grid_sample::slot::Y],
+    )
+}
+
+signature! {
+    GridSampleBackward(
+        x: View<'_> = [op::grid_sample::slot::X],
+        grid: View<'_> = [op::grid_sample::slot::GRID],
+        dy: View<'_> = [op::grid_sample::slot::Y],
+        dx: ViewMut<'_> = [op::grid_sample::slot::DX],
+        dgrid: Option<ViewMut<'_>> = [op::grid_sample::slot::DGRID],
+    )
+}
+
+signature! {
     LrnForward(x: View<'_> = [lrn::slot::X], y: ViewMut<'_> = [lrn::slot::OUT])
 }
 
@@ -230,6 +259,40 @@ in_place! {
 
 signature! {
     MatMul(a: View<'_> = [matmul::slot::A], b: View<'_> = [matmul::slot::B], c: ViewMut<'_> = [matmul::slot::C])
+}
+
+signature! {
+    NormForward(
+        x: View<'_> = [op::norm::slot::X],
+        residual: Option<View<'_>> = [op::norm::slot::RESIDUAL],
+        parameters: (Option<View<'_>>, Option<View<'_>>) = [op::norm::slot::SCALE, op::norm::slot::BIAS],
+        y: ViewMut<'_> = [op::norm::slot::OUT],
+        sum: Option<ViewMut<'_>> = [op::norm::slot::SUM],
+        saved: Option<(ViewMut<'_>, ViewMut<'_>)> = [op::norm::slot::MEAN, op::norm::slot::INVERSE],
+    )
+}
+
+signature! {
+    NormThen(
+        x: View<'_> = [op::norm::slot::X],
+        residual: Option<View<'_>> = [op::norm::slot::RESIDUAL],
+        parameters: (Option<View<'_>>, Option<View<'_>>) = [op::norm::slot::SCALE, op::norm::slot::BIAS],
+        inputs: &[View<'_>] = [pointwise::slot::INPUTS],
+        scalars: &[f64] = [pointwise::slot::INPUTS],
+        y: ViewMut<'_> = [op::norm::slot::OUT],
+        sum: Option<ViewMut<'_>> = [op::norm::slot::SUM],
+        saved: Option<(ViewMut<'_>, ViewMut<'_>)> = [op::norm::slot::MEAN, op::norm::slot::INVERSE],
+    )
+}
+
+signature! {
+    NormBackward(
+        inputs: (View<'_>, View<'_>) = [op::norm::slot::X, op::norm::slot::DY],
+        scale: Option<View<'_>> = [op::norm::slot::SCALE],
+        statistics: (View<'_>, View<'_>) = [op::norm::slot::MEAN, op::norm::slot::INVERSE],
+        dx: ViewMut<'_> = [op::norm::slot::OUT],
+        dparameters: (Option<ViewMut<'_>>, Option<ViewMut<'_>>) = [op::norm::slot::DSCALE, op::norm::slot::DBIAS],
+    )
 }
 
 signature! {
@@ -310,6 +373,14 @@ signature! {
 
 signature! {
     RnnBackwardWeights(reserve: View<'_> = [op::rnn::slot::RESERVE], dweights: ViewMut<'_> = [op::rnn::slot::WEIGHTS])
+}
+
+signature! {
+    ResizeForward(x: View<'_> = [op::resize::slot::SOURCE], y: ViewMut<'_> = [op::resize::slot::OUT])
+}
+
+signature! {
+    ResizeBackward(dy: View<'_> = [op::resize::slot::SOURCE], dx: ViewMut<'_> = [op::resize::slot::OUT])
 }
 
 signature! {

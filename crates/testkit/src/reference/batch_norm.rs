@@ -20,7 +20,7 @@ pub struct BatchNormGradients {
     pub bias: Array,
 }
 
-fn mean(x: &Array, sizes: &[usize]) -> Array {
+pub(super) fn mean(x: &Array, sizes: &[usize]) -> Array {
     let sums = x.sum(sizes);
     sums.map(|sum| sum / (x.values.len() / sums.values.len()) as f64)
 }
@@ -38,7 +38,7 @@ impl Statistics {
         Self { mean: mean.clone(), inverse_deviation: variance.map(|variance| 1.0 / (variance + epsilon).sqrt()) }
     }
 
-    fn standardised(&self, x: &Array) -> Array {
+    pub(super) fn standardised(&self, x: &Array) -> Array {
         x.zip(&self.mean, |x, mean| x - mean).zip(&self.inverse_deviation, |x, inverse| x * inverse)
     }
 

@@ -1,7 +1,7 @@
 //! Rectangles of elements, between a tensor and scratch memory.
 
 use super::element::{Lanes, with_element};
-use crate::backend::Address;
+use crate::backend::{Address, Arg};
 use crate::cpu::simd::{Stored, Vector, vectorized};
 use crate::{DType, Element};
 
@@ -60,6 +60,26 @@ pub(in crate::cpu) struct Blend {
 
 impl Blend {
     pub const NONE: Self = Self { alpha: 1.0, beta: 0.0 };
+
+    pub fn of(output: Arg) -> Self {
+        Self { alpha: output.alpha, beta: output.beta }
+    }
+
+    /// Stores one element.
+    ///
+    /// # Safety
+    /// `to` is valid for reading and writing it.
+    #[inline(always)]
+    pub unsafe fn store<S: Stored>(self, to: *mut S, value: S::Wide) {
+        let mut value = S::Wide::from_f64(self.alpha) * value;
+        // SAFETY: the contract says so.
+        unsafe {
+            if self.beta != 0.0 {
+                value += S::Wide::from_f64(self.beta) * S::Wide::from_f64((*to).to_f64());
+            }
+            *to = S::from_f64(value.to_f64());
+        }
+    }
 }
 
 /// Copies `rows` of `len` elements to scratch memory. With `whole_vectors`, each row is filled up to a whole vector.

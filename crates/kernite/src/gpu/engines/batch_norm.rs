@@ -35,6 +35,7 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
 fn forward(problem: &BatchNormProblem) -> KernelLaunch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
     KernelLaunch::new("batch_norm_forward", FORWARD, real)
+        .header(include_str!("../kernels/moments.h"))
         .input("bias", real, slot::BIAS)
         .expression(problem.epilogue.as_ref(), dtype)
         .when(problem.saves || problem.mode == Mode::Inference, |launch| {
@@ -52,6 +53,7 @@ fn backward(problem: &BatchNormProblem) -> KernelLaunch {
     let (dtype, real) = (problem.x.dtype(), problem.parameters.dtype());
     let has_bias = problem.activation.is_some() && problem.y.is_none();
     KernelLaunch::new("batch_norm_backward", BACKWARD, real)
+        .header(include_str!("../kernels/gradient_sums.h"))
         .input("dy", dtype, slot::DY)
         .input("mean", real, slot::MEAN)
         .input("spread", real, slot::SPREAD)

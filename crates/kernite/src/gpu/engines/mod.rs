@@ -10,11 +10,14 @@ mod ctc;
 pub(super) mod custom;
 mod expression;
 mod fold;
+mod grid_sample;
 mod lrn;
 mod map;
+mod norm;
 mod pool;
 mod product;
 mod reduce;
+mod resize;
 mod rnn;
 #[cfg(all(test, feature = "cuda"))]
 mod sample_tests;
@@ -67,12 +70,16 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
         Problem::Custom(problem) => custom::bids(&problem.kernel),
         Problem::Dropout(problem) => training::dropout_bids(problem, context),
         Problem::Gather(problem) => training::gather_bids(problem, context),
+        Problem::AffineGrid(problem) => grid_sample::affine_bids(problem, context),
+        Problem::GridSample(problem) => grid_sample::bids(problem, context),
         Problem::Lrn(problem) => lrn::bids(problem, context),
         Problem::Map(problem) => map::bids(problem, context),
+        Problem::Norm(problem) => norm::bids(problem, context),
         Problem::Optimizer(problem) => training::optimizer_bids(problem, context),
         Problem::Pool(problem) => pool::bids(problem, context),
         Problem::Reduce(problem) => reduce::bids(problem, context),
         Problem::Rnn(problem) => rnn::bids(problem, context),
+        Problem::Resize(problem) => resize::bids(problem, context),
         Problem::Softmax(problem) => softmax::bids(problem, context),
     }
 }

@@ -13,8 +13,8 @@ use crate::{DType, TensorDesc};
 
 pub(super) const THREADS: usize = 256;
 
-/// The most tensors in one walk, which a batch norm with an epilogue has.
-const TENSORS: usize = MAX_INPUTS + 3;
+/// The most tensors in one walk, which a norm with an epilogue has.
+const TENSORS: usize = MAX_INPUTS + 6;
 
 /// How closely a kernel is compiled to its problem. Small problems gain nothing from a kernel of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +110,20 @@ pub(super) fn channel_lanes(most: usize, channels: usize, images: &[ImageStrides
     if images.iter().all(|image| image.channel == 1) { dividing(most, strides.chain([channels])) } else { 1 }
 }
 
+/// How many channels a thread takes, and of each of `images` how many it moves at a time: see `kernels/channels.h`.
+pub(super) fn lanes_of_channels<const N: usize>(
+    context: Context<'_>,
+    dtype: DType,
+    channels: usize,
+    images: [ImageStrides; N],
+) -> (usize, [usize; N]) {
+    let widths = images.map(|image| channel_lanes(Fit::Tight.lanes(context, dtype), channels, &[image]));
+    // Channels that are apart still share the work of finding their pixels.
+    let apart = [8, 4, 3, 2].into_iter().find(|&lanes| channels.is_multiple_of(lanes)).unwrap_or(1);
+    let lanes = widths.into_iter().filter(|&width| width > 1).min().unwrap_or(apart);
+    (lanes, widths.map(|width| width.min(lanes)))
+}
+
 impl KernelLaunch {
     /// `LOCATE_name(i)`, which declares the offset `t_name` of the point numbered `i` in each tensor `t`.
     pub(super) fn walk(mut self, name: &str, walk: &Walk, fit: Fit) -> Self {
@@ -140,6 +154,11 @@ impl KernelLaunch {
     pub(super) fn image(self, name: &str, strides: ImageStrides) -> Self {
         let launch = self.index(format!("{name}_n"), strides.batch).index(format!("{name}_c"), strides.channel);
         launch.per_axis(name, strides.spatial)
+    }
+
+    /// As [`image`](Self::image), with the `lanes` that [`lanes_of_channels`] gives it.
+    pub(super) fn channels(self, name: &str, strides: ImageStrides, lanes: usize) -> Self {
+        self.image(name, strides).define(format!("{name}_lanes"), lanes)
     }
 
     /// `name_d`, `name_h` and `name_w`.

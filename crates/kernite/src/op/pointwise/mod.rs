@@ -5,7 +5,9 @@ mod lower;
 mod program;
 
 pub use expression::Expression;
-pub(crate) use program::{Input, IntegerFn, MAX_INPUTS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value};
+pub(crate) use program::{
+    Input, IntegerFn, MAX_INPUTS, MAX_SCALARS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value,
+};
 
 use super::Activation;
 use super::spec::{Role, Spec};

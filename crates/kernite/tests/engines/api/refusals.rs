@@ -1,6 +1,7 @@
 //! Bad settings and operands get an error that names them, and nothing is written.
 
 use kernite::op::{Activation, BatchNorm, Binary, BinaryFn, Conv, CrossEntropy, Dropout, Epilogue, Lrn, MatMul};
+use kernite::op::{AffineGrid, AffineGridBackward, GridSample, Norm, Resize};
 use kernite::op::{Optimizer, Pool, Reduce, Reduction, Softmax, UpsampleBackward};
 use kernite::{DType, Device, ErrorKind, Launch, Result, View};
 
@@ -38,6 +39,49 @@ fn settings() {
     refused(Activation::relu().forward(&ints), ErrorKind::Unsupported, "x is i32");
     refused(Activation::gelu().backward_from_output(&x, &x), ErrorKind::Unsupported, "slope");
     refused(Binary::new(BinaryFn::Divide, &ints, &ints, &ints), ErrorKind::Unsupported, "floating-point output");
+}
+
+#[test]
+fn norms_and_resizing() -> Result<()> {
+    let (x, wider) = (floats(&[1, 4, 8, 8]), floats(&[1, 4, 8, 9]));
+    invalid(Norm::layer([4]).forward(&x), "axis 4, but x has 4 axes");
+    invalid(Norm::layer([usize::MAX]).forward(&x), "but x has 4 axes");
+    invalid(Norm::rms([3, 3]).forward(&x), "axis 3 twice");
+    invalid(Norm::layer([]).forward(&x), "axes is empty");
+    invalid(Norm::group(3).forward(&x), "3 groups do not divide 4 channels");
+    invalid(Norm::group(0).forward(&x), "0 groups");
+    invalid(Norm::instance().forward(&floats(&[4])), "x has 1 axes");
+    invalid(Norm::instance().epsilon(f64::NAN).forward(&x), "epsilon is NaN");
+    invalid(Norm::instance().residual(&wider).forward(&x), "residual has sizes [1, 4, 8, 9]");
+    invalid(Norm::instance().forward(&x)?.with_sum(&x), "no residual");
+    invalid(Norm::instance().backward(&x, &wider), "dy has sizes");
+    refused(Norm::instance().scale(DType::F16).forward(&x), ErrorKind::Unsupported, "scale is f16; expected f32");
+
+    invalid(Resize::linear().forward(&x, [4]), "each of 2 spatial axes");
+    invalid(Resize::linear().forward(&x, [4, 0]), "sizes [4, 0]");
+    invalid(Resize::cubic(f64::NAN).forward(&x, [4, 4]), "coefficient is NaN");
+    invalid(Resize::linear().coordinates([(1.0, 0.0)]).forward(&x, [4, 4]), "a pair for each of 2");
+    invalid(Resize::linear().coordinates([(1.0, 0.0), (f64::NAN, 0.0)]).forward(&x, [4, 4]), "axis 3 has scale NaN");
+    invalid(Resize::linear().coordinates([(1.0, 0.0); 2]).align_corners(true).forward(&x, [4, 4]), "both");
+    invalid(Resize::linear().backward(&x, &floats(&[1, 3, 4, 4])), "[1, 3], but x of [1, 4]");
+    refused(Resize::linear().forward(&x, [4, usize::MAX]), ErrorKind::Unsupported, "the limit is 16777216");
+    let blurred = Resize::linear().antialias(true).coordinates([(1e6, 0.0); 2]);
+    refused(blurred.forward(&x, [4, 4]), ErrorKind::Unsupported, "spans 4000000 of 8 pixels");
+    Ok(())
+}
+
+#[test]
+fn sampling() {
+    let (sampler, x, grid) = (GridSample::new(), floats(&[2, 4, 8, 8]), floats(&[2, 5, 6, 2]));
+    invalid(sampler.forward(&floats(&[2, 4, 8]), &grid), "x has sizes [2, 4, 8]");
+    invalid(sampler.forward(&floats(&[2, 4, 0, 8]), &grid), "only the batch may be 0");
+    invalid(sampler.forward(&x, &floats(&[2, 5, 6, 3])), "grid has sizes [2, 5, 6, 3]");
+    invalid(sampler.forward(&x, &floats(&[3, 5, 6, 2])), "batch of 3, but x of 2");
+    invalid(sampler.backward(&x, &grid, &x), "expected [2, 4, 5, 6]");
+    refused(sampler.forward(&x, &grid.with_dtype(DType::F64)), ErrorKind::Unsupported, "grid is f64");
+    invalid(AffineGrid::new(&floats(&[2, 3, 3]), [5, 6], true), "theta has sizes [2, 3, 3]");
+    refused(AffineGrid::new(&floats(&[2, 2, 3]), [1 << 16; 2], true), ErrorKind::Unsupported, "points for each");
+    invalid(AffineGridBackward::new(&x, true), "dgrid has sizes");
 }
 
 #[test]

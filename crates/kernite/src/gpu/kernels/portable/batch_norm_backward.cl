@@ -1,20 +1,5 @@
 // The gradients of batch norm, through the batch's statistics or with FROZEN ones.
 
-// The sums of the gradient, and of the gradient times `x - mean`.
-typedef struct {
-  real plain, weighted;
-} State;
-
-DEVICE State nothing() {
-  const State state = {0, 0};
-  return state;
-}
-
-DEVICE State combine(State a, State b) {
-  const State both = {a.plain + b.plain, a.weighted + b.weighted};
-  return both;
-}
-
 #define SMALL(s) (small_kept + (s) * small_lane)
 #define CENTRED(u, l) (DECODE(x, xs[u].lane[l]) - centres[STATE_OF(l)])
 

@@ -1,24 +1,6 @@
 // Batch norm in training, or with given statistics.
 
-// Nothing cancels when the data are far from zero: `mean` is measured from the channel's first element, its pivot, and
-// `squares` is the sum of the squared distances from the mean.
-typedef struct {
-  real count, mean, squares;
-} State;
-
-DEVICE State nothing() {
-  const State state = {0, 0, 0};
-  return state;
-}
-
-DEVICE real share_of(real part, real whole) { return fast_divide(part, fmax(whole, (real)1)); }
-
-DEVICE State combine(State a, State b) {
-  const real count = a.count + b.count, gap = b.mean - a.mean, shift = gap * share_of(b.count, count);
-  const State both = {count, a.mean + shift, a.squares + b.squares + gap * (shift * a.count)};
-  return both;
-}
-
+#define VALUE(u, l) DECODE(x, xs[u].lane[l])
 #define SMALL(s) (small_kept + (s) * small_lane)
 #define FETCH(p) FETCH_INPUT(p, p##_kept + p##_reduced, 0, fetched[u])
 
@@ -27,31 +9,13 @@ KERNEL {
   real pivots[STATES];
   EACH(s, STATES) pivots[s] = GATHERS || FINISHES ? LOAD(x, x_kept + s) : 0;
 #if GATHERS
-  // Each batch is summed about its own first element.
   EACH_BATCH {
     RAW_VECTOR(x, LANES) xs[BATCH];
     EACH(u, BATCH) {
       LOCATE_ITEM(u);
       LOAD_RAW(x, AT(x), xs[u]);
     }
-    real count = 0, sums[STATES], squares[STATES];
-    EACH(s, STATES) sums[s] = squares[s] = 0;
-    EACH(u, BATCH)
-      if (EXISTS(u)) {
-        count += LANES / STATES;
-        EACH(l, LANES) {
-          const real distance = DECODE(x, xs[u].lane[l]) - DECODE(x, xs[0].lane[STATE_OF(l)]);
-          sums[STATE_OF(l)] += distance;
-          squares[STATE_OF(l)] += distance * distance;
-        }
-      }
-    const real before = states[0].count, share = share_of(1, count), weight = share_of(count, before + count);
-    EACH(s, STATES) {
-      const real offset = sums[s] * share, gap = DECODE(x, xs[0].lane[s]) - pivots[s] - states[s].mean + offset;
-      states[s].count = before + count;
-      states[s].mean += gap * weight;
-      states[s].squares += squares[s] - sums[s] * offset + gap * (gap * weight * before);
-    }
+    GATHER_MOMENTS(VALUE);
   }
 #endif
   EXCHANGE_STATES;
