@@ -70,6 +70,13 @@ pub(crate) trait PlannedKernel: Send + Sync {
         Ok(())
     }
 
+    /// Describes what `pack` makes, if other problems' kernels may make the same of equal constants.
+    ///
+    /// On the CPU it is also a promise that `run` reads the constants only through `call.packed`.
+    fn packed_form(&self) -> Option<String> {
+        None
+    }
+
     /// Fills `call.packed` from the constant operands, using no other operand and no workspace.
     ///
     /// # Safety

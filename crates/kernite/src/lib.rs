@@ -36,7 +36,8 @@ mod gpu;
 mod log;
 mod matrix;
 mod memory;
-mod npy;
+#[doc(hidden)]
+pub mod npy;
 pub mod op;
 mod plan;
 mod slots;
@@ -54,7 +55,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use log::log;
 pub use matrix::{Matrix, Order, Product};
-pub use plan::{AnyPlan, AttentionInputs, Candidate, Launch, PackedFilter, Plan, PlanCache, PlanOptions};
+pub use plan::{
+    AnyPlan, AttentionInputs, Candidate, Launch, PackedConstants, PackedFilter, Plan, PlanCache, PlanOptions,
+};
 pub use stream::{Recording, Stream};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

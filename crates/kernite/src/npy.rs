@@ -19,27 +19,68 @@ const CODES: [(&str, DType); 6] = [
     ("i8", DType::I64),
 ];
 
+/// What comes before a file's payload, for types that a [`Tensor`] cannot hold.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// NumPy's code for the type, without the byte order: `f4`, `b1`.
+    pub code: String,
+    /// The size of each axis.
+    pub sizes: Vec<usize>,
+    /// Whether the first axis is innermost.
+    pub is_fortran: bool,
+    /// Whether the byte order is not the host's.
+    pub is_swapped: bool,
+}
+
+impl Header {
+    /// For a row-major payload in the host's byte order.
+    pub fn new(code: &str, sizes: &[usize]) -> Self {
+        Self { code: code.into(), sizes: sizes.into(), is_fortran: false, is_swapped: false }
+    }
+
+    /// The header of a file, and the rest of it.
+    pub fn read(file: &[u8]) -> Result<(Self, &[u8])> {
+        let (header, payload) = split(file)?;
+        let code = field(header, "descr", &[',', '}'])?.trim_matches(QUOTES);
+        let shape = field(header, "shape", &[')'])?.trim_start_matches('(');
+        let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
+        let sizes: Vec<usize> = (sizes.map(|size| size.trim_end_matches('L').parse()).collect::<Result<_, _>>())
+            .map_err(|_| error!(InvalidArgument, "the .npy shape is ({shape}); expected sizes of 0 or more"))?;
+        let is_fortran = match field(header, "fortran_order", &[',', '}'])? {
+            "False" => false,
+            "True" => true,
+            _ => return Err(error!(InvalidArgument, "the .npy header's fortran_order is neither True nor False")),
+        };
+        let is_swapped = code.starts_with(['<', '>']) && !code.starts_with(NATIVE_ORDER);
+        let code = code.strip_prefix(['<', '>', '|', '=']).unwrap_or(code).into();
+        Ok((Self { code, sizes, is_fortran, is_swapped }, payload))
+    }
+
+    /// As it starts a file.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let shape: String = self.sizes.iter().map(|size| format!("{size}, ")).collect();
+        let bytes = if (NATIVE_ORDER == '<') == self.is_swapped { '>' } else { '<' };
+        let (code, order) = (&self.code, if self.is_fortran { "True" } else { "False" });
+        let header = format!("{{'descr': '{bytes}{code}', 'fortran_order': {order}, 'shape': ({shape})}}");
+        // The payload starts on a multiple of 64 bytes, after the magic, the version, this length and a line feed.
+        let length = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
+        let header = format!("{header:<0$}\n", length - 1);
+        [MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat()
+    }
+}
+
 impl Tensor {
     /// Reads the bytes of a `.npy` file, in C or Fortran order and in either byte order. The layout is the file's.
     ///
     /// The payload must have exactly the length that the header implies, which is checked before any allocation.
     pub fn from_npy(device: &Device, file: &[u8]) -> Result<Self> {
-        let (header, payload) = split(file)?;
-        let code = field(header, "descr", &[',', '}'])?.trim_matches(QUOTES);
-        let known = CODES.iter().find(|(known, _)| code.strip_prefix(['<', '>', '|', '=']) == Some(known));
-        let &(_, dtype) = known.ok_or_else(|| {
+        let (Header { code, sizes, is_fortran, is_swapped }, payload) = Header::read(file)?;
+        let &(_, dtype) = CODES.iter().find(|(known, _)| *known == code).ok_or_else(|| {
             error!(Unsupported, "the .npy type is {code:?}; expected float16, float32, float64, uint8, int32 or int64")
         })?;
-        let shape = field(header, "shape", &[')'])?.trim_start_matches('(');
-        let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
-        let sizes: Vec<usize> = (sizes.map(|size| size.trim_end_matches('L').parse()).collect::<Result<_, _>>())
-            .map_err(|_| error!(InvalidArgument, "the .npy shape is ({shape}); expected sizes of 0 or more"))?;
-        let desc = match field(header, "fortran_order", &[',', '}'])? {
-            "False" => TensorDesc::new(dtype, &sizes)?,
-            "True" => reversed(&reversed(&TensorDesc::new(dtype, &sizes)?)?.contiguous())?,
-            _ => return Err(error!(InvalidArgument, "the .npy header's fortran_order is neither True nor False")),
-        };
-        Self::from_payload(device, &desc, payload, code.starts_with(['<', '>']) && !code.starts_with(NATIVE_ORDER))
+        let desc = TensorDesc::new(dtype, &sizes)?;
+        let desc = if is_fortran { reversed(&reversed(&desc)?.contiguous())? } else { desc };
+        Self::from_payload(device, &desc, payload, is_swapped)
     }
 
     /// A gapless tensor from its bytes in memory order, which `is_swapped` if each element's are to be reversed.
@@ -103,13 +144,7 @@ impl View<'_> {
         let code = CODES.iter().find(|&&(_, known)| known == dtype);
         let (code, _) = code.ok_or_else(|| error!(Unsupported, ".npy has no {dtype}; convert it first"))?;
         let is_fortran = !desc.is_contiguous() && reversed(desc)?.is_contiguous();
-        let shape: String = desc.sizes().iter().map(|size| format!("{size}, ")).collect();
-        let order = if is_fortran { "True" } else { "False" };
-        let header = format!("{{'descr': '{NATIVE_ORDER}{code}', 'fortran_order': {order}, 'shape': ({shape})}}");
-        // The payload starts on a multiple of 64 bytes, after the magic, the version, this length and a line feed.
-        let length = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
-        let header = format!("{header:<0$}\n", length - 1);
-        Ok(([MAGIC, &[1, 0], &(length as u16).to_le_bytes(), header.as_bytes()].concat(), is_fortran))
+        Ok((Header { is_fortran, ..Header::new(code, desc.sizes()) }.to_bytes(), is_fortran))
     }
 }
 

@@ -58,6 +58,11 @@ impl<'a> View<'a> {
         &self.region.desc
     }
 
+    /// The device that holds it, unless it borrows a slice.
+    pub fn device(&self) -> Option<&'a Device> {
+        self.region.device()
+    }
+
     /// Has the operation read `factor` times each element. Operations name the inputs that allow it.
     #[must_use]
     pub fn scaled(self, factor: f64) -> Self {

@@ -94,6 +94,12 @@ impl PlannedKernel for Program {
         self.compiled().map(|_| ())
     }
 
+    fn packed_form(&self) -> Option<String> {
+        let (recipe, _) = self.compiled().ok()?;
+        let each = recipe.pack.launches.iter().map(|it| (&it.name, &it.defines, &it.arguments, it.blocks * it.threads));
+        Some(format!("{:?}", Vec::from_iter(each)))
+    }
+
     unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {
         let (recipe, functions) = self.compiled()?;
         // SAFETY: these launches read the filter alone, and write no more packed bytes than were proposed.

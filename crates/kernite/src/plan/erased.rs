@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Bind, Core, Launch, Operands, PackedFilter, Plan};
+use super::{Bind, Core, Launch, Operands, PackedConstants, PackedFilter, Plan};
 use crate::op::spec::Operand;
 use crate::{Device, Result, Tensor, TensorDesc, View, ViewMut};
 
@@ -91,6 +91,24 @@ impl AnyPlan {
         self.core.pack(self.slots(Operand::is_constant), constants)
     }
 
+    /// Names the form that this plan's engine puts its constants in, if it has one. On a GPU it compiles the kernels.
+    ///
+    /// Plans for other batch and image sizes often have the same form, and can then share [`PackedConstants`]. The
+    /// number means nothing outside this process.
+    pub fn packed_form(&self) -> Option<u128> {
+        self.core.packed_form()
+    }
+
+    /// As [`pack`](Self::pack), for every plan of this [form](Self::packed_form). A plan must have one.
+    pub fn pack_shared(&self, constants: Vec<Tensor>) -> Result<PackedConstants> {
+        self.core.pack_shared(self.slots(Operand::is_constant), constants)
+    }
+
+    /// Compiles its kernels now, so that the first run need not. Threads can prepare several plans at once.
+    pub fn prepare(&self) -> Result<()> {
+        self.core.choice().map_or(Ok(()), |choice| choice.proposal.kernel.prepare())
+    }
+
     /// Runs on the device's default stream.
     pub fn run(&self, inputs: &[View<'_>], outputs: &mut [ViewMut<'_>], scalars: &[f64]) -> Result<()> {
         self.run_with(Launch::on(self.device().stream()), inputs, outputs, scalars)
@@ -104,15 +122,28 @@ impl AnyPlan {
         outputs: &mut [ViewMut<'_>],
         scalars: &[f64],
     ) -> Result<()> {
+        self.run_packed(launch, None, inputs, outputs, scalars)
+    }
+
+    /// As `run_with`. If there are `constants`, `inputs` leaves them out.
+    pub fn run_packed(
+        &self,
+        launch: Launch<'_>,
+        constants: Option<&PackedConstants>,
+        inputs: &[View<'_>],
+        outputs: &mut [ViewMut<'_>],
+        scalars: &[f64],
+    ) -> Result<()> {
         let mut operands = Operands::of(&self.core.spec);
-        operands.spread("inputs", inputs, self.slots(Operand::is_input))?;
+        let given = self.operands(Operand::is_input).filter(|(_, one)| constants.is_none() || !one.is_constant());
+        operands.spread("inputs", inputs, given.map(|(slot, _)| slot))?;
         operands.spread("outputs", outputs, self.slots(Operand::is_output))?;
         operands.spread("scalars", scalars, self.slots(Operand::is_scalar))?;
         if let Some([input, output]) = self.in_place {
             let position = self.slots(Operand::is_output).position(|slot| slot == output);
             position.map_or(Ok(()), |position| outputs[position].bind(&[input], &mut operands))?;
         }
-        self.core.launch(launch, &operands)
+        self.core.launch(launch, &operands, constants)
     }
 
     fn operands(&self, is_kind: fn(&Operand) -> bool) -> impl Iterator<Item = (usize, &Operand)> + Clone {

@@ -7,6 +7,7 @@ mod cache;
 mod choose;
 mod erased;
 mod operands;
+mod packed;
 mod repeat;
 mod tune;
 mod typed;
@@ -20,16 +21,16 @@ pub use cache::PlanCache;
 pub use choose::{Candidate, PlanOptions};
 pub use erased::AnyPlan;
 pub(crate) use operands::{Bind, Operands};
+pub use packed::{PackedConstants, PackedFilter};
 
 use crate::backend::{Address, Call, Conditions, OPERAND_ALIGNMENT, PlannedKernel, Proposal, SCRATCH_ALIGNMENT};
 use crate::error::{Result, ensure};
 use crate::log::{self, log};
-use crate::memory::{Allocation, Owner};
-use crate::op::spec::{Operand, Spec};
+use crate::memory::Owner;
+use crate::op::spec::Spec;
 use crate::op::{Operation, map};
 use crate::stream::{Phases, Scratch, Step};
-use crate::view::Packing;
-use crate::{Algorithm, Device, Stream, Tensor, View, ViewMut};
+use crate::{Algorithm, Device, Stream, ViewMut};
 
 /// An operation with its engine chosen. It is immutable, and any thread may run it.
 ///
@@ -46,6 +47,7 @@ struct Core {
     work: Work,
     /// For the log.
     offers: OnceLock<String>,
+    packed_form: OnceLock<Option<u128>>,
 }
 
 enum Work {
@@ -84,25 +86,6 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// A filter, or other constant weights, together with the form of it that one plan's engine computes with.
-#[derive(Debug)]
-pub struct PackedFilter {
-    filter: Tensor,
-    packing: Option<Packing>,
-}
-
-impl PackedFilter {
-    /// The filter, to pass to `run`. The plan that packed it, and its clones, use the packed form; others do without.
-    pub fn view(&self) -> View<'_> {
-        View { packing: self.packing.as_ref(), ..self.filter.view() }
-    }
-
-    /// The filter as it was given.
-    pub fn into_tensor(self) -> Tensor {
-        self.filter
-    }
-}
-
 impl Device {
     /// Plans `operation` with the engine that the cost model ranks first. Nothing is measured or compiled.
     pub fn plan<O: Operation>(&self, operation: &O) -> Result<Plan<O>> {
@@ -117,8 +100,9 @@ impl Device {
         } else {
             Work::engine(tune::choose(self, spec, options)?)
         };
+        let (offers, packed_form) = Default::default();
         let core =
-            Core { device: self.clone(), spec: spec.clone(), options: options.clone(), work, offers: OnceLock::new() };
+            Core { device: self.clone(), spec: spec.clone(), options: options.clone(), work, offers, packed_form };
         Ok(Plan { core: Arc::new(core), operation: PhantomData })
     }
 }
@@ -178,7 +162,7 @@ impl<O> Plan<O> {
     }
 
     pub(crate) fn launch(&self, launch: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
-        self.core.launch(launch, operands)
+        self.core.launch(launch, operands, None)
     }
 }
 
@@ -206,10 +190,13 @@ impl Core {
         }
     }
 
-    fn launch(&self, Launch { stream, workspace }: Launch<'_>, operands: &Operands<'_>) -> Result<()> {
+    /// `shared` stands in for the constant operands.
+    fn launch(&self, launch: Launch<'_>, operands: &Operands<'_>, shared: Option<&PackedConstants>) -> Result<()> {
+        let Launch { stream, workspace } = launch;
         ensure!(stream.belongs_to(&self.device), "the plan is for {}, but the stream is not", self.device.name());
         let mut call = Call::default();
-        operands.check(|_| true, &self.device, &mut call)?;
+        operands.check(|operand| shared.is_none() || !operand.is_constant(), &self.device, &mut call)?;
+        shared.map_or(Ok(()), |shared| shared.place(self, &mut call))?;
         let (aligned, unaligned) = match &self.work {
             Work::Engine { aligned, unaligned } => (aligned, unaligned),
             Work::Constants(fills) => {
@@ -220,7 +207,9 @@ impl Core {
         if let Some(workspace) = &workspace {
             self.check_workspace(workspace, aligned)?;
         }
-        let choice = if call.args.iter().all(|arg| arg.address.offset.is_multiple_of(OPERAND_ALIGNMENT)) {
+        let is_aligned = call.args.iter().all(|arg| arg.address.offset.is_multiple_of(OPERAND_ALIGNMENT));
+        let takes_first_choice = is_aligned || shared.is_some_and(PackedConstants::stands_alone);
+        let choice = if takes_first_choice {
             aligned
         } else {
             unaligned
@@ -233,20 +222,22 @@ impl Core {
         kernel.prepare()?;
 
         let packing = if *packed > 0 { operands.packing() } else { None };
-        let packing = packing.filter(|packing| Arc::ptr_eq(&packing.kernel, kernel));
+        let packing = packing.filter(|packing| Arc::ptr_eq(&packing.kernel, kernel)).map(|packing| &packing.allocation);
+        let packing = packing.or(shared.filter(|_| takes_first_choice).map(PackedConstants::allocation));
         let packed_bytes = if packing.is_some() { 0 } else { packed.next_multiple_of(SCRATCH_ALIGNMENT) };
         // The engine for unaligned operands may want more than the plan reported, and then uses the stream's scratch.
         let workspace = workspace.filter(|given| given.desc().span_bytes() >= choice.proposal.reported_workspace());
         let mut scratch = Scratch { packed: packed_bytes, workspace: choice.proposal.workspace };
-        call.packed = packing.map_or_else(Address::default, |packing| packing.allocation.address);
+        call.packed = packing.map_or_else(Address::default, |allocation| allocation.address);
         if let Some(given) = &workspace {
             std::mem::take(&mut scratch).place(&mut call, given.region.address.aligned_up(SCRATCH_ALIGNMENT));
         }
         let uses = operands.uses().chain(workspace.as_ref().map(|given| given.region.owner.written()));
-        let uses = uses.chain(packing.map(|packing| Owner::Tensor(&self.device, &packing.allocation).read()));
+        let uses = uses.chain(packing.map(|allocation| Owner::Tensor(&self.device, allocation).read()));
+        let uses = uses.chain(shared.into_iter().flat_map(PackedConstants::originals));
         let step = Step { kernel, phases: if packed_bytes > 0 { Phases::Both } else { Phases::Run }, scratch };
-        // SAFETY: every operand matches the problem and is borrowed as its role needs, the constants were packed by
-        // this kernel unless the step packs them, and the scratch or the workspace is as large as the engine asked.
+        // SAFETY: every operand matches the problem and is borrowed as its role needs, the constants were packed in
+        // this form unless the step packs them, and the scratch or the workspace is as large as the engine asked.
         unsafe { stream.submit(step, &mut call, uses) }
     }
 
@@ -257,30 +248,6 @@ impl Core {
         let given = desc.span_bytes();
         ensure!(given >= needed, "the workspace has {given} bytes, but {} needs {needed}", choice.engine);
         Ok(())
-    }
-
-    /// Packs the constant operands, which are `tensors` in the order of `slots`.
-    fn pack(&self, slots: impl Iterator<Item = usize> + Clone, tensors: Vec<Tensor>) -> Result<Vec<PackedFilter>> {
-        let (views, mut operands) = (Vec::from_iter(tensors.iter().map(Tensor::view)), Operands::of(&self.spec));
-        operands.spread("constants", &views, slots.clone())?;
-        let mut call = Call::default();
-        operands.check(Operand::is_constant, &self.device, &mut call)?;
-        let mut packed = None;
-        if let Some(Proposal { kernel, packed: bytes @ 1.., .. }) = self.choice().map(|choice| &choice.proposal) {
-            kernel.prepare()?;
-            let allocation = Allocation::unfilled(self.device.stream(), *bytes)?;
-            call.packed = allocation.address;
-            let (stream, step) =
-                (self.device.stream(), Step { kernel, phases: Phases::Pack, scratch: Scratch::default() });
-            let uses = operands.uses().chain([Owner::Tensor(&self.device, &allocation).written()]);
-            // SAFETY: the constants match the problem, and the allocation has the size that the engine asked for.
-            unsafe { stream.submit(step, &mut call, uses)? };
-            stream.synchronize()?;
-            packed = Some((kernel.clone(), allocation));
-        }
-        let packing = |slot| packed.clone().map(|(kernel, allocation)| Packing { kernel, allocation, slot });
-        let each = tensors.into_iter().zip(slots);
-        Ok(each.map(|(filter, slot)| PackedFilter { filter, packing: packing(slot) }).collect())
     }
 }
 

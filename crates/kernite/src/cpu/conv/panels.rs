@@ -30,6 +30,12 @@ impl FilterMatrix {
         Self { correlation: *correlation, channels_outermost, unit }
     }
 
+    /// All that decides its contents, which the sizes of the images do not.
+    pub fn form(&self) -> impl std::fmt::Debug {
+        let Correlation { groups, channels, filters, filter, reversed, .. } = self.correlation;
+        (groups, channels, filters, filter, self.correlation.window(), reversed, self.unit)
+    }
+
     /// The rows between neighbours along the channels and along each axis of the window, in a block of `channels`.
     pub fn row_strides(&self, channels: usize) -> (usize, [usize; 4]) {
         let window = self.correlation.window();

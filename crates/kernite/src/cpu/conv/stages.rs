@@ -29,6 +29,11 @@ pub(super) struct Costs {
 pub(super) trait Stage: Send + Sync {
     fn costs(&self) -> Costs;
 
+    /// As [`PlannedKernel::packed_form`].
+    fn packed_form(&self) -> Option<String> {
+        None
+    }
+
     /// # Safety
     /// The filter is valid for reading in `call`. `call.packed` is aligned to [`SCRATCH_ALIGNMENT`], and has
     /// [`Costs::packed`] bytes that nothing else uses.
@@ -102,6 +107,10 @@ impl Stages {
 }
 
 impl PlannedKernel for Stages {
+    fn packed_form(&self) -> Option<String> {
+        self.stages.iter().map(|(stage, offset)| Some(format!("{} at {offset};", stage.packed_form()?))).collect()
+    }
+
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         for (stage, offset) in &self.stages {
             // SAFETY: `new` gave each stage an aligned part of the packed bytes, of the size that it asked for.

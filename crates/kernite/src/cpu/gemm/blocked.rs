@@ -152,6 +152,12 @@ struct Blocked {
 }
 
 impl PlannedKernel for Blocked {
+    fn packed_form(&self) -> Option<String> {
+        let Tiling { matrices: Matrices { n, k, b, .. }, panel_width, is_packed, .. } = self.tiling;
+        let [items, ..] = self.tiling.packed_grid();
+        is_packed.then(|| format!("panels {:?}", (b.strides, items, n, k, panel_width)))
+    }
+
     unsafe fn pack(&self, _queue: Queue, call: &Call) -> Result<()> {
         // SAFETY: `b` and the packed memory are valid, and each task fills a piece of its own.
         parallel_for(self.tiling.packed_pieces(), |piece, _| unsafe { (self.pack_piece)(self, call, piece) });

@@ -258,6 +258,11 @@ impl Stage for Forward {
         costs
     }
 
+    fn packed_form(&self) -> Option<String> {
+        let Tiling { shape, channels, panels, .. } = &self.tiling;
+        (*panels == Panels::Packed).then(|| format!("direct {:?}", (shape.matrix.form(), shape.panel_width, channels)))
+    }
+
     unsafe fn pack(&self, call: &Call) {
         if self.tiling.panels == Panels::Packed {
             let panels = self.tiling.shape.groups.count() * self.tiling.all_panels().count();

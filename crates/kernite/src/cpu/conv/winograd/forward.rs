@@ -215,6 +215,12 @@ impl Stage for Forward {
         Costs { run: tiling.run_cost(), pack: tiling.pack_cost(), workspace, packed: filter.saturating_add(staging) }
     }
 
+    fn packed_form(&self) -> Option<String> {
+        let Tiling { tiles, packing, channels, filter, .. } = &self.tiling;
+        let form = (tiles.matrix.form(), tiles.size, tiles.bands, channels, filter);
+        (*packing == Packing::Ahead).then(|| format!("winograd {form:?}"))
+    }
+
     unsafe fn pack(&self, call: &Call) {
         if self.tiling.packing == Packing::Ahead {
             // SAFETY: the contract is the same, and `plan` chose the vector.

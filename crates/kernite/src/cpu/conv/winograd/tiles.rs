@@ -56,7 +56,7 @@ pub(super) struct Tiles {
     pub registers: Registers,
     pub matrix: FilterMatrix,
     /// Of the transform, along the height and the width.
-    size: [usize; 2],
+    pub size: [usize; 2],
     outputs: [usize; 2],
     dilation: [usize; 2],
     /// The cells along each axis.
