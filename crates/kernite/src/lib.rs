@@ -48,6 +48,7 @@ mod winograd;
 
 pub use algorithm::Algorithm;
 pub use backend::DeviceKind;
+pub use cpu::with_threads;
 pub use desc::TensorDesc;
 pub use device::Device;
 pub use dtype::{DType, Element};

@@ -95,6 +95,15 @@ impl Tensor {
         self.view().to_vec()
     }
 
+    /// The address of its first element on the CPU or CUDA, for another library. It is valid until the tensor is dropped.
+    ///
+    /// Kernite cannot know that library's streams, so the drop then waits for the whole device.
+    pub fn as_mut_ptr(&mut self) -> Result<*mut u8> {
+        ensure!(Unsupported: self.device.kind() != crate::DeviceKind::OpenCl, "OpenCL memory has no pointers");
+        self.allocation.never_recycle();
+        Ok(self.region().address.pointer())
+    }
+
     fn region(&self) -> Region<'_> {
         let owner = Owner::Tensor(&self.device, &self.allocation);
         Region { desc: self.desc, address: self.allocation.address.plus(self.offset), owner }

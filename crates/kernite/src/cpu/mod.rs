@@ -41,6 +41,7 @@ use std::sync::Arc;
 
 use simd::Isa;
 pub(crate) use threads::count as thread_count;
+pub use threads::with_threads;
 use transfer::port;
 
 use crate::Result;

@@ -25,13 +25,63 @@ const MAX_THREADS: usize = 1024;
 /// Callers beyond this many work alone.
 const MAX_JOBS: usize = u64::BITS as usize;
 
-/// How many threads share work, the caller included: `RAYON_NUM_THREADS`, or else one for each processor.
+/// How many threads share work, the caller included: those of [`with_threads`], or `RAYON_NUM_THREADS`, or else one for
+/// each processor.
 pub(crate) fn count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
         let asked = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.trim().parse().ok());
         asked.or_else(|| thread::available_parallelism().ok()).map_or(1, |count| count.get().min(MAX_THREADS))
     });
-    *COUNT
+    LENT.get().map_or_else(|| *COUNT, |lent| lent.count)
+}
+
+/// Runs a body on each thread of someone else's pool, giving it the thread's number.
+type Broadcast = fn(&(dyn Fn(usize) + Sync));
+
+#[derive(Clone, Copy)]
+struct Lent {
+    count: usize,
+    broadcast: Broadcast,
+}
+
+thread_local!(static LENT: Cell<Option<Lent>> = const { Cell::new(None) });
+
+/// Has the CPU plan for `count` threads during `work`, and run on those of another pool, such as OpenMP's.
+///
+/// A program that alternates between two pools has each one's idle threads spinning on the processors that the other
+/// needs. This leaves it with one. Only the calling thread is affected.
+///
+/// # Safety
+/// - `broadcast` calls its argument on one or more threads, with numbers from 0 up that all differ, and returns when
+///   those calls have.
+/// - Scratch memory is sized by the number of threads. So a CPU plan that runs within `work` was made within a call
+///   with the same `count`, and a plan that is made within `work` runs nowhere else.
+pub unsafe fn with_threads<T>(count: usize, broadcast: fn(&(dyn Fn(usize) + Sync)), work: impl FnOnce() -> T) -> T {
+    Lent { count: count.clamp(1, MAX_THREADS), broadcast }.during(work)
+}
+
+impl Lent {
+    fn during<T>(self, work: impl FnOnce() -> T) -> T {
+        let before = LENT.replace(Some(self));
+        let outcome = catch_unwind(AssertUnwindSafe(work));
+        LENT.set(before);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn run(self, tasks: usize, workers: usize, body: Body<'_>) {
+        let job = Job { body, tasks, workers, mode: FloatMode::current(), panic: Mutex::new(None) };
+        let seat = |worker| Padded(Seat { next: share(tasks, workers, worker).start.into(), ..Seat::default() });
+        let seating = Seating { active: Padded::default(), seats: (0..workers).map(seat).collect() };
+        (self.broadcast)(&|worker| {
+            if worker < workers {
+                let own_mode = FloatMode::current();
+                job.mode.adopt();
+                self.during(|| seating.work(&job, worker, || true));
+                own_mode.adopt();
+            }
+        });
+        job.finish();
+    }
 }
 
 /// Calls `body(task, worker)` once for each task, and allocates nothing.
@@ -47,8 +97,11 @@ pub(super) fn parallel_for(tasks: usize, body: impl Fn(usize, usize) + Sync) {
 fn run(tasks: usize, body: Body<'_>) {
     static POOL: LazyLock<&Pool> = LazyLock::new(|| Pool::start(count()));
     let workers = tasks.min(count());
-    if workers <= 1 || IS_WORKING.get() || !POOL.run(tasks, workers, body) {
-        (0..tasks).for_each(|task| body(task, 0));
+    let is_shared = workers > 1 && !IS_WORKING.get();
+    match LENT.get() {
+        Some(lent) if is_shared => lent.run(tasks, workers, body),
+        None if is_shared && POOL.run(tasks, workers, body) => {}
+        _ => (0..tasks).for_each(|task| body(task, 0)),
     }
 }
 
@@ -68,6 +121,15 @@ struct Job<'a> {
     workers: usize,
     mode: FloatMode,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    /// Passes a task's panic on to the caller.
+    fn finish(self) {
+        if let Some(panic) = self.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            resume_unwind(panic);
+        }
+    }
 }
 
 /// On a cache line of its own, with its prefetched neighbour.
@@ -168,9 +230,7 @@ impl Pool {
         if self.board.taken.fetch_and(!(1 << index), Release) != 1 << index {
             self.changes.0.fetch_add(1, Release);
         }
-        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            resume_unwind(panic);
-        }
+        job.finish();
         true
     }
 
@@ -314,6 +374,22 @@ mod tests {
                 let half = std::hint::black_box(1e-39f32) * 0.5;
                 assert_eq!(half.to_bits() == 0, mode != standard);
             });
+        }
+    }
+
+    #[test]
+    fn lent_threads_do_every_task_once_however_many_come() {
+        let three: Broadcast = |body| thread::scope(|scope| (0..3).for_each(|n| _ = scope.spawn(move || body(n))));
+        let (caller, usual) = (thread::current().id(), count());
+        for lent in [2, 3, 7] {
+            let done = [const { AtomicUsize::new(0) }; 50];
+            let task = |task: usize, worker| {
+                assert!(worker < lent && count() == lent && thread::current().id() != caller);
+                done[task].fetch_add(1, Relaxed);
+            };
+            // SAFETY: the threads are numbered and joined, and no plan is involved.
+            unsafe { with_threads(lent, three, || parallel_for(done.len(), task)) };
+            assert!(done.iter().all(|times| times.load(Relaxed) == 1) && count() == usual);
         }
     }
 

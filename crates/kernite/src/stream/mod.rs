@@ -62,6 +62,11 @@ impl Stream {
         Ok(Self::wrap(device.backend(), Queue(stream.expose_provenance()), true))
     }
 
+    /// Its `CUstream`, if it is on CUDA, for another library to order its own work with. It is live as long as this is.
+    pub fn as_cuda(&self) -> Option<*mut std::ffi::c_void> {
+        (self.driver().info().kind == DeviceKind::Cuda).then(|| std::ptr::with_exposed_provenance_mut(self.0.queue.0))
+    }
+
     pub(crate) fn create(backend: &Arc<dyn Backend>) -> Result<Self> {
         Ok(Self::wrap(backend, backend.driver().create_queue()?, false))
     }

@@ -145,7 +145,15 @@ fn roots() -> impl Iterator<Item = PathBuf> {
         false => ["/usr/local/cuda", "/usr/local"].map(|root| Some(root.into())),
     };
     let chosen = ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(named);
-    chosen.into_iter().chain(usual).chain([dirs::home_dir().map(|home| literal(home.join(".local")))]).flatten()
+    // A Python environment need not be activated. Its interpreter is a link, so only its name gives the place.
+    let program = env::args_os().next().map(PathBuf::from);
+    let beside = program.and_then(|program| Some(literal(program.parent()?.parent()?.into())));
+    chosen
+        .into_iter()
+        .chain([beside])
+        .chain(usual)
+        .chain([dirs::home_dir().map(|home| literal(home.join(".local")))])
+        .flatten()
 }
 
 /// Every library called `name` that a toolkit, conda or pip put under `root`.

@@ -1,4 +1,4 @@
-//! The `kernite` command.
+//! The `kernite` command, as a function that its program and the Python package both call.
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod allocator;
@@ -12,6 +12,7 @@ mod simulate;
 mod time;
 mod train;
 
+use std::ffi::OsString;
 use std::io;
 use std::process::ExitCode;
 
@@ -36,18 +37,33 @@ enum Command {
     Bench(bench::Arguments),
     /// Simulate a network of spiking cells, and write its spikes, probes and report to a folder
     Simulate(simulate::Arguments),
+    /// Run a command with Kernite in place of cuDNN (in the Python package)
+    Exec(ForPython),
+    /// Put Kernite in place of a Python environment's cuDNN, or take it out again (in the Python package)
+    Cudnn(ForPython),
 }
 
-fn main() -> ExitCode {
+/// The arguments of a subcommand that the Python package takes before they get here.
+#[derive(clap::Args)]
+struct ForPython {
+    #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
+}
+
+/// Runs a command line, whose first word is the program. It may end the process, and takes over its signals.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     allocator::fit_to_limit();
-    let outcome = match Command::parse() {
+    let outcome = match Command::parse_from(arguments) {
         Command::Devices => devices::run(),
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
         Command::Predict(arguments) => predict::run(&arguments),
         Command::Time(arguments) => time::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),
+        Command::Exec(_) | Command::Cudnn(_) => {
+            Err("only the Python package's `kernite` has this subcommand; see docs/python.md".into())
+        }
     };
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match outcome {
