@@ -32,36 +32,58 @@ STATIC_ASSERT(THREADS % ACROSS == 0 && DEPTH % LANES == 0, "no piece is ragged")
 #define WIDTH_OF_dout VALUE_WIDTH
 #define WIDTH_OF_v VALUE_WIDTH
 
-// Copies a rectangle of `p` to `staged`, with zeros where the example has nothing.
-#define STAGE(p, first_row, rows, first_column, columns, start, row_pitch, column_pitch) \
-  for (int item_ = THREAD_ID * LANES; item_ < (rows) * (columns); item_ += THREADS * LANES) { \
-    const int row_ = item_ / (columns), column_ = item_ % (columns); \
-    real values_[LANES]; \
-    EACH(z_, LANES) values_[z_] = 0; \
-    if ((first_row) + row_ < COUNT_OF_##p && (first_column) + column_ < WIDTH_OF_##p) \
-      LOAD_VECTOR(p, ROW_OF_##p((first_row) + row_) + ((first_column) + column_) * p##_column, LANES, values_); \
-    EACH(z_, LANES) staged[(start) + row_ * (row_pitch) + (column_ + z_) * (column_pitch)] = values_[z_]; \
-  }
-
-#define TILE_PRODUCTS(sums, owned, visited) \
-  EACH_SCORE(r_, c_) sums[r_][c_] = 0; \
-  ROLLED_FOR(int first_ = 0; first_ < WIDTH_OF_##owned; first_ += DEPTH) { \
-    BARRIER(); \
-    STAGE(owned, own, OWN, first_, DEPTH, 0, 1, OWN_PITCH) \
-    STAGE(visited, other, OTHER, first_, DEPTH, DEPTH * OWN_PITCH, 1, OTHER_PITCH) \
-    BARRIER(); \
-    STEPS(d_, DEPTH) \
-    EACH_SCORE(r_, c_) \
-    sums[r_][c_] += \
-        staged[d_ * OWN_PITCH + down * SIDE + r_] * staged[DEPTH * OWN_PITCH + d_ * OTHER_PITCH + across * SIDE + c_]; \
-  }
-
 // Unrolling only lengthens the compilation for a processor.
 #if UNROLLS
 #define STEPS EACH
 #else
 #define STEPS(index, count) ROLLED_FOR(int index = 0; index < (count); ++index)
 #endif
+
+// A rectangle of `p` goes to `staged` by way of registers, where it can wait while the one before it is used. It has
+// zeros from row `end`, and where the example has nothing.
+#define TURNS(rows, columns) (((rows) * (columns) + THREADS * LANES - 1) / (THREADS * LANES))
+#define HELD(p, name, rows, columns) RAW_VECTOR(p, LANES) name[TURNS(rows, columns)]
+#define PLACE_OF(turn, rows, columns) \
+  const int row_ = (u32)((turn) * THREADS + THREAD_ID) * LANES / (columns); \
+  const int column_ = (u32)((turn) * THREADS + THREAD_ID) * LANES % (columns); \
+  const bool exists_ = ((turn) + 1) * THREADS * LANES <= (rows) * (columns) || row_ < (rows)
+
+#define FETCH(p, held, rows, columns, first_row, end, first_column) \
+  STEPS(turn_, TURNS(rows, columns)) { \
+    PLACE_OF(turn_, rows, columns); \
+    EACH(z_, LANES) held[turn_].lane[z_] = 0; \
+    if (exists_ && (first_row) + row_ < MIN(end, COUNT_OF_##p) && (first_column) + column_ < WIDTH_OF_##p) \
+      LOAD_RAW(p, ROW_OF_##p((first_row) + row_) + ((first_column) + column_) * p##_column, held[turn_]); \
+  }
+
+#define STAGE(p, held, rows, columns, start, row_pitch, column_pitch) \
+  STEPS(turn_, TURNS(rows, columns)) { \
+    PLACE_OF(turn_, rows, columns); \
+    EACH(z_, LANES) \
+      if (exists_) \
+        staged[(start) + row_ * (row_pitch) + (column_ + z_) * (column_pitch)] = DECODE(p, held[turn_].lane[z_]); \
+  }
+
+#define TILE_PRODUCTS(sums, owned, visited) \
+  { \
+    HELD(owned, owned_, OWN, DEPTH); \
+    HELD(visited, visited_, OTHER, DEPTH); \
+    FETCH(owned, owned_, OWN, DEPTH, own, FAR, 0) \
+    FETCH(visited, visited_, OTHER, DEPTH, other, FAR, 0) \
+    EACH_SCORE(r_, c_) sums[r_][c_] = 0; \
+    ROLLED_FOR(int first_ = 0; first_ < WIDTH_OF_##owned; first_ += DEPTH) { \
+      BARRIER(); \
+      STAGE(owned, owned_, OWN, DEPTH, 0, 1, OWN_PITCH) \
+      STAGE(visited, visited_, OTHER, DEPTH, DEPTH * OWN_PITCH, 1, OTHER_PITCH) \
+      FETCH(owned, owned_, OWN, DEPTH, own, FAR, first_ + DEPTH) \
+      FETCH(visited, visited_, OTHER, DEPTH, other, FAR, first_ + DEPTH) \
+      BARRIER(); \
+      STEPS(d_, DEPTH) \
+      EACH_SCORE(r_, c_) \
+      sums[r_][c_] += staged[d_ * OWN_PITCH + down * SIDE + r_] * \
+                      staged[DEPTH * OWN_PITCH + d_ * OTHER_PITCH + across * SIDE + c_]; \
+    } \
+  }
 
 // The products of the tile's rows of two tensors, one of each side.
 #if OWNS_KEYS

@@ -1,4 +1,4 @@
-//! What all attention engines share: the arguments that `kernels/attention.h` names, and the backward pass's first step.
+//! What attention's engines share: the arguments that `attention.h` names, and the backward pass's first step.
 
 use super::super::Context;
 use crate::DType;

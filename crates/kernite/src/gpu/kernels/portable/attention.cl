@@ -9,7 +9,9 @@
 // The rows of the source that are staged at a time.
 #define BATCH MIN(OTHER, (PADDED_WIDTH <= 64 ? 32 : PADDED_WIDTH <= 128 ? 16 : 8))
 // These expand the tensor's name before it is pasted.
-#define STAGE_SOURCE(p, first) STAGE(p, first, BATCH, 0, PADDED_WIDTH, 0, PADDED_WIDTH, 1)
+#define HELD_SOURCE(p) HELD(p, held, BATCH, PADDED_WIDTH)
+#define FETCH_SOURCE(p, first) FETCH(p, held, BATCH, PADDED_WIDTH, other + (first), other + OTHER, 0)
+#define STAGE_SOURCE(p) STAGE(p, held, BATCH, PADDED_WIDTH, 0, PADDED_WIDTH, 1)
 #if OWNS_KEYS
 #define STORE_RESULT(p, row, column, value) STORE(p, KEY_AT(p, e, own_head, row) + (column) * PASTE(p, _column), value)
 #else
@@ -72,13 +74,16 @@ KERNEL {
 #else
     TILE_PROBABILITIES(scores);
 #endif
+    HELD_SOURCE(SOURCE);
+    FETCH_SOURCE(SOURCE, 0)
     EACH_SCORE(r, c) {
       const real weight = OF_SCORES ? scores[r][c] : dropped(draws, QUERY(r, c), KEY(r, c), scores[r][c]);
       weights[(across * SIDE + c) * OWN_PITCH + down * SIDE + r] = weight;
     }
     ROLLED_FOR(int first = 0; first < OTHER; first += BATCH) {
       BARRIER();
-      STAGE_SOURCE(SOURCE, other + first)
+      STAGE_SOURCE(SOURCE)
+      FETCH_SOURCE(SOURCE, first + BATCH)
       BARRIER();
       STEPS(row, BATCH)
       EACH(r, SIDE)

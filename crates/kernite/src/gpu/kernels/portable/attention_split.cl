@@ -8,14 +8,14 @@
 #define KEY_PIECES PIECES_OF(WIDTH)
 #define VALUE_PIECES PIECES_OF(VALUE_WIDTH)
 #define COLUMN(piece) (((piece) * TEAM + member) * LANES)
-#define KEY(round) (first + (round) * TEAMS + team)
+#define KEY(first, round) ((first) + (round) * TEAMS + team)
 #define PADDED_WIDTH (VALUE_PIECES * TEAM * LANES)
 STATIC_ASSERT(THREADS % TEAM == 0 && TEAM <= 32, "a team is within a warp");
 
 // Past an edge the last key or piece is read again. It then has no weight, or meets zeros, or is not stored.
-#define FETCH(p, AT, width, raw) \
+#define FETCH(p, AT, width, raw, from) \
   EACH(round, ROUNDS) { \
-    const int j_ = MIN(KEY(round), end - 1); \
+    const int j_ = MIN(KEY(from, round), end - 1); \
     const index_t at_ = AT(e, first_head, j_); \
     EACH(piece, PIECES_OF(width)) \
       LOAD_RAW(p, at_ + MIN(COLUMN(piece), (width) - LANES) * p##_column, raw[round][piece]); \
@@ -53,15 +53,14 @@ KERNEL {
   const int each = (int)quotient(MAX(range.end - range.first, 0) + splits.value - 1, splits);
   const int share = (each + STEP - 1) / STEP * STEP, start = range.first + (int)split * share;
   const int end = MIN(start + share, range.end);
+  // Each step fetches for the next. Left to fetch its own, the compiler would move each load down to its use.
+  RAW_VECTOR(k, LANES) keys[ROUNDS][KEY_PIECES];
+  RAW_VECTOR(v, LANES) values[ROUNDS][VALUE_PIECES];
+  if (start < end) {
+    FETCH(k, K_AT, WIDTH, keys, start)
+    FETCH(v, V_AT, VALUE_WIDTH, values, start)
+  }
   ROLLED_FOR(int first = start; first < end; first += STEP) {
-    RAW_VECTOR(k, LANES) keys[ROUNDS][KEY_PIECES];
-    RAW_VECTOR(v, LANES) values[ROUNDS][VALUE_PIECES];
-    FETCH(k, K_AT, WIDTH, keys)
-    FETCH(v, V_AT, VALUE_WIDTH, values)
-#if IS_CUDA
-    // Keeps the compiler from moving loads down among the products, where each would wait for the one before it.
-    __syncwarp();
-#endif
     real scores[ROUNDS][ROWS];
     EACH(round, ROUNDS)
       EACH(r, ROWS) {
@@ -75,6 +74,7 @@ KERNEL {
         shares[(round * ROWS + r) * THREADS + THREAD_ID] = sum;
 #endif
       }
+    FETCH(k, K_AT, WIDTH, keys, first + STEP)
 #if !IS_CUDA
     BARRIER();
     EACH(round, ROUNDS)
@@ -88,7 +88,7 @@ KERNEL {
     EACH(r, ROWS) {
       real raised = greatest[r];
       EACH(round, ROUNDS) {
-        const int j = KEY(round);
+        const int j = KEY(first, round);
         scores[round][r] = j < end ? SCORE(e, row_heads[r], queries[r], j, scores[round][r]) : -(real)INFINITY;
         raised = fmax(raised, scores[round][r]);
       }
@@ -98,12 +98,13 @@ KERNEL {
         EACH(l, LANES) sums[r][piece][l] *= fading;
       EACH(round, ROUNDS) {
         const real exponential = fast_exp(scores[round][r] - shift);
-        const real weight = dropped(draws[r], queries[r], KEY(round), exponential);
+        const real weight = dropped(draws[r], queries[r], KEY(first, round), exponential);
         totals[r] += exponential;
         EACH(piece, VALUE_PIECES)
           EACH(l, LANES) sums[r][piece][l] += weight * DECODE(v, values[round][piece].lane[l]);
       }
     }
+    FETCH(v, V_AT, VALUE_WIDTH, values, first + STEP)
   }
 
   // A part is a row's sums, its greatest score and its sum of exponentials.
