@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::Engine;
 use super::panel::{SCORE_COST, shift_for};
 use super::run::{Example, Run, common, pieces};
+use super::tile::Rows;
 use crate::backend::Address;
 use crate::cpu::blocks::{Part, Scratch};
 use crate::cpu::cost::{self, Registers};
@@ -38,14 +39,6 @@ pub(super) struct FewQueries<V> {
     states: Part,
     staged: [Part; 2],
     vector: PhantomData<V>,
-}
-
-/// Rows that are `pitch` apart, in whole vectors.
-#[derive(Clone, Copy)]
-struct Lines<T> {
-    start: *const T,
-    pitch: usize,
-    len: usize,
 }
 
 impl<V: Vector> FewQueries<V> {
@@ -101,8 +94,8 @@ impl<V: Vector> FewQueries<V> {
             }
             let ([key_head, value_head], scale) = (problem.heads_read_by(first_head), V::of(run.scale()));
             for block in pieces(example.keys_seen(&(0..queries)), KEY_BLOCK) {
-                let keys = self.lines(run, (slot::K, example, key_head), &block, scratch);
-                let values = self.lines(run, (slot::V, example, value_head), &block, scratch);
+                let keys = self.rows(run, (slot::K, example, key_head), &block, scratch);
+                let values = self.rows(run, (slot::V, example, value_head), &block, scratch);
                 for (head, query, [factors, sums, greatest, totals]) in each_row.clone() {
                     let seen = common(&block, &example.keys_seen(&(query..query + 1)));
                     if seen.is_empty() {
@@ -160,43 +153,44 @@ impl<V: Vector> FewQueries<V> {
     ///
     /// # Safety
     /// It is the example's, and no other thread has `scratch`.
-    unsafe fn lines(
+    unsafe fn rows(
         &self,
         run: &Run<'_>,
         (slot, example, head): (usize, &Example, usize),
         block: &Range<usize>,
         scratch: Address,
-    ) -> Lines<V::Real> {
+    ) -> Rows<V::Real> {
         let side = usize::from(slot == slot::V);
         let (len, staged) = (self.pitches[side], self.staged[side].reals::<V::Real>(scratch));
         let is_in_one_page =
             run.pages(slot).is_none_or(|pages| block.start / pages.rows == (block.end - 1) / pages.rows);
         match run.rows(slot, example, head, block.start).direct::<V>() {
             Some(rows) if is_in_one_page && len == run.problem.width_of(slot) => {
-                Lines { start: rows.start, pitch: rows.pitch, len }
+                Rows { start: rows.start, pitch: rows.pitch, count: block.len(), width: len }
             }
             _ => {
                 // SAFETY: the scratch holds a block.
                 unsafe { run.stage::<V>((slot, example, head), block.clone(), (staged, len)) };
-                Lines { start: staged, pitch: len, len }
+                Rows { start: staged, pitch: len, count: block.len(), width: len }
             }
         }
     }
 }
 
-impl<T: Real> Lines<T> {
-    /// The products of `factors` with `count` lines from `first`, one in each lane.
+/// These need a width of whole vectors.
+impl<T: Real> Rows<T> {
+    /// The products of `factors` with `count` rows from `first`, one in each lane.
     ///
     /// # Safety
-    /// Those lines exist, `count` is at least 1, and `factors` is as long as a line.
+    /// Those rows exist, `count` is at least 1, and `factors` is as long as a row.
     #[inline(always)]
     unsafe fn dots<V: Vector<Real = T>>(self, first: usize, count: usize, factors: *const T) -> V {
         let mut sums = [V::zero(); MAX_LANES];
-        for column in (0..self.len).step_by(V::LANES) {
-            for (line, sum) in sums[..V::LANES].iter_mut().enumerate() {
-                // SAFETY: the lanes past `count` take the last line again.
+        for column in (0..self.width).step_by(V::LANES) {
+            for (row, sum) in sums[..V::LANES].iter_mut().enumerate() {
+                // SAFETY: the lanes past `count` take the last row again.
                 unsafe {
-                    let key = V::load(self.start.add((first + line.min(count - 1)) * self.pitch + column));
+                    let key = V::load(self.start.add((first + row.min(count - 1)) * self.pitch + column));
                     *sum = key.mul_add(V::load(factors.add(column)), *sum);
                 }
             }
@@ -210,23 +204,23 @@ impl<T: Real> Lines<T> {
         sums[0]
     }
 
-    /// Multiplies `sums` by `fading`, and adds the lines from `first`, each times its weight.
+    /// Multiplies `sums` by `fading`, and adds the rows from `first`, each times its weight.
     ///
     /// # Safety
-    /// Those lines exist, and `sums` is as long as one.
+    /// Those rows exist, and `sums` is as long as one.
     #[inline(always)]
     unsafe fn add_weighted<V: Vector<Real = T>>(self, first: usize, weights: &[T], fading: V, sums: *mut T) {
         let mut column = 0;
         macro_rules! in_runs_of {
             ($($vectors:literal)*) => {$(
-                while self.len - column >= $vectors * V::LANES {
-                    // SAFETY: that many vectors are left of each line, and of the sums.
+                while self.width - column >= $vectors * V::LANES {
+                    // SAFETY: that many vectors are left of each row, and of the sums.
                     unsafe {
                         let mut held = [V::zero(); $vectors];
-                        for (line, &weight) in weights.iter().enumerate() {
-                            let line = self.start.add((first + line) * self.pitch + column);
+                        for (row, &weight) in weights.iter().enumerate() {
+                            let row = self.start.add((first + row) * self.pitch + column);
                             for (vector, sum) in held.iter_mut().enumerate() {
-                                *sum = V::splat(weight).mul_add(V::load(line.add(vector * V::LANES)), *sum);
+                                *sum = V::splat(weight).mul_add(V::load(row.add(vector * V::LANES)), *sum);
                             }
                         }
                         for sum in held {

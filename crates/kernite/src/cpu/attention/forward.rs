@@ -1,11 +1,14 @@
 //! The forward pass in tiles. A task takes a block of one head's queries past all the keys, a block at a time, and
 //! keeps each query's greatest score and sum of exponentials so far.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::Engine;
-use super::panel::{Panels, SCORE_COST, breadth, drop_out, shift_for, turn_out, turn_scaled, update};
+use super::panel::{SCORE_COST, drop_out, fetch_over, make_scores, shift_for, turn_out, turn_scaled, update};
 use super::run::{Example, Run, common, pieces};
+use super::store::Store;
+use super::tile::{HEIGHT, breadth};
 use crate::backend::Address;
 use crate::cpu::blocks::{Cut, Part, Scratch, unravel};
 use crate::cpu::cost::{self, Registers};
@@ -25,7 +28,7 @@ const TASKS_EACH: usize = 3;
 const LEAST_QUERIES: usize = 48;
 
 pub(super) struct Forward<V> {
-    panels: Panels<V>,
+    store: Store,
     queries: Cut,
     key_block: usize,
     tasks: usize,
@@ -33,9 +36,8 @@ pub(super) struct Forward<V> {
     scratch: Scratch,
     /// For each panel of queries: their turned rows, their sums, and a row each of the greatest scores and the totals.
     states: Part,
-    keys: Part,
-    values: Part,
     scores: Part,
+    vector: PhantomData<V>,
 }
 
 /// The rows of one panel's state.
@@ -53,11 +55,11 @@ impl<V: Vector> Forward<V> {
         let even_share = length.div_ceil((TASKS_EACH * threads::count()).div_ceil(heads)).next_multiple_of(breadth);
         let queries = Cut::at_most(length, even_share.max(LEAST_QUERIES).min(QUERY_BYTES / bytes / widths), breadth);
         let most_keys = (SCORE_BYTES / bytes / breadth).min(QUERY_BYTES / 2 / bytes / widths).max(96);
-        let key_block = Cut::at_most(problem.keys.longest, most_keys, 6).size;
-        let (panels, mut scratch) = (Panels::<V>::new(problem, key_block), Scratch::default());
+        let key_block = Cut::at_most(problem.keys.longest, most_keys, HEIGHT).size;
+        let mut scratch = Scratch::default();
+        let store = Store::new::<V>(problem, key_block, queries.count() * problem.sharing() > 1, &mut scratch);
         let states = scratch.reserve(queries.size.next_multiple_of(breadth) * (widths + 2) * bytes);
-        let [keys, values, scores] =
-            [panels.keys.pitch, panels.values.pitch, breadth].map(|pitch| scratch.reserve(key_block * pitch * bytes));
+        let scores = scratch.reserve(key_block * breadth * bytes);
 
         let tasks = heads * queries.count();
         // A lone vector of queries leaves the register tiles waiting for their own sums.
@@ -66,17 +68,16 @@ impl<V: Vector> Forward<V> {
         let cost =
             problem.scores() * (vectors * (widths + SCORE_COST) as f64 + staging) + 8.0 * cost::CALL * tasks as f64;
         let seconds = cost::seconds(Registers::of::<V>(), cost::elapsed(tasks, cost));
-        Self { panels, queries, key_block, tasks, seconds, scratch, states, keys, values, scores }
+        Self { store, queries, key_block, tasks, seconds, scratch, states, scores, vector: PhantomData }
     }
 
     /// # Safety
-    /// No other thread has this block of this head, or `scratch`.
+    /// No other thread has this block of this head, or `scratch`, whose store this run has cleared.
     unsafe fn attend(&self, run: &Run<'_>, (example, head): (&Example, usize), block: Range<usize>, scratch: Address) {
-        let (problem, panels, breadth) = (run.problem, &self.panels, breadth::<V>());
+        let (problem, place, breadth) = (run.problem, (run, example, head), breadth::<V>());
         let (width, value_width, own) =
             (problem.width, problem.value_width, common(&block, &(0..example.queries.count)));
-        let [states, keys, values, scores] =
-            [&self.states, &self.keys, &self.values, &self.scores].map(|part| part.reals::<V::Real>(scratch));
+        let [states, scores] = [&self.states, &self.scores].map(|part| part.reals::<V::Real>(scratch));
         let each_panel = pieces(own.clone(), breadth).map(|queries| {
             let first = states.wrapping_add((queries.start - own.start) * (width + value_width + 2));
             let [turned, sums, greatest, totals] =
@@ -94,24 +95,22 @@ impl<V: Vector> Forward<V> {
                 std::slice::from_raw_parts_mut(state.sums, (value_width + 1) * breadth).fill(V::Real::ZERO);
                 std::slice::from_raw_parts_mut(state.greatest, breadth).fill(Stored::from_f64(f64::NEG_INFINITY));
             }
-            for staged in pieces(example.keys_seen(&own), self.key_block) {
-                let [key_head, value_head] = problem.heads_read_by(head);
-                run.stage::<V>((slot::K, example, key_head), staged.clone(), (keys, panels.keys.pitch));
-                run.stage::<V>((slot::V, example, value_head), staged.clone(), (values, panels.values.pitch));
+            let all_seen = example.keys_seen(&own);
+            for staged in pieces(all_seen.clone(), self.key_block) {
+                let (rows, ahead) = self.store.get::<V>(place, (&staged, all_seen.end), scratch);
+                let fetcher = &mut fetch_over::<V>(&ahead, own.len(), &rows[0]);
                 for (queries, state) in each_panel.clone() {
                     let seen = common(&staged, &example.keys_seen(&queries));
                     if seen.is_empty() {
                         continue;
                     }
-                    let skipped = seen.start - staged.start;
-                    let (keys, values) =
-                        (keys.add(skipped * panels.keys.pitch), values.add(skipped * panels.values.pitch));
-                    panels.scores((run, example, head), [&queries, &seen], [keys, state.turned, scores]);
+                    let [keys, values] = rows.map(|rows| rows.part(seen.start - staged.start, seen.len()));
+                    make_scores::<V>(place, &queries, (seen.start, keys), [state.turned, scores], fetcher);
                     state.absorb::<V>(scores, [queries.len(), seen.len(), value_width]);
                     if let Some(draws) = draws {
                         drop_out::<V>(draws, [&queries, &seen], scores);
                     }
-                    panels.gather((&panels.values, values, seen.len()), [scores, state.sums], queries.len());
+                    values.multiply::<V, true>([scores, state.sums], queries.len(), true, fetcher);
                 }
             }
             for (queries, state) in each_panel {
@@ -203,6 +202,10 @@ impl<V: Vector> Engine for Forward<V> {
 
     unsafe fn run(&self, run: Run<'_>) {
         let (problem, blocks) = (run.problem, self.queries.count());
+        for worker in 0..cost::workers(self.tasks) {
+            // SAFETY: no task has started.
+            unsafe { self.store.clear(self.scratch.of(worker, run.workspace())) };
+        }
         threads::parallel_for(self.tasks, |task, worker| {
             let [example, head, block] = unravel(task, [problem.batch, problem.heads, blocks]);
             // Under a causal mask the last queries have the most work, and should not come last.

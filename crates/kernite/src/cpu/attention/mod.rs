@@ -5,6 +5,8 @@ mod few_queries;
 mod forward;
 mod panel;
 mod run;
+mod store;
+mod tile;
 
 use std::sync::Arc;
 

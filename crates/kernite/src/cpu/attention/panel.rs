@@ -3,19 +3,17 @@
 //! A **panel** is a few vectors of queries, with a row for each key or for each column of `q`. So a softmax never
 //! crosses lanes, and keys and values, which the register tiles broadcast, need no transposing.
 
-use std::marker::PhantomData;
 use std::ops::Range;
 
 use super::run::{Example, Run, common};
+use super::tile::{HEIGHT, Rows, breadth};
 use crate::Element;
 use crate::backend::Arg;
-use crate::cpu::ahead::Ahead;
-use crate::cpu::cost::Registers;
-use crate::cpu::gemm::Product;
+use crate::cpu::ahead::{Ahead, Fetcher};
 use crate::cpu::simd::{MAX_LANES, Real, Stored, Vector, vectorized};
 use crate::cpu::transfer::{AXES, Strided, read, widen_rows, write};
 use crate::op::attention::dropout::Draws;
-use crate::op::attention::{AttentionProblem, slot};
+use crate::op::attention::slot;
 use crate::op::nest::Axis;
 
 /// The most queries in a panel.
@@ -24,138 +22,31 @@ pub(super) const MAX_PANEL: usize = 4 * MAX_LANES;
 /// What a score takes beyond its products, in multiplications.
 pub(super) const SCORE_COST: usize = 14;
 
-/// The queries of a panel.
-#[inline(always)]
-pub(super) fn breadth<V: Vector>() -> usize {
-    Registers::of::<V>().panel_width(1 << 20)
-}
-
-/// Staged rows of keys or values, or of their like.
-pub(super) struct Rows {
-    pub width: usize,
-    /// An odd number of cache lines, so that a column spreads over all of the cache's sets.
-    pub pitch: usize,
-    /// Of each row.
-    pub offsets: Vec<usize>,
-}
-
-impl Rows {
-    fn new<V: Vector>(width: usize, count: usize) -> Self {
-        let line = 64 / size_of::<V::Real>();
-        let pitch = (width.div_ceil(line) | 1) * line;
-        Self { width, pitch, offsets: multiples(pitch, count) }
-    }
-}
-
-fn multiples(step: usize, count: usize) -> Vec<usize> {
-    (0..count).map(|index| index * step).collect()
-}
-
-/// The tables that a plan's products address their operands with.
-pub(super) struct Panels<V> {
-    pub keys: Rows,
-    pub values: Rows,
-    columns: Vec<usize>,
-    /// Of each row of a panel.
-    pub offsets: Vec<usize>,
-    vector: PhantomData<V>,
-}
-
-impl<V: Vector> Panels<V> {
-    /// For blocks of at most `keys`.
-    pub fn new(problem: &AttentionProblem, keys: usize) -> Self {
-        let widest = problem.width.max(problem.value_width);
-        Self {
-            keys: Rows::new::<V>(problem.width, keys),
-            values: Rows::new::<V>(problem.value_width, keys),
-            columns: multiples(1, widest),
-            offsets: multiples(breadth::<V>(), widest.max(keys)),
-            vector: PhantomData,
+/// Fills panel `scores` for `queries`, which are `turned` and scaled, and the keys from `first_key`.
+///
+/// # Safety
+/// The queries and keys are the example's, and the panels are as [`Rows::multiply`] needs them.
+pub(super) unsafe fn make_scores<V: Vector>(
+    (run, example, head): (&Run<'_>, &Example, usize),
+    queries: &Range<usize>,
+    (first_key, keys): (usize, Rows<V::Real>),
+    [turned, scores]: [*mut V::Real; 2],
+    fetcher: &mut Fetcher<'_>,
+) {
+    // SAFETY: the bias has every query and key, and `scores` a row for each key.
+    unsafe {
+        if let Some(bias) = run.problem.bias {
+            let bias = run.strided(slot::BIAS, bias, [example.number, head, queries.start, first_key]);
+            turn_in::<V>(&bias, [queries.len(), keys.count], scores);
         }
+        keys.multiply::<V, false>([turned, scores], queries.len(), run.problem.bias.is_some(), fetcher);
+        hide::<V>(example, queries, &(first_key..first_key + keys.count), scores);
     }
+}
 
-    /// Gives `to` a row for each of `count` staged rows: its products with the queries of panel `turned`.
-    ///
-    /// # Safety
-    /// The pointers are valid for those rows, and the panels are initialised for `queries` in whole vectors, `to` only
-    /// if it `adds`.
-    pub unsafe fn dot(
-        &self,
-        (rows, staged, count): (&Rows, *const V::Real, usize),
-        [turned, to]: [*mut V::Real; 2],
-        queries: usize,
-        adds: bool,
-    ) {
-        let (a_rows, a_depth) = (&rows.offsets[..count], &self.columns[..rows.width]);
-        // SAFETY: the tables name just those rows.
-        unsafe { self.product((staged, a_rows, a_depth), [turned, to], queries, adds) }
-    }
-
-    /// Adds to panel `sums`, which has a row for each column, the staged rows weighted by panel `weights`.
-    ///
-    /// # Safety
-    /// As for [`dot`](Self::dot).
-    pub unsafe fn gather(
-        &self,
-        (rows, staged, count): (&Rows, *const V::Real, usize),
-        [weights, sums]: [*mut V::Real; 2],
-        queries: usize,
-    ) {
-        let (a_rows, a_depth) = (&self.columns[..rows.width], &rows.offsets[..count]);
-        // SAFETY: the tables name just those rows.
-        unsafe { self.product((staged, a_rows, a_depth), [weights, sums], queries, true) }
-    }
-
-    /// # Safety
-    /// As for [`Product::run`], where `b` and `c` are panels.
-    unsafe fn product(
-        &self,
-        (a, a_rows, a_depth): (*const V::Real, &[usize], &[usize]),
-        [b, c]: [*mut V::Real; 2],
-        queries: usize,
-        adds: bool,
-    ) {
-        let columns = queries.next_multiple_of(V::LANES);
-        let product = Product {
-            a,
-            a_rows,
-            a_depth,
-            lanewise: false,
-            b,
-            b_pitch: breadth::<V>(),
-            panel_width: columns,
-            panel_pitch: 0,
-            c,
-            c_rows: &self.offsets[..a_rows.len()],
-            columns,
-            alpha: V::Real::ONE,
-            beta: if adds { V::Real::ONE } else { V::Real::ZERO },
-            ahead: Ahead::NOTHING,
-        };
-        // SAFETY: a panel is no wider than the register tiles.
-        unsafe { product.run::<V>() }
-    }
-
-    /// Fills `scores` for `keys`, which are `staged`, and `queries`, which are `turned` and scaled.
-    ///
-    /// # Safety
-    /// As for [`dot`](Self::dot), and the queries and keys are the example's.
-    pub unsafe fn scores(
-        &self,
-        (run, example, head): (&Run<'_>, &Example, usize),
-        [queries, keys]: [&Range<usize>; 2],
-        [staged, turned, scores]: [*mut V::Real; 3],
-    ) {
-        // SAFETY: the bias has every query and key, and `scores` a row for each key.
-        unsafe {
-            if let Some(bias) = run.problem.bias {
-                let bias = run.strided(slot::BIAS, bias, [example.number, head, queries.start, keys.start]);
-                turn_in::<V>(&bias, [queries.len(), keys.len()], scores);
-            }
-            self.dot((&self.keys, staged, keys.len()), [turned, scores], queries.len(), run.problem.bias.is_some());
-            hide::<V>(example, queries, keys, scores);
-        }
-    }
+/// Spreads the fetching of `ahead` over the tiles that take `queries` past a block of keys.
+pub(super) fn fetch_over<'a, V: Vector>(ahead: &'a Ahead, queries: usize, keys: &Rows<V::Real>) -> Fetcher<'a> {
+    ahead.over(queries.div_ceil(breadth::<V>()) * keys.count / HEIGHT, 16)
 }
 
 fn axes(queries: usize, columns: usize, tensor: &Strided, breadth: usize) -> [Axis<2>; AXES] {
