@@ -66,4 +66,5 @@ pub use view::{View, ViewMut};
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/guide.md")]
+#[doc = include_str!("../../../docs/attention.md")]
 struct ExamplesInTheManual;

@@ -11,6 +11,7 @@ mod request;
 mod timing;
 
 use std::path::Path;
+use std::time::Instant;
 
 use kernite::{AnyPlan, Device, Recording, Tensor};
 use request::{Described, Outcome, Request};
@@ -48,13 +49,25 @@ fn serve(device: &Device, folder: &Path, request: &Request) -> Outcome<(serde_js
     Ok((json!({"engine": plan.engine(), "workspace": plan.workspace_size(), "outputs": described}), recording))
 }
 
+/// The best of three runs if they are long, and otherwise of many bursts.
+fn seconds(device: &Device, recording: &Recording) -> Outcome<f64> {
+    const LONG_SECONDS: f64 = 0.02;
+    let mut best = f64::INFINITY;
+    for _ in 0..3 {
+        let start = Instant::now();
+        recording.replay().and_then(|()| device.stream().synchronize())?;
+        best = best.min(start.elapsed().as_secs_f64());
+    }
+    Ok(if best > LONG_SECONDS { best } else { timing::seconds(device, [recording])?[0] })
+}
+
 fn main() -> Outcome<()> {
     let [device, folder] = [1, 2].map(|index| std::env::args().nth(index).ok_or("expected a device and a folder"));
     let (device, folder, mut current) = (Device::open(&device?)?, folder?, None);
     for line in std::io::stdin().lines() {
         let line = line?;
         if line.is_empty() {
-            println!("{}", timing::seconds(&device, [current.as_ref().ok_or("there is nothing to time")?])?[0]);
+            println!("{}", seconds(&device, current.as_ref().ok_or("there is nothing to time")?)?);
         } else {
             drop(current.take());
             let (answer, recording) = serve(&device, folder.as_ref(), &serde_json::from_str(&line)?)?;

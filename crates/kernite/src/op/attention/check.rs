@@ -72,6 +72,8 @@ pub(super) fn problem(settings: &Attention, spec: &Spec) -> Result<AttentionProb
     same_sizes("out", out, &[&q.sizes()[..q.rank() - 1], &[width(v)]].concat())?;
 
     let scores = [batch, heads(q), queries.longest, keys.longest];
+    // Engines count rows as if they were dense, which ragged and paged operands do not bound.
+    TensorDesc::new(dtype, &[batch, heads(q), queries.longest.max(keys.longest), width(q).max(width(v))])?;
     let paged = |name, table: Option<TensorDesc>, pool| table.map(|table| pages(name, &table, pool, scores));
     let gradients = spec.get(slot::DOUT).map(|dout| {
         ensure!(Unsupported: settings.pages == [None; 2], "the backward pass takes no pages");

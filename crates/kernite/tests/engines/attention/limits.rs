@@ -45,6 +45,9 @@ fn impossible_sizes_are_named() -> Result<()> {
     assert_says(with(Attention::new().dropout(&indices(&[2]), &indices(&[]))), "seed has sizes [2]");
     let paged = |longest| Attention::new().paged(Some(&indices(&[2, 3])), Some(&indices(&[2, 3])), longest);
     assert_says(with(paged(16)), "the key length is 16, but key pages lists 3 pages of 5 rows");
+    let (many, rows) = (indices(&[1 << 30]), floats(&[1 << 20, 1, 1]));
+    let vast = Attention::new().ragged_queries(&many, 1, 1 << 24).ragged_keys(&many, 1, 1);
+    assert_says(vast.forward(&rows, &rows, &rows), "[1073741823, 1048576, 16777216, 1] reach past the limit");
     let statistics = floats(&[2, 4, 5]);
     assert_says(paged(15).backward(&x, &x, &x, &x, &x, &statistics), "takes no pages");
     assert_says(plain.backward(&x, &x, &x, &x, &x, &statistics)?.with_bias_gradient(&floats(&[5])), "there is no bias");
