@@ -21,6 +21,8 @@ pub(super) struct Capabilities {
     /// Multiprocessors, or compute units.
     pub units: usize,
     pub max_threads: usize,
+    /// The most threads that a unit holds at a time.
+    pub unit_threads: usize,
     /// The most that a block can declare with `SHARED`.
     pub static_shared: usize,
     /// The most that a block can have in all, and about what one unit holds.
@@ -41,6 +43,23 @@ pub(super) struct Capabilities {
     pub f64_penalty: usize,
     /// Multiply-adds in f16 for each unit and cycle on tensor cores.
     pub tensor_lanes: usize,
+    /// What the cache gives each unit in a cycle when all ask at once.
+    pub l2_bytes_per_cycle: usize,
+}
+
+/// The `lanes`, `tensor_lanes` and `l2_bytes_per_cycle` of a CUDA card, which its driver does not tell.
+///
+/// `compute` is its capability, such as 90. Only Hopper's rate from the cache was measured.
+pub(super) fn card_rates(compute: usize, model: &str) -> [usize; 3] {
+    match compute {
+        60 | 70..80 => [64, 0, 24],
+        ..80 => [128, 0, 24],
+        80 => [64, 1024, 45],
+        90..110 => [128, 2048, 45],
+        // These sum in f32 at half the rate of the same chips in workstations and servers.
+        _ if model.contains("GeForce") => [128, 256, 24],
+        _ => [128, 512, 24],
+    }
 }
 
 impl Capabilities {
@@ -55,6 +74,12 @@ impl Capabilities {
     /// The largest power of two, up to `wanted`, that a block may have as threads.
     pub fn threads(&self, wanted: usize) -> usize {
         1 << wanted.min(self.max_threads).ilog2()
+    }
+
+    /// The blocks that a unit holds, when each of their `threads` has so many `registers`.
+    pub fn resident(&self, threads: usize, registers: usize) -> usize {
+        const UNIT_REGISTERS: usize = 65_536;
+        (UNIT_REGISTERS / registers).min(self.unit_threads) / threads
     }
 
     /// The time to read and write `bytes` in all.
@@ -79,6 +104,7 @@ impl Capabilities {
             level,
             units: 132,
             max_threads: 1024,
+            unit_threads: 2048,
             static_shared: 48 << 10,
             shared: if level == Level::OpenCl { 48 << 10 } else { 227 << 10 },
             largest_allocation: None,
@@ -90,6 +116,7 @@ impl Capabilities {
             lanes: 128,
             f64_penalty: 2,
             tensor_lanes: 2048,
+            l2_bytes_per_cycle: 45,
         }
     }
 }

@@ -120,6 +120,7 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
             .into_iter()
             .take(1)
             .fold(device.max_work_group_size()?.min(1024), usize::min),
+        unit_threads: 2048,
         static_shared: shared.min(48 << 10),
         shared: shared.min(48 << 10),
         largest_allocation: Some(device.max_mem_alloc_size()? as usize),
@@ -132,6 +133,7 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
         lanes,
         f64_penalty: 2,
         tensor_lanes: 0,
+        l2_bytes_per_cycle: 0,
     };
     let mut facts = vec![device.version()?.trim().into(), format!("driver {}", device.driver_version()?)];
     facts.push(format!("{units} compute units"));

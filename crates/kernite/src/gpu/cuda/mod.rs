@@ -21,7 +21,7 @@ use self::heap::Heap;
 use self::nvrtc::Nvrtc;
 use self::upload::Uploader;
 use super::Gpu;
-use super::capabilities::{Capabilities, Level};
+use super::capabilities::{Capabilities, Level, card_rates};
 use super::runtime::{Function, Runtime};
 use crate::backend::{Address, Backend, DeviceInfo, Driver, Graph, Queue};
 use crate::cache::Cache;
@@ -69,7 +69,8 @@ pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> 
         call!(api, cuDeviceTotalMem_v2(&mut memory, device))?;
         call!(api, cuDeviceGetName(model.as_mut_ptr().cast(), model.len() as c_int, device))?;
     }
-    let (compute, capabilities) = describe(api, device, cap)?;
+    let model = CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into_owned();
+    let (compute, capabilities) = describe(api, device, &model, cap)?;
     let nvrtc = Nvrtc::find(version as usize / 1000, compute)?;
     let architecture = format!("sm_{}{}", nvrtc.target, if capabilities.level == Level::Sm90 { "a" } else { "" });
     let (major, minor) = nvrtc.version;
@@ -88,7 +89,7 @@ pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> 
     let info = DeviceInfo {
         kind: DeviceKind::Cuda,
         name: cap.map_or(format!("cuda:{index}"), |cap| format!("cuda:{index}@{cap}")),
-        model: CStr::from_bytes_until_nul(&model).unwrap_or_default().to_string_lossy().into(),
+        model,
         memory: Some(memory),
         capabilities: facts,
     };
@@ -112,7 +113,7 @@ pub(crate) fn open(index: usize, cap: Option<&str>) -> Result<Arc<dyn Backend>> 
 }
 
 /// The compute capability, such as 90, and what engines may use.
-fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capabilities)> {
+fn describe(api: &Api, device: c_int, model: &str, cap: Option<&str>) -> Result<(usize, Capabilities)> {
     const MAX_THREADS: c_int = 1;
     const STATIC_SHARED: c_int = 8;
     const CLOCK_KHZ: c_int = 13;
@@ -120,6 +121,7 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
     const MEMORY_CLOCK_KHZ: c_int = 36;
     const BUS_BITS: c_int = 37;
     const L2_BYTES: c_int = 38;
+    const UNIT_THREADS: c_int = 39;
     const MAJOR: c_int = 75;
     const MINOR: c_int = 76;
     const F64_PENALTY: c_int = 87;
@@ -139,10 +141,12 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
         _ => Level::Sm80,
     };
     let transfers = 2e3 * attribute(MEMORY_CLOCK_KHZ)? as f64;
+    let [lanes, tensor_lanes, l2_bytes_per_cycle] = card_rates(compute, model);
     let capabilities = Capabilities {
         level,
         units: attribute(MULTIPROCESSORS)?,
         max_threads: attribute(MAX_THREADS)?,
+        unit_threads: attribute(UNIT_THREADS)?,
         static_shared: attribute(STATIC_SHARED)?,
         shared: attribute(OPT_IN_SHARED)?,
         largest_allocation: None,
@@ -151,13 +155,10 @@ fn describe(api: &Api, device: c_int, cap: Option<&str>) -> Result<(usize, Capab
         l2_bytes: attribute(L2_BYTES)?,
         clock: SUSTAINED * 1e3 * attribute(CLOCK_KHZ)? as f64,
         bandwidth: (SUSTAINED * transfers * attribute(BUS_BITS)? as f64 / 8.0).max(1e10),
-        lanes: if matches!(compute, 60 | 70..=80) { 64 } else { 128 },
+        lanes,
         f64_penalty: attribute(F64_PENALTY)?.max(1),
-        tensor_lanes: match compute {
-            80 => 1024,
-            90..110 => 2048,
-            _ => 256,
-        },
+        tensor_lanes,
+        l2_bytes_per_cycle,
     };
     Ok((compute, capabilities))
 }

@@ -2,7 +2,7 @@
 
 use super::images::{Images, Target, kernel, pair, require_two_dimensions};
 use crate::DType;
-use crate::gpu::engines::product::schedule::{UNIT_REGISTERS, overlapped};
+use crate::gpu::engines::product::schedule::overlapped;
 use crate::gpu::engines::shortlist::{declined, quickest_or_refused};
 use crate::gpu::engines::walk::Cells;
 use crate::gpu::engines::{Bid, Context, best, require};
@@ -135,7 +135,7 @@ impl<'a> Layer<'a> {
 
     /// The blocks that one unit holds.
     fn resident(&self, tile: Tile) -> usize {
-        (UNIT_REGISTERS / (THREADS * self.registers(tile).next_multiple_of(8))).min(6)
+        self.context.device.resident(THREADS, self.registers(tile).next_multiple_of(8)).min(6)
     }
 
     fn cells(&self, tile: Tile) -> Cells {

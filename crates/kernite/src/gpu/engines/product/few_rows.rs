@@ -1,7 +1,7 @@
 //! Products with a few rows or a few columns, whose time is that of reading the other matrix once.
 
 use super::output::{Access, Output, vector_width};
-use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, schedule};
+use super::schedule::{BlockCost, Schedule, schedule};
 use super::{Operand, Product};
 use crate::gpu::capabilities::Level;
 use crate::gpu::engines::shortlist::quickest;
@@ -168,7 +168,7 @@ impl<'a> Shape<'a> {
     }
 
     fn resident(&self, tiling: Tiling) -> usize {
-        UNIT_REGISTERS / (tiling.threads * self.registers(tiling).next_multiple_of(8))
+        self.context.device.resident(tiling.threads, self.registers(tiling).next_multiple_of(8))
     }
 
     /// The threads of a warp whose sums meet in registers.

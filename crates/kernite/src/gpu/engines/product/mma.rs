@@ -2,8 +2,9 @@
 
 use super::contraction::{Contraction, Copying, Tile};
 use super::output::Output;
-use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, overlapped, schedule};
+use super::schedule::{BlockCost, Schedule, overlapped, schedule};
 use crate::DType;
+use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::KernelLaunch;
@@ -26,8 +27,6 @@ const SHAPES: [Shape; 11] = [
     ([32, 32], [16, 16]),
 ];
 
-/// What the cache gives each unit when all ask at once.
-const L2_BYTES_PER_CYCLE: f64 = 45.0;
 /// The share of the tensor cores' peak that `mma.sync` sustains, and that in the narrow types where `wgmma` exists.
 const SUSTAINED_SHARE: f64 = 0.9;
 const SUSTAINED_SHARE_BESIDE_WGMMA: f64 = 0.62;
@@ -95,7 +94,7 @@ pub(in crate::gpu) fn with_fragments(launch: KernelLaunch, output: &Output) -> K
 }
 
 /// The instruction for `dtype`, as a kernel's source writes a string.
-pub(super) fn form(dtype: DType) -> String {
+pub(in crate::gpu) fn form(dtype: DType) -> String {
     match dtype {
         DType::F64 => r#""m16n8k4.row.col.f64.f64.f64.f64""#.into(),
         DType::F32 => r#""m16n8k8.row.col.f32.tf32.tf32.f32""#.into(),
@@ -103,8 +102,19 @@ pub(super) fn form(dtype: DType) -> String {
     }
 }
 
+/// The multiply-adds that a unit sustains in each cycle, on elements of `size` bytes.
+pub(in crate::gpu) fn sustained_lanes(device: &Capabilities, size: usize) -> f64 {
+    device.tensor_lanes as f64
+        * match size {
+            8 => SUSTAINED_SHARE / 16.0,
+            _ if device.tensor_lanes > 1024 => SUSTAINED_SHARE_BESIDE_WGMMA * 2.0 / size as f64,
+            _ => SUSTAINED_SHARE * 2.0 / size as f64,
+        }
+}
+
 fn launch(part: &Contraction, tiling: &Tiling, output: &Output) -> KernelLaunch {
     let launch = KernelLaunch::new("mma", include_str!("../../kernels/sm80/mma.cu"), part.dtype.accumulator())
+        .header(include_str!("../../kernels/sm80/warp.h"))
         .define("MMA_FORM", form(part.dtype))
         .define("WARP_M", tiling.warp[0])
         .define("WARP_N", tiling.warp[1])
@@ -125,7 +135,7 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         ..=64 => (sum_registers + fragment_registers + other_registers).max(96).next_multiple_of(32),
         _ => 256,
     };
-    let most_resident = (UNIT_REGISTERS / (threads * registers)).max(1);
+    let most_resident = device.resident(threads, registers).max(1);
     let stage_bytes = |k: usize| (m + n) * k * size;
     let tables = m * 16 + threads * 48 + 1024;
     let stages =
@@ -146,12 +156,7 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
         choices.into_iter().find(|&(k, resident)| stages(k, resident) >= 3).filter(|_| sum_registers <= 128)?;
     let tile = Tile { m, n, k, threads };
 
-    let rate = device.tensor_lanes as f64
-        * match size {
-            8 => SUSTAINED_SHARE / 16.0,
-            _ if device.tensor_lanes > 1024 => SUSTAINED_SHARE_BESIDE_WGMMA * 2.0 / size as f64,
-            _ => SUSTAINED_SHARE * 2.0 / size as f64,
-        };
+    let rate = sustained_lanes(device, size);
     let copies = [(m, copying[0]), (n, copying[1])].map(|(extent, c)| (extent * k) as f64 / (32 * c.vector) as f64);
     let lines = |c: Copying| match c.vector * size {
         bytes @ 4.. if c.is_coalesced() => {
@@ -164,7 +169,7 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     let is_blocking = copying.iter().any(|c| c.vector * size < 4);
     let step = overlapped(
         overlapped((m * n * k) as f64 / rate, shared_cycles),
-        ((m + n) * k * size) as f64 / L2_BYTES_PER_CYCLE,
+        ((m + n) * k * size) as f64 / device.l2_bytes_per_cycle as f64,
     );
     // TF32 has no transposing load of fragments.
     let turned = copying.iter().filter(|c| size == 4 && !c.along_depth).count();

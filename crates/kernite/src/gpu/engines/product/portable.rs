@@ -1,7 +1,7 @@
 //! The tiled product on plain multiply-adds, for every device and for strict f32.
 
 use super::contraction::{Contraction, Copying, Tile};
-use super::schedule::{BlockCost, Schedule, UNIT_REGISTERS, schedule};
+use super::schedule::{BlockCost, Schedule, schedule};
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::KernelLaunch;
@@ -84,7 +84,7 @@ fn tiling(part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<
     let tile = Tile { m, n, k: [16, 8].into_iter().find(fits).unwrap_or(4), threads };
 
     let registers = (own_m * own_n + 2 * (own_m + own_n)) * real.size() / 4 + 32;
-    let resident = (UNIT_REGISTERS / (threads * registers.next_multiple_of(32))).clamp(1, 8);
+    let resident = device.resident(threads, registers.next_multiple_of(32)).clamp(1, 8);
     let copy_cost = |copying: Copying| {
         (COPY_INSTRUCTIONS[0] / copying.vector as f64 + COPY_INSTRUCTIONS[1])
             * if copying.is_coalesced() { 1.0 } else { SCATTERED_COPY_FACTOR }

@@ -35,9 +35,6 @@ impl Schedule {
     }
 }
 
-/// The 32-bit registers that a unit shares among its threads.
-pub(in crate::gpu) const UNIT_REGISTERS: usize = 65_536;
-
 /// Cycles from a block's start to its first tile, and from its last sum to its end.
 const BLOCK_LATENCY: f64 = 2000.0;
 

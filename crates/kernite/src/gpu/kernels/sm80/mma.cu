@@ -32,9 +32,7 @@ typedef u32 Word;
 template <int VECTOR> DEVICE void copy_or_zero(a_t* to, const a_t* from, bool exists) {
   constexpr int SIZE = VECTOR * BYTES;
   if constexpr (SIZE == 2) *to = exists ? *from : 0;
-  else if constexpr (SIZE == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(exists ? 16 : 0));
+  else if constexpr (SIZE == 16) start_copy(shared_address(to), from, exists ? 16 : 0);
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(SIZE),
                  "r"(exists ? SIZE : 0));
@@ -55,14 +53,7 @@ DEVICE void load_quarters(Word* words, const a_t* tile, int warp_index, int inde
               k = depth_of(lane / 8) + (ALONG_DEPTH ? 0 : lane % 8);
     const u32 line = shared_address(element(i, k, index, depth));
     u32 q[4];
-    if (ALONG_DEPTH)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
-                   : "r"(line));
-    else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
-                   : "r"(line));
+    load_matrices<!ALONG_DEPTH>(q, line);
     EACH(i, 4) words[i] = q[i];
   } else {
     EACH(i, QUARTERS)
@@ -73,12 +64,9 @@ DEVICE void load_quarters(Word* words, const a_t* tile, int warp_index, int inde
     EACH(i, 4) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
 }
 
-DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
-#if !REAL_IS_F64
-  asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#elif __CUDA_ARCH__ >= 900
+#if REAL_IS_F64
+DEVICE void multiply_add(f64* c, const f64* a, const f64* b) {
+#if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned." MMA_FORM " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+d"(c[0]), "+d"(c[1]), "+d"(c[2]), "+d"(c[3])
       : "d"(a[0]), "d"(a[1]), "d"(b[0]));
@@ -89,6 +77,7 @@ DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
         : "d"(a[i]), "d"(b[0]));
 #endif
 }
+#endif
 
 // Copies are located several at a time, since no read of shared memory can move past one.
 #define COPY_OPERAND(X, p, tile) \
@@ -106,9 +95,6 @@ DEVICE void multiply_add(real* c, const Word* a, const Word* b) {
                                                        copy * THREADS % LINE(X) * X##_VECTOR), \
                                  p + offsets[copy - first], exist[copy - first]); \
   }
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 STATIC_ASSERT(THREADS * WARP_M * WARP_N == 32 * TILE_M * TILE_N, "warps cover the tile");
 STATIC_ASSERT(WARP_M % 16 == 0 && WARP_N % 16 == 0, "fragments are loaded 16 indices at a time");
