@@ -53,6 +53,13 @@ pub trait Sample {
             self.run(&MatMul::new(&matrix, &transposed)?.allow_tf32(true))?;
             self.run(&MatMul::new(&transposed, &matrix)?.allow_tf32(true))?;
         }
+        // Several visits, a bias that passes through shared memory, and rows that TMA must not fetch.
+        let (x, bias) = (TensorDesc::new(DType::BF16, &[2, 2, 296, 40])?, TensorDesc::new(DType::BF16, &[296, 296])?);
+        let (lengths, statistics) = (TensorDesc::new(DType::I32, &[2])?, TensorDesc::new(DType::F32, &[2, 2, 296])?);
+        for attention in [Attention::new().bias(&bias), Attention::new().lengths(Some(&lengths), Some(&lengths))] {
+            self.run(&attention.forward(&x, &x, &x)?)?;
+            self.run(&attention.backward(&x, &x, &x, &x, &x, &statistics)?)?;
+        }
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use crate::gpu::runtime::{Function, Value};
 use crate::gpu::tensor_map::{BoxShape, TensorMap};
 
 const MAX_PARAMETERS: usize = 256;
-const MAX_TENSOR_MAPS: usize = 4;
+const MAX_TENSOR_MAPS: usize = 5;
 
 pub(super) struct CudaFunction {
     context: Context,

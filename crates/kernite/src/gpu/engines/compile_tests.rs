@@ -16,6 +16,16 @@ fn is_strict() -> bool {
     std::env::var_os("KERNITE_TEST_NVRTC").is_some()
 }
 
+/// The size of a section of a 64-bit ELF file, or 0 if it has none.
+fn section_bytes(elf: &[u8], name: &str) -> usize {
+    let read =
+        |at: usize, bytes: usize| elf[at..at + bytes].iter().rev().fold(0, |all, &it| all << 8 | usize::from(it));
+    let header = |section: usize| read(0x28, 8) + section * read(0x3a, 2);
+    let names = read(header(read(0x3e, 2)) + 0x18, 8);
+    let is_named = |&at: &usize| elf[names + read(at, 4)..].starts_with(name.as_bytes());
+    (0..read(0x3c, 2)).map(header).find(is_named).map_or(0, |at| read(at + 0x20, 8))
+}
+
 pub(super) struct Compiler {
     nvrtc: Option<Nvrtc>,
     seen: HashSet<String>,
@@ -49,14 +59,19 @@ impl Compiler {
     }
 
     pub fn check(&mut self, recipe: &Recipe, level: Level) {
-        let Some(nvrtc) = &self.nvrtc else { return };
         let architecture = match level {
             Level::Sm90 => "sm_90a",
             Level::Sm80 => "sm_80",
             _ => "sm_75",
         };
+        self.check_for(recipe, &Capabilities::h100(level), architecture);
+    }
+
+    /// The same for any card, whose shared memory must hold what the kernel declares and what its launch adds.
+    pub fn check_for(&mut self, recipe: &Recipe, device: &Capabilities, architecture: &str) {
+        let Some(nvrtc) = &self.nvrtc else { return };
         for launch in recipe.launches() {
-            let (name, text) = (source::kernel_name(launch), source::assemble(launch, level));
+            let (name, text) = (source::kernel_name(launch), source::assemble(launch, device.level));
             if !self.seen.insert(format!("{architecture}{text}")) {
                 continue;
             }
@@ -70,6 +85,10 @@ impl Compiler {
             dump("cubin", &compiled.cubin);
             let is_clean = compiled.log.lines().all(|line| self.may_spill && line.contains("spill"));
             assert!(is_clean || !is_strict(), "{name} with {:?}: {}", launch.defines, compiled.log);
+            // From Hopper on, that section also holds the 1 KiB that the driver takes.
+            let reserved = if matches!(architecture, "sm_90a" | "sm_100" | "sm_120") { 1024 } else { 0 };
+            let declared = section_bytes(&compiled.cubin, &format!(".nv.shared.{name}")).saturating_sub(reserved);
+            assert!(declared + launch.dynamic_shared <= device.shared, "{name} with {:?} is too large", launch.defines);
         }
     }
 }

@@ -3,6 +3,8 @@
 mod attention;
 mod batch_norm;
 #[cfg(all(test, feature = "cuda"))]
+mod card_tests;
+#[cfg(all(test, feature = "cuda"))]
 mod compile_tests;
 mod conv;
 mod copying;

@@ -44,7 +44,7 @@ pub(super) fn kernel(name: &'static str, text: &'static str, problem: &Attention
     launch
 }
 
-fn name_of(slot: usize) -> &'static str {
+pub(super) fn name_of(slot: usize) -> &'static str {
     match slot {
         slot::Q => "q",
         slot::K => "k",

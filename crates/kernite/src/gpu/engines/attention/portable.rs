@@ -39,6 +39,16 @@ pub(super) fn recipe(problem: &AttentionProblem, context: Context<'_>) -> Recipe
     recipe
 }
 
+/// What the pitch of the summary must be a multiple of, for [`bias_gradient`].
+pub(super) fn summary_tile(problem: &AttentionProblem, context: Context<'_>) -> usize {
+    Tiles::new(problem, context).own()
+}
+
+/// The launch for the gradient of the bias, which still lacks its summary, and its time.
+pub(super) fn bias_gradient(problem: &AttentionProblem, dbias: Bias, context: Context<'_>) -> (KernelLaunch, f64) {
+    Tiles::new(problem, context).bias_gradient(dbias)
+}
+
 impl<'a> Tiles<'a> {
     fn new(problem: &'a AttentionProblem, context: Context<'a>) -> Self {
         let device = context.device;

@@ -16,13 +16,13 @@ pub(in crate::gpu) const TEAM_LAYOUTS: [[usize; 3]; 6] =
     [[2, 1, 1], [2, 1, 2], [3, 1, 1], [2, 2, 1], [2, 2, 2], [2, 2, 4]];
 
 /// From a kernel's start to its first product.
-const START_CYCLES: f64 = 2500.0;
+pub(in crate::gpu) const START_CYCLES: f64 = 2500.0;
 /// For one team to hand the tensor cores to the other.
 const HANDOVER_CYCLES: f64 = 150.0;
 /// From a job's last product to its first store.
 const DRAIN_CYCLES: f64 = 500.0;
 /// For each column of a product at the rate that tensor cores sustain, which is a little under their peak.
-const CYCLES_PER_COLUMN: f64 = 1.11 / 2.0;
+pub(in crate::gpu) const CYCLES_PER_COLUMN: f64 = 1.11 / 2.0;
 /// For each row or column of a product's operands to leave shared memory.
 const CYCLES_PER_OPERAND_LINE: f64 = 1.03 / 4.0;
 /// The least that a step takes: a barrier's round trip between the producer and the consumers.

@@ -13,6 +13,11 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
                : "memory");
 }
 
+DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
+
+// Lets wgmma and TMA see what this thread has stored in shared memory.
+DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // One thread's place in a ring of SIZE buffers, each with a "full" and an "empty" barrier.
@@ -29,7 +34,7 @@ template <int SIZE> struct Ring {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(
                      barriers + 16 * THREAD_ID),
                  "r"(readers), "r"(writers));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    show_to_products();
   }
 
   DEVICE void advance() {
@@ -49,16 +54,14 @@ template <int SIZE> struct Ring {
   }
 
   // A writer has stored its part of the buffer, for products to read.
-  DEVICE void publish() const {
-    asm volatile("fence.proxy.async.shared::cta; mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(full()) : "memory");
-  }
+  DEVICE void publish() const { show_to_products(), arrive(full()); }
 
   DEVICE void await() const { await_phase(full(), parity); }
 
   // A warpgroup has read the buffer before this one.
   DEVICE void release_previous() const {
     const u32 empty = barriers + 16 * (stage ? stage - 1 : SIZE - 1) + 8;
-    if (THREAD_ID % 128 == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty) : "memory");
+    if (THREAD_ID % 128 == 0) arrive(empty);
   }
 };
 
@@ -97,7 +100,8 @@ DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, i
 DEVICE int own_warpgroup() { return __shfl_sync(~0u, THREAD_ID / 128, 0); }
 
 #if CONSUMER_REGISTERS
-DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 56 : 32)); }
+constexpr int PRODUCER_REGISTERS = (CONSUMERS == 2 ? 504 : 512) - CONSUMERS * CONSUMER_REGISTERS;
+DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS)); }
 DEVICE void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS)); }
 #else
 DEVICE void become_producer() {}
