@@ -5,9 +5,11 @@ mod allocator;
 mod bench;
 mod cluster;
 mod devices;
+mod eval;
 mod interruption;
 mod predict;
 mod profile;
+mod segment;
 mod simulate;
 mod time;
 mod train;
@@ -31,6 +33,8 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Say what a trained network sees in pictures
     Predict(predict::Arguments),
+    /// Score a trained network on pictures with labels or masks
+    Eval(eval::Arguments),
     /// Time a network's training step or prediction on made-up data
     Time(time::Arguments),
     /// Time each convolution algorithm on one problem, and check it against f64
@@ -58,6 +62,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Devices => devices::run(),
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
         Command::Predict(arguments) => predict::run(&arguments),
+        Command::Eval(arguments) => eval::run(&arguments),
         Command::Time(arguments) => time::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),

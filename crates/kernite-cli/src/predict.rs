@@ -5,20 +5,25 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use kernite::Device;
-use kernite_nn::{Blueprint, Guess, Loss, Model, Precision, Prediction, Predictor, find_pictures};
+use kernite_nn::{Blueprint, Guess, Model, Precision, Prediction, Predictor, find_pictures};
 use serde_json::json;
+
+use crate::segment;
 
 /// The pictures that are decoded and run together.
 const BATCH: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A run's folder, a timm model's folder or a Hugging Face id
+    /// A run's folder or its best.safetensors, a timm model's folder or a Hugging Face id
     #[arg(long)]
     model: String,
     /// JPEG, PNG, WebP, GIF, BMP, TIFF or PPM files, or folders of them
     #[arg(required = true, value_name = "PICTURE")]
     pictures: Vec<PathBuf>,
+    /// For a model that segments: write each picture's classes to FOLDER/NAME.png
+    #[arg(long, value_name = "FOLDER", conflicts_with = "raw")]
+    out: Option<PathBuf>,
     /// Print one JSON object for each picture
     #[arg(long)]
     json: bool,
@@ -42,11 +47,28 @@ pub fn run(arguments: &Arguments) -> crate::Result {
     // Even batches leave the least of the last one empty.
     let batch = pictures.len().div_ceil(pictures.len().div_ceil(BATCH));
     let mut predictor = Predictor::new(&device, &model, &weights, batch, arguments.precision)?;
+    if arguments.out.is_some() && !model.segments() {
+        return Err(format!("--out writes masks, but {} does not segment", arguments.model).into());
+    }
+    let mask_files = arguments.out.as_ref().map(|folder| segment::mask_files(folder, &pictures)).transpose()?;
     let mut unread = 0;
-    for paths in pictures.chunks(batch) {
-        for (path, prediction) in paths.iter().zip(predictor.predict(paths)?) {
-            match prediction {
-                Ok(prediction) => writeln!(io::stdout(), "{}", describe(arguments, &model, path, &prediction))?,
+    for (start, paths) in (0..).step_by(batch).zip(pictures.chunks(batch)) {
+        let mut texts = Vec::new();
+        if model.segments() && !arguments.raw {
+            for (index, mask) in (start..).zip(predictor.segment(paths)?) {
+                let (file, top) = (mask_files.as_ref().map(|files| &files[index]), arguments.top.get());
+                mask.iter().zip(file).try_for_each(|(mask, file)| mask.save(file))?;
+                texts.push(
+                    mask.map(|mask| segment::describe(&model, &pictures[index], &mask, file, top, arguments.json)),
+                );
+            }
+        } else {
+            let each = paths.iter().zip(predictor.predict(paths)?);
+            texts.extend(each.map(|(path, found)| found.map(|found| describe(arguments, &model, path, &found))));
+        }
+        for text in texts {
+            match text {
+                Ok(text) => writeln!(io::stdout(), "{text}")?,
                 Err(error) if pictures.len() == 1 => return Err(error.into()),
                 Err(error) => {
                     eprintln!("warning: skipping {error}");
@@ -72,7 +94,7 @@ fn pictures(paths: &[PathBuf]) -> crate::Result<Vec<PathBuf>> {
 }
 
 fn describe(arguments: &Arguments, model: &Model, path: &Path, prediction: &Prediction) -> String {
-    let top = (model.loss() == Loss::CrossEntropy).then(|| prediction.top(arguments.top.get()));
+    let top = (model.loss().classifies() && !model.segments()).then(|| prediction.top(arguments.top.get()));
     if !arguments.json {
         let line = |guess: &Guess| format!("\n  {:5.1}%  {}", 100.0 * guess.probability, model.class(guess.index));
         let error = prediction.squared_error.map(|error| format!("\n  squared error {error:.5}"));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use kernite_nn::run::{Destination, Environment, Metrics, Recipe, Run};
-use kernite_nn::{Optimizer, Precision, Progress, Schedule};
+use kernite_nn::{Loss, Optimizer, Precision, Progress, Schedule};
 
 use crate::cluster::{self, Cluster};
 use crate::interruption::Interruption;
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// A safetensors file to start from
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
-    /// A folder of IDX files, or of pictures with a subfolder for each class [default: a sample of Fashion-MNIST]
+    /// A folder of IDX files, of pictures with a subfolder for each class, or of images/ and masks/ [default: a sample of Fashion-MNIST]
     #[arg(long, value_name = "PATH")]
     data: Option<PathBuf>,
     /// auto, cpu, cuda[:N] or opencl[:N]
@@ -81,6 +81,30 @@ pub struct Arguments {
     /// Train on central crops, with no random crop or flip
     #[arg(long)]
     no_augment: bool,
+    /// Do not crop at random
+    #[arg(long)]
+    no_crop: bool,
+    /// Do not mirror pictures
+    #[arg(long)]
+    no_flip: bool,
+    /// Scale brightness, contrast and saturation by 1 give or take this, such as 0.4
+    #[arg(long, alias = "colour-jitter", value_name = "STRENGTH")]
+    color_jitter: Option<f64>,
+    /// Mix pairs of examples, in shares drawn from Beta(ALPHA, ALPHA), such as 0.2
+    #[arg(long, value_name = "ALPHA")]
+    mixup: Option<f64>,
+    /// Spread this share of each label over all classes, such as 0.1
+    #[arg(long, value_name = "SHARE")]
+    label_smoothing: Option<f64>,
+    /// Make up for uneven classes: draw each equally often, or weigh the pixels of rare ones more
+    #[arg(long)]
+    balance: bool,
+    /// cross-entropy, binary-cross-entropy or, with masks, dice [default: the model's own]
+    #[arg(long)]
+    loss: Option<Loss>,
+    /// Stop once so many epochs in a row have not been the best
+    #[arg(long, value_name = "EPOCHS")]
+    patience: Option<usize>,
     /// Print each layer's time, gradient and weight change after each epoch
     #[arg(long)]
     profile: bool,
@@ -108,7 +132,10 @@ impl Arguments {
         }
         copy!(model, weights, data, image_size, epochs, batch_size, seed, precision, optimizer, rate, head_rate_factor);
         copy!(momentum, weight_decay, schedule, warmup, accumulate, freeze);
-        recipe.augment = self.no_augment.then_some(false);
+        copy!(color_jitter, mixup, label_smoothing, loss, patience);
+        [recipe.augment, recipe.crop, recipe.flip] =
+            [self.no_augment, self.no_crop, self.no_flip].map(|is_off| is_off.then_some(false));
+        recipe.balance = self.balance.then_some(true);
         recipe
     }
 }
@@ -129,7 +156,8 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
     if let (done, epochs) = run.epochs()
         && done == epochs
     {
-        say(format!("The run in {folder} finished with epoch {done}; a greater --epochs continues it"));
+        let option = if run.is_out_of_patience() { "--patience" } else { "--epochs" };
+        say(format!("The run in {folder} finished with epoch {done}; a greater {option} continues it"));
         return Ok(());
     }
     let [parameters, trained, tested] =
@@ -165,7 +193,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
             }
         }
         // Peers may stop only together, which the trainer arranges within an epoch.
-        let stops_alone = environment.peers.is_none() && interruption.has_come() && done + 1 < epochs;
+        let stops_alone = environment.peers.is_none() && interruption.has_come() && done + 1 < run.epochs().1;
         if !is_whole || stops_alone {
             let advice = match run.has_earlier_run() {
                 true => format!("interrupted within the first epoch; the earlier run is still in {folder}"),
@@ -176,12 +204,25 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
             return if speaks { Err(advice.into()) } else { Ok(()) };
         }
     }
+    if let Some((best, last)) = run.best_epoch().zip(run.history().last()) {
+        if best != last.epoch {
+            let stop = if run.is_out_of_patience() { "Out of patience. " } else { "" };
+            say(format!("{stop}The best epoch was {best}; `--model {folder}/best.safetensors` takes its weights"));
+        }
+        if let Some(test) = last.final_test {
+            say(format!("On the final test, epoch {best} has {}", score(test.loss, test.accuracy, test.mean_iou)));
+        }
+    }
     say(format!("The weights, metrics and report.html are in {folder}"));
     Ok(())
 }
 
-fn summary(&Metrics { train_loss, test_loss, test_accuracy, images_per_s, .. }: &Metrics) -> String {
-    let test = test_accuracy
-        .map_or(format!("test loss {test_loss:.4}"), |share| format!("test accuracy {:.2}%", 100.0 * share));
-    format!("train loss {train_loss:.4}  {test}  {} images/s", HumanCount(images_per_s.round() as u64))
+fn summary(&Metrics { train_loss, test_loss, test_accuracy, test_mean_iou, images_per_s, .. }: &Metrics) -> String {
+    let test = score(test_loss, test_accuracy, test_mean_iou);
+    format!("train loss {train_loss:.4}  test {test}  {} images/s", HumanCount(images_per_s.round() as u64))
+}
+
+fn score(loss: f64, accuracy: Option<f64>, mean_iou: Option<f64>) -> String {
+    let share = mean_iou.map(|share| ("mean IoU", share)).or(accuracy.map(|share| ("accuracy", share)));
+    share.map_or(format!("loss {loss:.4}"), |(name, share)| format!("{name} {:.2}%", 100.0 * share))
 }

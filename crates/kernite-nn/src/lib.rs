@@ -20,6 +20,7 @@
 
 mod data;
 mod error;
+mod evaluate;
 mod exec;
 mod files;
 mod format;
@@ -30,15 +31,18 @@ mod predict;
 mod random;
 mod room;
 pub mod run;
+mod segment;
 mod settings;
 mod train;
 mod weights;
 
 pub use data::{Dataset, Examples, Interpolation, Preprocess, find_pictures};
 pub use error::{Error, ErrorKind, Result};
+pub use evaluate::{ClassScore, Evaluation, Verdict};
 pub use model::{Blueprint, Model};
 pub use peers::Peers;
-pub use predict::{Evaluation, Guess, Prediction, Predictor, Verdict};
+pub use predict::{Guess, Prediction, Predictor};
+pub use segment::Mask;
 pub use settings::{Loss, Optimizer, Precision, Schedule, Settings};
 pub use train::{Epoch, LayerProfile, Progress, State, Trainer};
 pub use weights::{Array, Weights};

@@ -11,12 +11,12 @@ use crate::exec::{Mode, Packed, Parameters, Pass, Pool, Slot, Tape, stages};
 use crate::model::{folded, image_desc};
 use crate::settings::MAX_BATCH;
 use crate::weights::transposed;
-use crate::{Examples, Loss, Model, Precision, Weights};
+use crate::{Loss, Model, Precision, Weights};
 
 /// A model ready to run: batch norms folded, filters packed, and the pass recorded for one batch size.
 pub struct Predictor {
-    model: Model,
-    batch: usize,
+    pub(crate) model: Model,
+    pub(crate) batch: usize,
     input: Slot,
     output: Slot,
     pass: Recording,
@@ -40,28 +40,6 @@ pub struct Guess {
     pub index: usize,
     /// From 0 to 1.
     pub probability: f64,
-}
-
-/// How a model does on a set of examples.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The mean loss.
-    pub loss: f64,
-    /// The share of examples whose best guess is right, for a classifier.
-    pub accuracy: Option<f64>,
-    /// One for each example.
-    pub verdicts: Vec<Verdict>,
-}
-
-/// How a model does on one example.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Verdict {
-    /// Its loss.
-    pub loss: f64,
-    /// Its label and the best guess, for a classifier.
-    pub classified: Option<(usize, Guess)>,
 }
 
 impl Prediction {
@@ -136,36 +114,6 @@ impl Predictor {
         Ok(predictions)
     }
 
-    /// The loss and the accuracy on examples with answers.
-    pub fn evaluate(&mut self, examples: &Examples) -> Result<Evaluation> {
-        self.model.check_examples(examples)?;
-        let (shape, preprocess, source) = (self.model.input, self.model.preprocess.clone(), examples.clone());
-        let batches = (0..examples.len()).collect::<Vec<_>>().chunks(self.batch).map(Vec::from).collect();
-        let loader = Loader::start(batches, len(shape), move |index| source.input(index, shape, &preprocess))?;
-        let (target, width, mut verdicts) = (self.model.target_shape(examples), len(self.model.output()), Vec::new());
-        while verdicts.len() < examples.len() {
-            let inputs = loader.next()?;
-            for (input, output) in inputs.chunks(len(shape)).zip(self.run_batch(&inputs)?.chunks(width)) {
-                let index = verdicts.len();
-                verdicts.push(match examples.labels.as_ref().filter(|_| self.model.loss == Loss::CrossEntropy) {
-                    Some(labels) => classify(output, labels[index] as usize),
-                    None => {
-                        let target = target.map(|shape| examples.targets(index..index + 1, shape)).transpose()?;
-                        Verdict { loss: squared_error(output, target.as_deref().unwrap_or(input)), classified: None }
-                    }
-                });
-            }
-        }
-        let is_right =
-            |verdict: &Verdict| verdict.classified.map(|(label, guess)| f64::from(u8::from(label == guess.index)));
-        let (loss, right) = (
-            verdicts.iter().map(|verdict| verdict.loss).sum::<f64>(),
-            verdicts.iter().map(is_right).sum::<Option<f64>>(),
-        );
-        let count = verdicts.len() as f64;
-        Ok(Evaluation { loss: loss / count, accuracy: right.map(|right| right / count), verdicts })
-    }
-
     /// For the inputs and outputs on the host.
     pub(crate) fn require_room(&self) -> Result<()> {
         Loader::<f32>::require_room(self.input.desc.len() + self.output.desc.len())
@@ -192,19 +140,12 @@ impl fmt::Debug for Predictor {
     }
 }
 
-fn log_sum_exp(logits: &[f32]) -> f64 {
+pub(crate) fn log_sum_exp(logits: &[f32]) -> f64 {
     let greatest = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
     greatest + logits.iter().map(|&logit| (f64::from(logit) - greatest).exp()).sum::<f64>().ln()
 }
 
-fn classify(logits: &[f32], label: usize) -> Verdict {
-    let index = (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
-    let total = log_sum_exp(logits);
-    let guess = Guess { index, probability: (f64::from(logits[index]) - total).exp() };
-    Verdict { loss: total - f64::from(logits[label]), classified: Some((label, guess)) }
-}
-
-fn squared_error(output: &[f32], target: &[f32]) -> f64 {
+pub(crate) fn squared_error(output: &[f32], target: &[f32]) -> f64 {
     output.iter().zip(target).map(|(output, target)| f64::from(output - target).powi(2)).sum::<f64>()
         / output.len() as f64
 }

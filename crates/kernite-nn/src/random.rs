@@ -28,9 +28,33 @@ impl Random {
         low + (high - low) * ((self.bits() >> 11) as f64 / (1u64 << 53) as f64)
     }
 
+    /// From the beta distribution with both parameters `alpha`, by Jöhnk's method, which suits small ones.
+    pub fn beta(&mut self, alpha: f64) -> f64 {
+        loop {
+            let [x, y] = [(); 2].map(|()| self.between(1.0, 0.0).ln() / alpha);
+            if x.exp() + y.exp() <= 1.0 {
+                return 1.0 / (1.0 + (y - x).exp());
+            }
+        }
+    }
+
     pub fn shuffle<T>(&mut self, items: &mut [T]) {
         for last in (1..items.len()).rev() {
             items.swap(last, ((u128::from(self.bits()) * (last as u128 + 1)) >> 64) as usize);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn beta_has_its_variance() {
+        for alpha in [0.001, 0.2, 1.0, 4.0] {
+            let mut random = Random::new(0, "beta");
+            let variance = (0..20_000).map(|_| (random.beta(alpha) - 0.5).powi(2)).sum::<f64>() / 20_000.0;
+            assert!((variance * (8.0 * alpha + 4.0) - 1.0).abs() < 0.03, "{alpha}: {variance}");
         }
     }
 }

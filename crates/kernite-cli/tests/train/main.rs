@@ -5,7 +5,9 @@ mod failures;
 mod hub;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod options;
 mod resume;
+mod segment;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;

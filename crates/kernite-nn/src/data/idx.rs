@@ -102,7 +102,7 @@ fn join([train, train_labels, test, test_labels]: [Idx; 4]) -> Result<Dataset> {
     ensure!(Data: ours == theirs, "{} holds pictures of {theirs:?}, but {} of {ours:?}", names[1], names[0]);
     let [last, tested] = [&train_labels, &test_labels].map(|labels| labels.bytes.iter().copied().max().unwrap_or(0));
     ensure!(Data: tested <= last, "{} has the label {tested}, but {} goes up to {last}", test_labels.name, train_labels.name);
-    Ok(Dataset { train, test, classes: (0..=last).map(|label| label.to_string()).collect() })
+    Ok(Dataset { train, test, final_test: None, classes: (0..=last).map(|label| label.to_string()).collect() })
 }
 
 fn labelled(images: Idx, labels: &Idx) -> Result<Examples> {

@@ -2,7 +2,10 @@
 
 mod folder;
 mod idx;
+mod jitter;
 mod loader;
+mod masks;
+mod pairs;
 pub(crate) mod picture;
 mod preprocess;
 mod resample;
@@ -15,22 +18,26 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 pub use folder::find_pictures;
+pub(crate) use jitter::jitter;
 pub(crate) use loader::{Loader, in_parallel};
+pub(crate) use masks::IGNORED;
 pub(crate) use picture::Formats;
-pub(crate) use preprocess::Crop;
 pub use preprocess::Preprocess;
+pub(crate) use preprocess::{Chance, Crop};
 pub use resample::Interpolation;
 
+use self::masks::{Masks, Store};
 use crate::error::{Result, ensure};
 use crate::random::Random;
 use crate::weights::transposed;
 use crate::{Loss, Shape, room};
 
-/// Inputs, with a label or a target for each. Clones share their memory.
+/// Inputs, with a label, a mask or a target for each. Clones share their memory.
 #[derive(Clone)]
 pub struct Examples {
     pub(crate) inputs: Inputs,
     pub(crate) labels: Option<Arc<Vec<i32>>>,
+    masks: Option<Arc<Masks>>,
     targets: Option<Arc<Vec<f32>>>,
 }
 
@@ -65,16 +72,62 @@ impl Examples {
         Ok(Self { labels: Some(labels.into()), ..self })
     }
 
+    /// Gives each pixel of each example its class, as `[example, row, column]`. A pixel of 255 is ignored.
+    ///
+    /// A mask of `[height, width]` covers all of its picture, and is scaled to the model's output.
+    pub fn with_masks(self, size: [usize; 2], masks: &[u8]) -> Result<Self> {
+        let (count, pixels) = (self.len(), len([1, size[0], size[1]]));
+        ensure!(
+            Data: pixels > 0 && pixels.checked_mul(count) == Some(masks.len()),
+            "there are {} mask values; expected {size:?} for each of {count} examples", masks.len()
+        );
+        room::require(masks.len(), "a copy of the masks")?;
+        let masks = Masks::new(Store::Values(size, masks.into()), &masks::histogram(masks), false);
+        Ok(Self { masks: Some(masks.into()), ..self })
+    }
+
+    pub(crate) fn has_masks(&self) -> bool {
+        self.masks.is_some()
+    }
+
+    /// One more than the greatest class of a mask or a label.
+    pub(crate) fn classes_needed(&self) -> usize {
+        let of_labels =
+            || self.labels.as_ref().and_then(|labels| labels.iter().max()).map_or(0, |&last| last as usize + 1);
+        self.masks.as_ref().map_or_else(of_labels, |masks| masks.class_sizes.len())
+    }
+
+    /// The pixels of each class, or without masks its examples.
+    pub(crate) fn class_sizes(&self) -> Vec<u64> {
+        if let Some(masks) = &self.masks {
+            return masks.class_sizes.clone();
+        }
+        let mut sizes = vec![0; self.classes_needed()];
+        self.labels.iter().flat_map(|labels| labels.iter()).for_each(|&label| sizes[label as usize] += 1);
+        sizes
+    }
+
+    /// The part of an example's mask that lies over this crop of an `input`, with the sides of `output`.
+    pub(crate) fn mask(&self, index: usize, output: Shape, input: Shape, crop: Crop) -> Result<Vec<u8>> {
+        let mask = self.masks.as_ref().expect("the examples were checked against the model").get(index)?;
+        Ok(crop.of_target(&mask.pixels, mask.shape, output, input))
+    }
+
     /// A random order in which each class is spread evenly, so that no batch pulls the model towards a few.
-    pub(crate) fn shuffled(&self, random: &mut Random) -> Vec<usize> {
+    ///
+    /// If it `balances`, each class has an equal part. An example's second draw is its index plus the number of
+    /// examples, and so on, so that each draw has random numbers of its own.
+    pub(crate) fn shuffled(&self, random: &mut Random, balances: bool) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.len()).collect();
         random.shuffle(&mut order);
         let Some(labels) = &self.labels else { return order };
         order.sort_by_key(|&example| labels[example]);
         let mut placed = Vec::with_capacity(order.len());
-        for class in order.chunk_by(|&a, &b| labels[a] == labels[b]) {
-            let place = |(rank, &example)| ((rank as f64 + random.between(0.0, 1.0)) / class.len() as f64, example);
-            placed.extend(class.iter().enumerate().map(place));
+        let classes = Vec::from_iter(order.chunk_by(|&a, &b| labels[a] == labels[b]));
+        for (index, class) in classes.iter().enumerate() {
+            let draws = if balances { (order.len() + index) / classes.len() } else { class.len() };
+            let draw = |rank: usize| class[rank % class.len()] + rank / class.len() * order.len();
+            placed.extend((0..draws).map(|rank| ((rank as f64 + random.between(0.0, 1.0)) / draws as f64, draw(rank))));
         }
         placed.sort_by(|a, b| a.0.total_cmp(&b.0));
         placed.into_iter().map(|(_, example)| example).collect()
@@ -114,7 +167,7 @@ impl Examples {
     }
 
     fn of(inputs: Inputs) -> Self {
-        Self { inputs, labels: None, targets: None }
+        Self { inputs, labels: None, masks: None, targets: None }
     }
 
     /// Refuses examples that cannot become inputs of this shape.
@@ -183,12 +236,23 @@ impl Examples {
         match &self.inputs {
             Inputs::Pixels(_, pixels) => hash.update(pixels),
             Inputs::Values(_, values) => hash.update(bytemuck::cast_slice(values)),
-            Inputs::Files(paths) => paths.iter().for_each(|path| {
-                hash.update(path.file_name().unwrap_or_default().as_encoded_bytes());
-                hash.update(&path.metadata().map_or(0, |file| file.len()).to_le_bytes());
-            }),
+            Inputs::Files(paths) => hash_files(paths, hash),
+        }
+        if let Some(masks) = &self.masks {
+            masks.class_sizes.iter().for_each(|size| hash.update(&size.to_le_bytes()));
+            match &masks.store {
+                Store::Values(_, values) => hash.update(values),
+                Store::Files(paths) => hash_files(paths, hash),
+            }
         }
         self.labels.iter().flat_map(|labels| labels.iter()).for_each(|label| hash.update(&label.to_le_bytes()));
+    }
+}
+
+fn hash_files(paths: &[PathBuf], hash: &mut Xxh3) {
+    for path in paths {
+        hash.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+        hash.update(&path.metadata().map_or(0, |file| file.len()).to_le_bytes());
     }
 }
 
@@ -218,13 +282,14 @@ pub(crate) fn channels_last<T: Copy>(shape: Shape, values: &[T]) -> Result<Vec<T
 pub struct Dataset {
     train: Examples,
     test: Examples,
+    final_test: Option<Examples>,
     classes: Vec<String>,
 }
 
 impl Dataset {
     /// Your own examples.
     pub fn new(train: Examples, test: Examples, classes: Vec<String>) -> Self {
-        Self { train, test, classes }
+        Self { train, test, final_test: None, classes }
     }
 
     /// 3,400 training and 1,000 test pictures of [Fashion-MNIST](https://github.com/zalandoresearch/fashion-mnist),
@@ -233,7 +298,7 @@ impl Dataset {
         idx::sample()
     }
 
-    /// Reads a folder of MNIST-style IDX files, or of pictures with a subfolder for each class.
+    /// Reads a folder of MNIST-style IDX files, of pictures with a subfolder for each class, or of `images` and `masks`.
     ///
     /// For [`Loss::SquaredError`] the pictures need no subfolders. Without `train` and `val` or `test` folders, `seed`
     /// picks a fifth of each class to test on. Each picture is decoded once here; `warn` hears of those left out.
@@ -249,10 +314,28 @@ impl Dataset {
         warn: &mut dyn FnMut(String),
     ) -> Result<Self> {
         let entries = folder::entries(folder)?;
-        match idx::open(folder, &entries)? {
-            Some(data) => Ok(data),
-            None => folder::open(folder, &entries, loss == Loss::CrossEntropy, seed, formats, warn),
+        if let Some(data) = idx::open(folder, &entries)? {
+            return Ok(data);
         }
+        let pairs = if loss.classifies() { pairs::open(folder, seed, warn)? } else { None };
+        pairs.map_or_else(|| folder::open(folder, &entries, loss.classifies(), seed, formats, warn), Ok)
+    }
+
+    /// The examples to score a model of these `classes` on, each with where they lie.
+    ///
+    /// They are the parts of a folder that [`open`](Self::open) would test on, or all of one that has no such parts.
+    /// Subfolders go by the classes' names, and IDX labels and masks by their numbers.
+    pub fn held_out(
+        folder: impl AsRef<Path>,
+        classes: &[String],
+        warn: &mut dyn FnMut(String),
+    ) -> Result<Vec<(PathBuf, Examples)>> {
+        let (folder, entries) = (folder.as_ref(), folder::entries(folder.as_ref())?);
+        if let Some(data) = idx::open(folder, &entries)? {
+            return Ok(vec![(folder.into(), data.test)]);
+        }
+        let pairs = if classes.is_empty() { None } else { pairs::held_out(folder, classes.len(), warn)? };
+        pairs.map_or_else(|| folder::held_out(folder, &entries, classes, warn), Ok)
     }
 
     /// The examples to train on.
@@ -263,6 +346,11 @@ impl Dataset {
     /// The examples to test on.
     pub fn test(&self) -> &Examples {
         &self.test
+    }
+
+    /// Those of a `test` folder beside a `val` one, which a run scores only at its end.
+    pub fn final_test(&self) -> Option<&Examples> {
+        self.final_test.as_ref()
     }
 
     /// The name of each label.
@@ -286,13 +374,17 @@ mod tests {
     fn a_shuffle_has_each_example_once_and_spreads_each_class_evenly() -> Result<()> {
         let labels = Vec::from_iter((0..400).map(|example| usize::from(example >= 300)));
         let examples = Examples::from_values([1, 1, 1], &[0.0; 400])?.with_labels(&labels)?;
-        let [mut order, other] = [0, 1].map(|seed| examples.shuffled(&mut Random::new(seed, "order")));
+        let [mut order, other] = [0, 1].map(|seed| examples.shuffled(&mut Random::new(seed, "order"), false));
         assert_ne!(order, other);
         for batch in order.chunks(40) {
             assert_eq!(batch.iter().filter(|&&example| labels[example] == 1).count(), 10);
         }
         order.sort_unstable();
         assert!(order.into_iter().eq(0..400));
+
+        let draws = examples.shuffled(&mut Random::new(0, "order"), true);
+        assert!(draws.chunks(40).all(|batch| batch.iter().map(|draw| labels[draw % 400]).sum::<usize>() == 20));
+        assert_eq!(std::collections::HashSet::<_>::from_iter(draws).len(), 400);
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::jitter::luma;
 use super::picture::Picture;
 use super::resample::{Interpolation, Span, resample};
 use crate::Shape;
@@ -17,17 +18,26 @@ const MOST_STRETCH: f64 = 4.0 / 3.0;
 pub(crate) enum Crop {
     Central,
     /// A random one, which may be flipped.
-    Anywhere(Random),
+    Anywhere(Chance),
     /// The same, but within the central one, over which a target lies.
-    Within(Random),
+    Within(Chance),
+}
+
+/// The random numbers of one crop, and what they may decide.
+pub(crate) struct Chance {
+    pub random: Random,
+    pub crops: bool,
+    pub flips: bool,
 }
 
 impl Crop {
-    /// The part of a channels-last target that lies over this crop of an `input`.
-    pub fn of_target(self, target: Vec<f32>, [channels, height, width]: Shape, input: Shape) -> Vec<f32> {
-        let Self::Within(random) = self else { return target };
-        let spans = part_of([Span::whole(height), Span::whole(width)], sides(input), random);
-        let [rows, columns] = [spans[0].nearest(height, height), spans[1].nearest(width, width)];
+    /// The part of a channels-last target that lies over this crop of an `input`, with the sides of `to`.
+    pub fn of_target<T: Copy>(self, target: &[T], [channels, height, width]: Shape, to: Shape, input: Shape) -> Vec<T> {
+        let mut spans = [Span::whole(height), Span::whole(width)];
+        if let Self::Within(chance) = self {
+            spans = part_of(spans, sides(input), chance);
+        }
+        let [rows, columns] = [spans[0].nearest(height, to[1]), spans[1].nearest(width, to[2])];
         let pixels = rows.iter().flat_map(|row| columns.iter().map(move |column| row * width + column));
         pixels.flat_map(|pixel| &target[pixel * channels..][..channels]).copied().collect()
     }
@@ -114,16 +124,13 @@ impl Preprocess {
         let (from, to) = (sides(picture.shape), sides(shape));
         let spans = match crop {
             Crop::Central => self.central(from, to),
-            Crop::Anywhere(random) => anywhere(from, to, random),
-            Crop::Within(random) => part_of(self.central(from, to), to, random),
+            Crop::Anywhere(chance) if chance.crops => anywhere(from, to, chance),
+            Crop::Anywhere(chance) | Crop::Within(chance) => part_of(self.central(from, to), to, chance),
         };
         let pixels = resample(picture, spans, [height, width], self.interpolation);
-        let luma = |&[red, green, blue]: &[u8; 3]| {
-            (0.299 * f32::from(red) + 0.587 * f32::from(green) + 0.114 * f32::from(blue) + 0.5) as u8
-        };
         match (picture.shape[0], channels) {
             (1, 3) => pixels.into_iter().flat_map(|grey| [grey; 3]).collect(),
-            (3, 1) => pixels.as_chunks().0.iter().map(luma).collect(),
+            (3, 1) => pixels.as_chunks().0.iter().map(|rgb: &[u8; 3]| (luma(rgb.map(f32::from)) + 0.5) as u8).collect(),
             _ => pixels,
         }
     }
@@ -146,23 +153,23 @@ fn sides([_, height, width]: Shape) -> [f64; 2] {
 }
 
 /// A random part of a frame that has the input's proportions. The same numbers pick the same part of any frame.
-fn part_of(frame: [Span; 2], input: [f64; 2], random: Random) -> [Span; 2] {
-    let part = anywhere(input, input, random);
+fn part_of(frame: [Span; 2], input: [f64; 2], chance: Chance) -> [Span; 2] {
+    let part = anywhere(input, input, chance);
     [0, 1].map(|axis| {
         let step = frame[axis].len / input[axis];
         Span { start: frame[axis].start + part[axis].start * step, len: part[axis].len * step }
     })
 }
 
-fn anywhere(from: [f64; 2], to: [f64; 2], mut random: Random) -> [Span; 2] {
+fn anywhere(from: [f64; 2], to: [f64; 2], Chance { mut random, crops, flips }: Chance) -> [Span; 2] {
     let scale = (from[0] / to[0]).min(from[1] / to[1]) * random.between(LEAST_AREA, 1.0).sqrt();
     let stretch = MOST_STRETCH.powf(random.between(-0.5, 0.5));
     let [rows, columns] = [(0, stretch), (1, stretch.recip())].map(|(axis, stretch)| {
-        let len = (to[axis] * scale * stretch).min(from[axis]);
+        let len = if crops { (to[axis] * scale * stretch).min(from[axis]) } else { from[axis] };
         Span { start: random.between(0.0, from[axis] - len), len }
     });
     let mirrored = Span { start: columns.start + columns.len, len: -columns.len };
-    [rows, if random.bits().is_multiple_of(2) { columns } else { mirrored }]
+    [rows, if random.bits().is_multiple_of(2) || !flips { columns } else { mirrored }]
 }
 
 #[cfg(test)]
@@ -194,7 +201,13 @@ mod tests {
     #[test]
     fn random_crops_vary_and_half_are_flipped() {
         let ramp = Picture { shape: [1, 50, 50], pixels: (0..2500).map(|index| (index % 50 * 5) as u8).collect() };
-        let crop = |index| Preprocess::new().fit(&ramp, [1, 8, 8], Crop::Anywhere(Random::new(1, "crop").fork(index)));
+        let moved = |index, crops, flips| {
+            let chance = Chance { random: Random::new(1, "crop").fork(index), crops, flips };
+            Preprocess::new().fit(&ramp, [1, 8, 8], Crop::Anywhere(chance))
+        };
+        let crop = |index| moved(index, true, true);
+        assert!((0..50).map(|index| moved(index, true, false)).all(|crop| crop[0] < crop[7]));
+        assert_eq!(std::collections::HashSet::<_>::from_iter((0..50).map(|index| moved(index, false, true))).len(), 2);
         let crops: std::collections::HashSet<_> = (0..200).map(crop).collect();
         assert!(crops.len() > 100);
         let flipped = crops.iter().filter(|crop| crop[0] > crop[7]).count() as f64 / crops.len() as f64;

@@ -14,6 +14,7 @@ mod pool;
 mod slot;
 mod stage;
 
+pub(crate) use loss::{Answers, DICE_SMOOTHING, LEAST_WEIGHT, Math};
 pub(crate) use parameters::{Group, Parameters};
 pub(crate) use pass::{Mode, Packed, Pass, Tape};
 pub(crate) use plans::CachedPlans;

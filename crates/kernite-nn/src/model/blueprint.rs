@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use super::description::Description;
-use super::{DESCRIPTION_FILE, Model, WEIGHTS_FILE, hub, text, timm};
+use super::{BEST_FILE, DESCRIPTION_FILE, Model, WEIGHTS_FILE, hub, text, timm};
 use crate::error::{Result, ensure, error};
 use crate::format::Format;
 use crate::layer::Parameter;
@@ -22,13 +22,16 @@ pub struct Blueprint {
 impl Blueprint {
     /// Looks `name` up as a built-in network, a model file, the folder of a run or of a timm model, or a Hugging Face id.
     ///
-    /// An id is downloaded unless it is in the cache.
+    /// `RUN/best.safetensors` is a run with the weights of its best epoch. An id is downloaded unless it is in the cache.
     pub fn find(name: &str) -> Result<Self> {
         let path = Path::new(name);
         if let Some(description) = Description::built_in(name) {
             Ok(Self { description, weights: None })
         } else if path.is_dir() {
             Self::from_folder(path)
+        } else if let Some(run) = path.parent().filter(|_| path.ends_with(BEST_FILE)) {
+            let Self { description, .. } = files::read_saved(run, DESCRIPTION_FILE, Self::from_file)?;
+            Ok(Self { description, weights: Some(files::read_saved(run, BEST_FILE, |path| Weights::load(path))?) })
         } else if path.exists() || name.ends_with(".toml") {
             Self::from_file(path)
         } else if hub::is_id(name) {
@@ -92,7 +95,7 @@ impl Blueprint {
     /// As [`fit`](Self::fit), and whether the last layer is new.
     pub(crate) fn fit_head(mut self, data: &Dataset, side: Option<usize>, seed: u64) -> Result<(Model, Weights, bool)> {
         let input = sized(self.description.input.or(data.train().shape()).unwrap_or(self.picture_input(None)), side);
-        let is_classifier = self.loss() == Loss::CrossEntropy;
+        let is_classifier = self.loss().classifies();
         let classes = if is_classifier { data.classes().to_vec() } else { Vec::new() };
         ensure!(Data: !is_classifier || classes.len() > 1, "a classifier needs at least two classes, but the data has {}", classes.len());
         let known = &self.description.classes;

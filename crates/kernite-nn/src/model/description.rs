@@ -58,7 +58,7 @@ impl Description {
             head.features.get_or_insert(classes.len());
         }
         let model = Model::new(input, layers)?.with_loss(self.loss).with_preprocess(self.preprocess.clone())?;
-        if self.loss == Loss::CrossEntropy { model.with_classes(classes) } else { Ok(model) }
+        if self.loss.classifies() { model.with_classes(classes) } else { Ok(model) }
     }
 }
 

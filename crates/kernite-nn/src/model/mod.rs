@@ -23,6 +23,8 @@ use crate::{Examples, Loss, Preprocess, Shape, Weights};
 /// The names of a model's two files in a folder.
 pub(crate) const DESCRIPTION_FILE: &str = "model.toml";
 pub(crate) const WEIGHTS_FILE: &str = "model.safetensors";
+/// In a run's folder, the weights of its best epoch.
+pub(crate) const BEST_FILE: &str = "best.safetensors";
 
 /// The first weights, the trainer's with their gradient and two moments, and a checkpoint's arrays and bytes, in f32.
 const HOST_BYTES_PER_PARAMETER: usize = 4 * (1 + 4 + 2 * 3);
@@ -92,6 +94,25 @@ impl Model {
         self.loss
     }
 
+    /// Whether it classifies each pixel: its loss [classifies](Loss::classifies), and its output is a map.
+    pub fn segments(&self) -> bool {
+        self.loss.classifies() && self.output()[1..] != [1, 1]
+    }
+
+    /// How many classes it tells apart. With a lone map and binary cross-entropy that is 2, and for squared error 0.
+    pub fn class_count(&self) -> usize {
+        match (self.loss, self.output()[0]) {
+            (Loss::SquaredError, _) => 0,
+            (Loss::BinaryCrossEntropy, 1) if self.segments() => 2,
+            (_, outputs) => outputs,
+        }
+    }
+
+    /// How it takes pictures. One that segments must see all of each.
+    pub(crate) fn framing(&self) -> Preprocess {
+        if self.segments() { self.preprocess.clone().crop(1.0).squash(true) } else { self.preprocess.clone() }
+    }
+
     /// The name of the class with this index.
     pub fn class(&self, index: usize) -> String {
         self.classes.get(index).cloned().unwrap_or_else(|| index.to_string())
@@ -126,10 +147,13 @@ impl Model {
     pub(crate) fn check_examples(&self, examples: &Examples) -> Result<()> {
         let (input, output) = (self.input, self.output());
         examples.check_inputs(input)?;
-        if self.loss == Loss::CrossEntropy {
-            let greatest = examples.labels.as_ref().and_then(|labels| labels.iter().max());
-            ensure!(Data: greatest.is_some(), "cross-entropy needs labels, but the examples have none");
-            return self.check_classes(greatest.map_or(0, |&label| label as usize + 1));
+        if self.loss.classifies() {
+            let (last, has_masks) = (self.graph.last(), examples.has_masks());
+            ensure!(Model: !has_masks || self.segments(), "the examples have masks, but {last} gives {output:?}; expected a map of each class, as `unet` gives");
+            ensure!(Data: has_masks || !self.segments(), "{last} gives maps of {output:?}, which need masks, but the examples have none; expected folders `images` and `masks`");
+            ensure!(Data: has_masks || examples.labels.is_some(), "{} needs labels, but the examples have none", self.loss);
+            ensure!(Settings: has_masks || self.loss != Loss::Dice, "the dice loss needs masks, but the examples have labels");
+            return self.check_classes(examples.classes_needed());
         }
         ensure!(
             Model: examples.has_targets() || output == input,
@@ -147,9 +171,10 @@ impl Model {
     pub(crate) fn check_classes(&self, classes: usize) -> Result<()> {
         let last = self.graph.last();
         ensure!(
-            Model: last.to[1..] == [1, 1] && last.to[0] >= classes,
-            "{last} gives {:?}, but cross-entropy needs a score for each of {classes} classes", last.to
+            Model: self.class_count().max(last.to[0]) >= classes,
+            "{last} gives {:?}, but {} needs a score for each of {classes} classes", last.to, self.loss
         );
+        ensure!(Model: !self.segments() || last.to[0] <= 255, "{last} gives {:?}, but a mask has at most 255 classes", last.to);
         Ok(())
     }
 

@@ -17,6 +17,8 @@ const PREFIXES: [&str; 4] = ["model.", "optimizer.0.", "optimizer.1.", "optimize
 pub(super) struct Checkpoint {
     pub state: State,
     pub history: Vec<Metrics>,
+    /// The epoch, from 1, whose weights are kept as the best. The first release kept none.
+    pub best: Option<usize>,
     /// Of the data.
     pub fingerprint: String,
 }
@@ -26,6 +28,7 @@ struct Note {
     version: u64,
     position: Position,
     history: Vec<Metrics>,
+    best: Option<usize>,
     data: String,
 }
 
@@ -36,6 +39,7 @@ impl Checkpoint {
             version: VERSION,
             position: *position,
             history: self.history.clone(),
+            best: self.best,
             data: self.fingerprint.clone(),
         };
         let parts = PREFIXES.into_iter().zip([weights].into_iter().chain(moments));
@@ -49,14 +53,15 @@ impl Checkpoint {
         let note = SafeTensors::read_metadata(bytes)
             .ok()
             .and_then(|(_, header)| header.metadata().as_ref()?.get(NOTE_KEY).cloned());
-        let Note { position, history, data, .. } =
+        let Note { position, history, best, data, .. } =
             from_json(note.ok_or_else(|| error!(Settings, "it is not a checkpoint"))?.as_bytes(), VERSION)?;
         let (epoch, finished) = (position.epoch, history.len());
         ensure!(Settings: epoch == finished, "the file is damaged: it is after {epoch} epochs, but has the metrics of {finished}");
+        ensure!(Settings: best.is_none_or(|best| (1..=finished).contains(&best)), "the file is damaged: its best epoch is not among its {finished}");
         let [weights, moments @ ..] = PREFIXES.map(|prefix| {
             let part = arrays.extract_if(.., |name, _| name.starts_with(prefix));
             Weights(part.map(|(name, array)| (name[prefix.len()..].into(), array)).collect())
         });
-        Ok(Self { state: State { weights, moments, position }, history, fingerprint: data })
+        Ok(Self { state: State { weights, moments, position }, history, best, fingerprint: data })
     }
 }

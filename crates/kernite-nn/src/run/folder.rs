@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::save::{self, Save};
 use crate::error::{Result, cannot, ensure, error};
 use crate::files;
-use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
+use crate::model::{BEST_FILE, DESCRIPTION_FILE, WEIGHTS_FILE};
 
 pub(super) const RECIPE_FILE: &str = "run.json";
 pub(super) const CHECKPOINT_FILE: &str = "checkpoint.safetensors";
@@ -15,7 +15,8 @@ pub(super) const METRICS_FILE: &str = "metrics.jsonl";
 pub(super) const REPORT_FILE: &str = "report.html";
 const LOCK_FILE: &str = ".lock";
 
-const FILES: [&str; 6] = [CHECKPOINT_FILE, WEIGHTS_FILE, METRICS_FILE, REPORT_FILE, RECIPE_FILE, DESCRIPTION_FILE];
+const FILES: [&str; 7] =
+    [CHECKPOINT_FILE, WEIGHTS_FILE, BEST_FILE, METRICS_FILE, REPORT_FILE, RECIPE_FILE, DESCRIPTION_FILE];
 
 /// Where a run goes.
 #[derive(Clone, Debug, PartialEq, Eq)]

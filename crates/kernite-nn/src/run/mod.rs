@@ -3,6 +3,8 @@
 mod chart;
 mod checkpoint;
 mod folder;
+mod metrics;
+mod overlay;
 mod recipe;
 mod report;
 mod save;
@@ -12,38 +14,23 @@ use std::path::Path;
 use std::sync::Arc;
 
 use kernite::Device;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub use folder::Destination;
+pub use metrics::{FinalTest, Metrics};
 pub use recipe::Recipe;
 
 use self::checkpoint::Checkpoint;
 use self::folder::{CHECKPOINT_FILE, Folder, METRICS_FILE, RECIPE_FILE, REPORT_FILE};
 use self::save::Save;
 use crate::error::{Result, ensure, error};
-use crate::model::{DESCRIPTION_FILE, WEIGHTS_FILE};
+use crate::model::{BEST_FILE, DESCRIPTION_FILE, WEIGHTS_FILE};
 use crate::peers::share;
 use crate::weights::require_room_to_encode;
 use crate::{
-    Blueprint, Dataset, Epoch, LayerProfile, Model, Peers, Predictor, Progress, Settings, State, Trainer, room,
+    Blueprint, Dataset, Epoch, Evaluation, LayerProfile, Model, Peers, Predictor, Progress, Settings, State, Trainer,
+    Weights, files, room,
 };
-
-/// One line of `metrics.jsonl`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Metrics {
-    /// From 1.
-    pub epoch: usize,
-    /// The mean loss over the epoch's training examples.
-    pub train_loss: f64,
-    /// The mean loss on the held-out examples, after the epoch.
-    pub test_loss: f64,
-    /// From 0 to 1, for a classifier.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub test_accuracy: Option<f64>,
-    /// Training alone, without compiling, testing or saving.
-    pub images_per_s: f64,
-}
 
 /// What a run is made with, beside what decides its result.
 #[derive(Clone, Debug, Default)]
@@ -67,6 +54,8 @@ pub struct Run {
     /// On rank 0.
     folder: Option<Folder>,
     history: Vec<Metrics>,
+    /// The best epoch, from 1.
+    best: Option<usize>,
     fingerprint: String,
     epochs_done: usize,
 }
@@ -97,7 +86,7 @@ impl Run {
                 ));
             }
         }
-        recipe.settings().check()?;
+        recipe.check()?;
 
         let (data, mut model, weights) = match &resumed {
             Some((blueprint, checkpoint)) => {
@@ -115,17 +104,31 @@ impl Run {
         ensure!(Data: on_rank_0 == fingerprint.as_bytes(), "rank {} has other data than rank 0", settings.rank().0);
         let mut trainer = Trainer::new(device, &model, &weights, data.train(), &settings)?;
         drop(weights);
-        let mut history = Vec::new();
+        let (mut history, mut best) = (Vec::new(), None);
         if let Some((_, checkpoint)) = resumed {
             let (done, epochs) = (checkpoint.history.len(), recipe.epoch_count());
             ensure!(Settings: done <= epochs, "epochs is {epochs}, but the run has already finished {done}");
             trainer.restore(&checkpoint.state)?;
-            history = checkpoint.history;
+            // Without its weights, the best epoch is chosen afresh.
+            let is_kept = folder.as_ref().is_none_or(|folder| files::is_saved(folder.path(), BEST_FILE));
+            (history, best) = (checkpoint.history, checkpoint.best.filter(|_| is_kept));
         }
 
         let (device, epochs_done) = (device.clone(), history.len());
-        let mut run =
-            Self { device, recipe, settings, data, model, trainer, folder: None, history, fingerprint, epochs_done };
+        let mut run = Self {
+            device,
+            recipe,
+            settings,
+            data,
+            model,
+            trainer,
+            folder: None,
+            history,
+            best,
+            fingerprint,
+            epochs_done,
+        };
+        run.share_best()?;
         run.rehearse(is_writer)?;
         if is_writer {
             let mut folder = Folder::claim(destination, folder.take())?;
@@ -159,9 +162,32 @@ impl Run {
         &self.data
     }
 
-    /// The epochs that are done, and how many there are to be.
+    /// The epochs that are done, and how many there are to be: no more, once it is out of patience.
     pub fn epochs(&self) -> (usize, usize) {
-        (self.epochs_done, self.recipe.epoch_count())
+        (self.epochs_done, if self.is_out_of_patience() { self.epochs_done } else { self.recipe.epoch_count() })
+    }
+
+    /// The epoch, from 1, whose weights are in `best.safetensors`.
+    ///
+    /// It has the greatest mean IoU, or mean recall if the classes are balanced, or accuracy; and then the least loss.
+    pub fn best_epoch(&self) -> Option<usize> {
+        self.best
+    }
+
+    /// Whether the best epoch lies [`patience`](Recipe::patience) epochs back.
+    pub fn is_out_of_patience(&self) -> bool {
+        self.has_waited_enough(self.best, self.epochs_done)
+    }
+
+    fn has_waited_enough(&self, best: Option<usize>, done: usize) -> bool {
+        best.zip(self.recipe.patience).is_some_and(|(best, patience)| done - best >= patience)
+    }
+
+    /// Rank 0 alone tests, but all must stop together.
+    fn share_best(&mut self) -> Result<()> {
+        let best = share(self.settings.peers.as_deref(), || Ok(to_json(&self.best)?.into()))?;
+        self.best = serde_json::from_slice(&best).map_err(|cause| error!(Io, "rank 0 sent no best epoch: {cause}"))?;
+        Ok(())
     }
 
     /// The metrics of each finished epoch, on rank 0.
@@ -189,62 +215,78 @@ impl Run {
         let (epoch, state) = (self.trainer.epoch_with(watch)?, self.trainer.state()?);
         check_finite(&state, self.epochs_done + 1)?;
         if let Some(mut folder) = self.folder.take_if(|folder| epoch.is_some() || !folder.has_old_run()) {
-            let history = self.test_and_save(&mut folder, epoch, state);
+            let saved = self.test_and_save(&mut folder, epoch, state);
             self.folder = Some(folder);
-            self.history = history?;
+            (self.history, self.best) = saved?;
         }
+        self.share_best()?;
         self.epochs_done += usize::from(epoch.is_some());
         Ok(epoch.map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(())))
     }
 
-    /// Gives the history that it saved. Within an epoch there is only the checkpoint to save.
-    fn test_and_save(&self, folder: &mut Folder, epoch: Option<Epoch>, state: State) -> Result<Vec<Metrics>> {
-        let (mut history, mut report) = (self.history.clone(), None);
+    /// Gives the history and the best epoch that it saved. Within an epoch there is only the checkpoint to save.
+    fn test_and_save(
+        &self,
+        folder: &mut Folder,
+        epoch: Option<Epoch>,
+        state: State,
+    ) -> Result<(Vec<Metrics>, Option<usize>)> {
+        let (mut history, mut best, mut report) = (self.history.clone(), self.best, None);
+        let is_over = |best, done| done >= self.recipe.epoch_count() || self.has_waited_enough(best, done);
         if let Some(epoch) = epoch {
-            let mut predictor = self.predictor(&state)?;
+            let mut predictor = self.predictor(&state.weights)?;
             let (test, number) = (predictor.evaluate(self.data.test())?, self.epochs_done + 1);
             ensure!(
                 Diverged: test.loss.is_finite(),
                 "the test loss became {} in epoch {number}; a lower rate may help", test.loss
             );
-            history.push(Metrics {
-                epoch: number,
-                train_loss: epoch.loss,
-                test_loss: test.loss,
-                test_accuracy: test.accuracy,
-                images_per_s: epoch.examples_per_second,
-            });
-            report = Some(report::page(self, &history, &test, &predictor)?);
+            let mut metrics = Metrics::new(number, &epoch, &test);
+            let epoch = best.filter(|best| !metrics.beats(&history[best - 1], self.settings.balance)).unwrap_or(number);
+            let details = report::details(self, &test, &predictor)?;
+            if let Some(examples) = self.data.final_test().filter(|_| is_over(Some(epoch), number)) {
+                if epoch != number {
+                    drop(predictor);
+                    predictor = self.predictor(&Weights::from_bytes(&folder.read(BEST_FILE)?)?)?;
+                }
+                let Evaluation { loss, accuracy, mean_iou, .. } = predictor.evaluate(examples)?;
+                metrics.final_test = loss.is_finite().then_some(FinalTest { epoch, loss, accuracy, mean_iou });
+            }
+            history.push(metrics);
+            (best, report) = (Some(epoch), Some(report::page(self, &history, epoch, &details)));
         }
-        let (is_finished, replaces) = (history.len() >= self.recipe.epoch_count(), folder.has_old_run());
-        let checkpoint = Checkpoint { state, history, fingerprint: self.fingerprint.clone() };
+        let (is_finished, replaces) = (is_over(best, history.len()), folder.has_old_run());
+        let checkpoint = Checkpoint { state, history, best, fingerprint: self.fingerprint.clone() };
         folder.save(is_finished, |save| {
             if replaces {
                 self.describe(save)?;
             }
             if let Some(report) = report {
-                save.write(WEIGHTS_FILE, &checkpoint.state.weights.to_bytes()?)?;
+                let weights = checkpoint.state.weights.to_bytes()?;
+                save.write(WEIGHTS_FILE, &weights)?;
+                if best == Some(checkpoint.history.len()) {
+                    save.write(BEST_FILE, &weights)?;
+                }
                 save.write(METRICS_FILE, lines(&checkpoint.history)?.as_bytes())?;
                 save.write(REPORT_FILE, report.as_bytes())?;
             }
             save.write(CHECKPOINT_FILE, &checkpoint.to_bytes()?)
         })?;
-        Ok(checkpoint.history)
+        Ok((checkpoint.history, best))
     }
 
     /// Takes the memory that the end of an epoch will, so that its lack is found before any training.
     fn rehearse(&mut self, is_writer: bool) -> Result<()> {
         let (_margin, state) = (room::margin()?, self.trainer.state()?);
         if is_writer {
-            self.predictor(&state)?.require_room()?;
+            self.predictor(&state.weights)?.require_room()?;
             require_room_to_encode(state.arrays().map(|(_, array)| array))?;
         }
         Ok(())
     }
 
-    fn predictor(&self, state: &State) -> Result<Predictor> {
+    fn predictor(&self, weights: &Weights) -> Result<Predictor> {
         let batch = self.settings.batch_size.min(self.data.test().len());
-        Predictor::new(&self.device, &self.model, &state.weights, batch, self.settings.precision)
+        Predictor::new(&self.device, &self.model, weights, batch, self.settings.precision)
     }
 
     fn describe(&self, save: &Save<'_>) -> Result<()> {

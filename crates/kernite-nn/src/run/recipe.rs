@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{from_json, to_json};
 use crate::data::Formats;
 use crate::error::{Result, ensure, error};
-use crate::{Blueprint, Dataset, Model, Optimizer, Precision, Schedule, Settings, Weights};
+use crate::{Blueprint, Dataset, Loss, Model, Optimizer, Precision, Schedule, Settings, Weights};
 
 const VERSION: u64 = 1;
 const DEFAULT_MODEL: &str = "cnn";
@@ -16,6 +16,8 @@ const DEFAULT_EPOCHS: usize = 5;
 /// Trained layers start this much slower than usual. At 10, a few hundred pictures are far from learnt in five epochs.
 const TRAINED_SLOWDOWN: f64 = 2.0;
 const NEW_HEAD_FACTOR: f64 = 10.0;
+/// How many times the smallest class the largest must be to get a warning: in examples, and in pixels.
+const UNEVEN: [u64; 2] = [5, 50];
 
 /// The options of `kernite train`. What is left as `None` takes its default, or on resuming the value that it had.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -58,6 +60,22 @@ pub struct Recipe {
     pub freeze: Option<Vec<String>>,
     /// See [`Settings::augment`].
     pub augment: Option<bool>,
+    /// See [`Settings::crop`].
+    pub crop: Option<bool>,
+    /// See [`Settings::flip`].
+    pub flip: Option<bool>,
+    /// See [`Settings::color_jitter`].
+    pub color_jitter: Option<f64>,
+    /// See [`Settings::mixup`].
+    pub mixup: Option<f64>,
+    /// See [`Settings::label_smoothing`].
+    pub label_smoothing: Option<f64>,
+    /// See [`Settings::balance`].
+    pub balance: Option<bool>,
+    /// Another loss than the model's own, for a model that classifies or segments.
+    pub loss: Option<Loss>,
+    /// Stops once so many epochs in a row have not been the best.
+    pub patience: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,7 +107,18 @@ impl Recipe {
         settings = with(settings, self.weight_decay, Settings::weight_decay);
         settings = with(settings, self.warmup, Settings::warmup);
         settings = with(settings, self.accumulate, Settings::accumulate);
+        settings = with(settings, self.crop, Settings::crop);
+        settings = with(settings, self.flip, Settings::flip);
+        settings = with(settings, self.color_jitter, Settings::color_jitter);
+        settings = with(settings, self.mixup, Settings::mixup);
+        settings = with(settings, self.label_smoothing, Settings::label_smoothing);
+        settings = with(settings, self.balance, Settings::balance);
         with(settings, self.augment, Settings::augment)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(Settings: self.patience != Some(0), "patience is 0; expected at least 1");
+        self.settings().check()
     }
 
     pub(super) fn epoch_count(&self) -> usize {
@@ -132,6 +161,10 @@ impl Recipe {
     /// What a new run starts from. The defaults are filled in, so that a resumed run never depends on them.
     pub(super) fn begin(&mut self, warn: &mut dyn FnMut(String)) -> Result<(Dataset, Model, Weights)> {
         let blueprint = self.blueprint()?;
+        if let Some(loss) = self.loss {
+            let own = blueprint.loss();
+            ensure!(Settings: loss.classifies() == own.classifies(), "the loss is {loss}, but the model is made for {own}");
+        }
         let (data, slowdown) =
             (self.data(&blueprint, Formats::All, warn)?, if blueprint.is_trained() { TRAINED_SLOWDOWN } else { 1.0 });
         let usual = Settings::new();
@@ -148,19 +181,25 @@ impl Recipe {
         self.warmup.get_or_insert_default();
         self.accumulate.get_or_insert(usual.accumulate);
         self.augment.get_or_insert(true);
+        if self.balance.is_none() && self.loss.unwrap_or(model.loss) != Loss::Dice {
+            imbalance(&data).into_iter().for_each(warn);
+        }
         Ok((data, model, weights))
     }
 
     pub(super) fn adjust(&self, model: &mut Model) -> Result<()> {
+        model.loss = self.loss.unwrap_or(model.loss);
+        model.preprocess = model.framing();
         if let Some((head, factor)) = model.head().map(|head| head.name.clone()).zip(self.head_rate_factor) {
             model.scale_rate(&head, factor)?;
         }
         self.freeze.iter().flatten().try_for_each(|name| model.freeze(name.trim()))
     }
 
-    /// The stored recipe, which this one may only give more epochs, or the new place of its data.
+    /// The stored recipe, which this one may only give more epochs, another patience, or the new place of its data.
     pub(super) fn continuing(self, stored: &Self) -> Result<Self> {
-        let (given, kept) = (Self { epochs: None, data: None, ..self.clone() }.options(), stored.options());
+        let (given, kept) =
+            (Self { epochs: None, patience: None, data: None, ..self.clone() }.options(), stored.options());
         if let Some((name, value)) = given.iter().find(|(name, value)| kept.get(*name) != Some(value)) {
             let (flag, old) = (name.replace('_', "-"), kept.get(name).map_or("none".into(), Value::to_string));
             return Err(error!(
@@ -168,7 +207,8 @@ impl Recipe {
                 "{flag} is {value}, but the run began with {old}; a resumed run keeps its options"
             ));
         }
-        Ok(Self { epochs: self.epochs.or(stored.epochs), data: self.data.or(stored.data.clone()), ..stored.clone() })
+        let (epochs, patience) = (self.epochs.or(stored.epochs), self.patience.or(stored.patience));
+        Ok(Self { epochs, patience, data: self.data.or(stored.data.clone()), ..stored.clone() })
     }
 
     /// Those that are set.
@@ -187,4 +227,18 @@ impl Recipe {
         ensure!(Settings: file.processes == processes, "the run began with {} processes, but now has {processes}", file.processes);
         Ok(file.options)
     }
+}
+
+/// A warning, if some class is so rare that a model may never predict it.
+fn imbalance(data: &Dataset) -> Option<String> {
+    let (sizes, has_masks) = (data.train().class_sizes(), data.train().has_masks());
+    let present = || sizes.iter().zip(data.classes()).filter(|&(&size, _)| size > 0);
+    let ((least, rare), (most, common)) = (present().min()?, present().max()?);
+    let unit = if has_masks { "pixels" } else { "pictures" };
+    (most / least >= UNEVEN[usize::from(has_masks)]).then(|| {
+        format!(
+            "the classes are uneven: {rare:?} has {least} {unit} to train on and {common:?} has {most}, so the rare ones \
+             may be missed; --balance makes up for that"
+        )
+    })
 }

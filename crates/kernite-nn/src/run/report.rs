@@ -1,35 +1,54 @@
 //! `report.html`: one page with no script and no links out.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use image::codecs::png::PngEncoder;
-use image::{ExtendedColorType, ImageEncoder};
 
 use super::chart::chart;
+use super::overlay::{colour, overlay};
 use super::{Metrics, Run};
-use crate::data::Crop;
-use crate::error::{Result, error};
-use crate::{Evaluation, Loss, Predictor, Shape};
+use crate::data::{Crop, picture};
+use crate::evaluate::best_class;
+use crate::{ClassScore, Evaluation, Predictor, Result, Shape};
 
 const MOST_CLASSES: usize = 30;
 const MISTAKES: usize = 18;
 /// From across the test set, and again from its worst.
-const RECONSTRUCTIONS: usize = 6;
+const SAMPLES: usize = 6;
 
-pub(super) fn page(run: &Run, history: &[Metrics], test: &Evaluation, predictor: &Predictor) -> Result<String> {
+/// How the latest weights do on each class, and on some of the examples.
+pub(super) fn details(run: &Run, test: &Evaluation, predictor: &Predictor) -> Result<String> {
+    let mut worst: Vec<_> = (0..test.verdicts.len()).collect();
+    worst.sort_by(|&a, &b| test.verdicts[b].loss.total_cmp(&test.verdicts[a].loss));
+    Ok(match (run.model.segments(), run.model.loss.classifies()) {
+        (true, _) => classes(run, test) + &overlays(run, test, &worst, predictor)?,
+        (_, true) => classes(run, test) + &confusion(run, test) + &mistakes(run, test, &worst)?,
+        _ => reconstructions(run, test, &worst, predictor)?,
+    })
+}
+
+/// The figure that says most.
+fn headline(loss: f64, accuracy: Option<f64>, mean_iou: Option<f64>) -> String {
+    let share = mean_iou.map(|share| ("mean IoU", share)).or(accuracy.map(|share| ("accuracy", share)));
+    share.map_or(format!("loss {loss:.5}"), |(name, share)| format!("{name} {:.1}%", 100.0 * share))
+}
+
+/// `history` is not empty, and `best` is one of its epochs.
+pub(super) fn page(run: &Run, history: &[Metrics], best: usize, details: &str) -> String {
     let series = |value: fn(&Metrics) -> f64| history.iter().map(value).collect::<Vec<_>>();
     let mut charts =
         chart("Loss", &[("train", series(|line| line.train_loss)), ("test", series(|line| line.test_loss))]);
-    let mut outcome = format!("Test loss {:.5}", test.loss);
-    if let Some(accuracy) = test.accuracy {
+    let last = &history[history.len() - 1];
+    if last.test_mean_iou.is_some() {
+        charts += &chart("Mean IoU, %", &[("test", series(|line| 100.0 * line.test_mean_iou.unwrap_or(0.0)))]);
+    } else if last.test_accuracy.is_some() {
         charts += &chart("Accuracy, %", &[("test", series(|line| 100.0 * line.test_accuracy.unwrap_or(0.0)))]);
-        outcome = format!("Test accuracy {:.1}%", 100.0 * accuracy);
     }
-    let mut worst: Vec<_> = (0..test.verdicts.len()).collect();
-    worst.sort_by(|&a, &b| test.verdicts[b].loss.total_cmp(&test.verdicts[a].loss));
-    let details = match run.model.loss {
-        Loss::CrossEntropy => confusion(run, test) + &mistakes(run, test, &worst)?,
-        Loss::SquaredError => reconstructions(run, test, &worst, predictor)?,
-    };
+    let [outcome, at_best] =
+        [last, &history[best - 1]].map(|line| headline(line.test_loss, line.test_accuracy, line.test_mean_iou));
+    let mut best =
+        format!("The best epoch is {best}, with {at_best}. Its weights are in <code>best.safetensors</code>.");
+    if let Some(test) = last.final_test {
+        best += &format!(" On the final test they have <b>{}</b>.", headline(test.loss, test.accuracy, test.mean_iou));
+    }
     let plain = |value: serde_json::Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     let options = run.recipe.options().into_iter().map(|(name, value)| (name.replace('_', " "), plain(value)));
     let device = ("device".into(), format!("{} ({})", run.device.name(), run.device.model()));
@@ -40,11 +59,11 @@ pub(super) fn page(run: &Run, history: &[Metrics], test: &Evaluation, predictor:
     } else {
         ""
     };
-    Ok(format!(
+    format!(
         "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\n\
          <title>{title}</title><style>{style}</style>\n<h1>{title}</h1>\n\
-         <p><b>{outcome}</b> after epoch {epoch} of {epochs}. {parameters} parameters; {trained} training and {tested} test \
-         pictures; {speed:.0} pictures a second.</p>\n{charts}\n{details}\n\
+         <p><b>Test {outcome}</b> after epoch {epoch} of {epochs}. {parameters} parameters; {trained} training and {tested} test \
+         pictures; {speed:.0} pictures a second.</p>\n<p>{best}</p>\n{charts}\n{details}\n\
          <h2>Options</h2><table class=\"options\">{options}</table>{credit}\n</html>\n",
         title = escape(run.recipe.model.as_deref().unwrap_or_default()),
         style = include_str!("report.css"),
@@ -53,8 +72,60 @@ pub(super) fn page(run: &Run, history: &[Metrics], test: &Evaluation, predictor:
         parameters = run.model.parameter_count(),
         trained = run.data.train().len(),
         tested = run.data.test().len(),
-        speed = history.last().map_or(0.0, |line| line.images_per_s),
-    ))
+        speed = last.images_per_s,
+    )
+}
+
+fn classes(run: &Run, test: &Evaluation) -> String {
+    let mut shown = Vec::from_iter(test.classes.iter().enumerate().filter(|(_, score)| score.iou().is_some()));
+    let (count, segments) = (shown.len(), run.model.segments());
+    shown.sort_by(|a, b| a.1.recall().unwrap_or(1.0).total_cmp(&b.1.recall().unwrap_or(1.0)));
+    shown.truncate(MOST_CLASSES);
+    shown.sort_by_key(|&(class, _)| class);
+    let row = |&(class, score): &(usize, &ClassScore)| {
+        let [red, green, blue] = colour(class);
+        let swatch =
+            (segments && class > 0).then(|| format!(" <span style=\"color:rgb({red} {green} {blue})\">■</span>"));
+        let cell = |share: Option<f64>| share.map_or("<td>–".into(), |share| format!("<td>{:.1}%", 100.0 * share));
+        let shares = [score.recall(), score.precision()].into_iter().chain(segments.then(|| score.iou()));
+        let (name, shares) = (escape(&run.model.class(class)), String::from_iter(shares.map(cell)));
+        format!("\n<tr><th>{name}{}<td>{}{shares}", swatch.unwrap_or_default(), score.actual)
+    };
+    let cut =
+        (shown.len() < count).then(|| format!(" These are the {MOST_CLASSES} of {count} classes with the least."));
+    format!(
+        "<h2>Classes</h2><p>Recall is the share of a class that was found in the last epoch.{}</p>\
+         <table><tr><th>class<th>{}{}</table>",
+        cut.unwrap_or_default(),
+        if segments { "pixels<th>recall<th>precision<th>IoU" } else { "pictures<th>recall<th>precision" },
+        String::from_iter(shown.iter().map(row)),
+    )
+}
+
+fn overlays(run: &Run, test: &Evaluation, worst: &[usize], predictor: &Predictor) -> Result<String> {
+    let (input, output) = (run.model.input, run.model.output());
+    let figure = |index: usize| {
+        let pixels = pixels(run, index)?;
+        let logits = predictor.run_batch(&run.model.preprocess.normalised(&pixels))?;
+        let predicted = Vec::from_iter(logits.chunks(output[0]).map(|logits| best_class(logits) as u8));
+        let mask = run.data.test().mask(index, output, input, Crop::Central)?;
+        let [mask, predicted] = [mask, predicted].map(|mask| overlay(&pixels, input, &mask, output));
+        let caption = format!("loss {:.4}", test.verdicts[index].loss);
+        figure(run, index, &[("input", pixels), ("mask", mask), ("prediction", predicted)], &caption)
+    };
+    let key = "Picture, mask and prediction. Class 0 is not tinted, and ignored pixels are white.";
+    some_and_the_worst(["Masks", "Worst masks"], key, worst, figure)
+}
+
+fn some_and_the_worst(
+    titles: [&str; 2],
+    key: &str,
+    worst: &[usize],
+    figure: impl Fn(usize) -> Result<String>,
+) -> Result<String> {
+    let spread = (0..worst.len()).step_by(worst.len().div_ceil(SAMPLES)).map(&figure).collect::<Result<String>>()?;
+    let worst = worst.iter().copied().take(SAMPLES).map(figure).collect::<Result<String>>()?;
+    Ok(gallery(titles[0], key, &spread) + &gallery(titles[1], key, &worst))
 }
 
 fn confusion(run: &Run, test: &Evaluation) -> String {
@@ -136,11 +207,8 @@ fn reconstructions(run: &Run, test: &Evaluation, worst: &[usize], predictor: &Pr
             &format!("squared error {:.5}", test.verdicts[index].loss),
         )
     };
-    let spread =
-        (0..worst.len()).step_by(worst.len().div_ceil(RECONSTRUCTIONS)).map(figure).collect::<Result<String>>()?;
-    let worst = worst.iter().copied().take(RECONSTRUCTIONS).map(figure).collect::<Result<String>>()?;
     let key = "Input, output, and twice their difference.";
-    Ok(gallery("Reconstructions", key, &spread) + &gallery("Worst reconstructions", key, &worst))
+    some_and_the_worst(["Reconstructions", "Worst reconstructions"], key, worst, figure)
 }
 
 fn gallery(title: &str, key: &str, figures: &str) -> String {
@@ -160,11 +228,9 @@ fn figure(run: &Run, index: usize, pictures: &[(&str, Vec<u8>)], caption: &str) 
     Ok(format!("\n<figure><div>{images}</div><figcaption>{caption}<br><small>{name}</small></figcaption></figure>"))
 }
 
-fn png([channels, height, width]: Shape, pixels: &[u8]) -> Result<String> {
-    let (mut bytes, color) = (Vec::new(), if channels == 3 { ExtendedColorType::Rgb8 } else { ExtendedColorType::L8 });
-    let written = PngEncoder::new(&mut bytes).write_image(pixels, width as u32, height as u32, color);
-    written.map_err(|cause| error!(Io, "cannot encode a picture for the report: {cause}"))?;
-    Ok(BASE64_STANDARD.encode(bytes))
+/// `pixels` are grey or RGB.
+fn png([_, height, width]: Shape, pixels: &[u8]) -> Result<String> {
+    Ok(BASE64_STANDARD.encode(picture::png([pixels.len() / (height * width), height, width], pixels)?))
 }
 
 fn escape(text: &str) -> String {

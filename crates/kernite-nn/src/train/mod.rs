@@ -2,8 +2,11 @@
 
 mod epoch;
 mod feed;
+mod gather;
+mod own_loop;
 mod profile;
 mod program;
+mod soft;
 mod update;
 
 use std::borrow::Cow;
@@ -62,6 +65,9 @@ pub(crate) struct Position {
     pub epoch: usize,
     pub batch: usize,
     updates: usize,
+    /// The batches that the caller gave, which are no part of any epoch.
+    #[serde(default)]
+    given: usize,
     /// The sum of the losses of this epoch's examples, and the time that they took.
     loss: f64,
     seconds: f64,
@@ -103,7 +109,7 @@ impl Trainer {
             dropouts: dropouts
                 .map(|node| Ok((node.output, Slot::zeros(device, DType::I64, &[2])?)))
                 .collect::<Result<_>>()?,
-            losses: Slot::zeros(device, settings.precision.dtype().accumulator(), &[feed.sizes()[0].max(1)])?,
+            losses: Slot::zeros(device, settings.precision.dtype().accumulator(), &[feed.largest_batch()])?,
             profile: settings.profile.then(|| Profile::new(device, model, weights)).transpose()?,
             device: device.clone(),
             model: model.clone(),
@@ -118,10 +124,7 @@ impl Trainer {
             pending: (0, 0),
             patience: 1,
         };
-        trainer.lay_out()?;
-        if settings.replay {
-            trainer.record()?;
-        }
+        trainer.prepare(trainer.tasks())?;
         // Drivers finish compiling a kernel, and upload a graph, at its first launch.
         if device.kind() != DeviceKind::Cpu {
             trainer.programs.values().try_for_each(Program::replay)?;
@@ -137,7 +140,18 @@ impl Trainer {
         if !self.is_begun {
             self.begin()?;
         }
-        let (everyone, mine) = self.feed.advance(self.position.batch)?;
+        self.learn(self.position.batch)?;
+        self.position.batch += 1;
+        if self.position.batch == self.feed.batches() {
+            self.flush()?;
+            (self.position.epoch, self.position.batch, self.is_begun) = (self.position.epoch + 1, 0, false);
+        }
+        Ok(())
+    }
+
+    /// Queues this batch of the feed, and an update unless more batches are to be summed first.
+    fn learn(&mut self, batch: usize) -> Result<()> {
+        let (everyone, mine) = self.feed.advance(batch)?;
         let is_deferred = self.settings.defers_updates();
         if !is_deferred {
             self.updater.prepare(self.position.updates, 1.0, &self.settings)?;
@@ -146,18 +160,10 @@ impl Trainer {
         if mine > 0 {
             self.perform(Task::Batch(mine))?;
         }
-        self.position.batch += 1;
-        let is_last = self.position.batch == self.feed.batches();
         if is_deferred {
             self.pending = (self.pending.0 + 1, self.pending.1 + everyone);
         }
-        if is_last || self.pending.0 == self.settings.accumulate {
-            self.flush()?;
-        }
-        if is_last {
-            (self.position.epoch, self.position.batch, self.is_begun) = (self.position.epoch + 1, 0, false);
-        }
-        Ok(())
+        if self.pending.0 == self.settings.accumulate { self.flush() } else { Ok(()) }
     }
 
     /// Updates the weights now, by the mean gradient of the examples since the last update, if there are any.
@@ -206,7 +212,8 @@ impl Trainer {
     pub fn restore(&mut self, state: &State) -> Result<()> {
         let (batch, batches) = (state.position.batch, self.feed.batches());
         ensure!(Settings: batch < batches, "the state is at batch {batch}, but an epoch has {batches}");
-        let (done, updates) = (state.position.epoch * batches + batch, state.position.updates);
+        let (done, updates) =
+            ((state.position.epoch * batches + batch).saturating_add(state.position.given), state.position.updates);
         ensure!(Settings: updates <= done, "the state has {updates} updates, which {done} batches cannot have made");
         self.set_weights(&state.weights)?;
         self.updater.restore(&self.parameters, Some(&state.moments))?;
@@ -227,7 +234,7 @@ impl Trainer {
     }
 
     fn batches_done(&self) -> usize {
-        self.position.epoch * self.feed.batches() + self.position.batch
+        self.position.epoch * self.feed.batches() + self.position.batch + self.position.given
     }
 
     fn begin(&mut self) -> Result<()> {
@@ -235,12 +242,17 @@ impl Trainer {
             (self.position.loss, self.position.seconds) = (0.0, 0.0);
             self.losses.clear()?;
         }
+        self.seed_dropout()?;
+        self.feed.begin(self.position.epoch, self.position.batch, self.settings.balance)?;
+        self.is_begun = true;
+        Ok(())
+    }
+
+    fn seed_dropout(&self) -> Result<()> {
         for (&output, state) in &self.dropouts {
             let seed = Random::new(self.settings.seed, "dropout").fork(output).fork(self.settings.rank().0).bits();
             state.store(&[seed as i64, self.batches_done() as i64])?;
         }
-        self.feed.begin(self.position.epoch, self.position.batch)?;
-        self.is_begun = true;
         Ok(())
     }
 

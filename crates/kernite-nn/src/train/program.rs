@@ -44,20 +44,22 @@ impl Recorder {
 }
 
 impl Trainer {
-    /// Finds the memory for every task that an epoch has.
-    pub(super) fn lay_out(&mut self) -> Result<()> {
-        for task in self.tasks() {
+    /// Finds the memory for these tasks. All are then recorded, since those that it had lie in the old arena.
+    pub(super) fn prepare(&mut self, tasks: Vec<Task>) -> Result<()> {
+        let mut layouts = self.layouts.clone();
+        for task in tasks {
             let layout = Pool::measure(&self.device, |pool| self.queue_in(pool, task, &mut Recorder(None)))?;
-            self.layouts.insert(task, layout);
+            layouts.insert(task, layout);
         }
-        self.pool = Some(Pool::new(&self.device, self.layouts.values())?);
-        Ok(())
+        self.pool = Some(Pool::new(&self.device, layouts.values())?);
+        self.layouts = layouts;
+        if self.settings.replay { self.record() } else { Ok(()) }
     }
 
-    /// Plans and compiles them.
-    pub(super) fn record(&mut self) -> Result<()> {
+    /// Plans and compiles every task.
+    fn record(&mut self) -> Result<()> {
         let stream = self.device.stream().clone();
-        for task in self.tasks() {
+        for task in Vec::from_iter(self.layouts.keys().copied()) {
             let program = if self.profile.is_some() {
                 let mut recorder = Recorder(Some((stream.clone(), Vec::new())));
                 self.queue(task, &mut recorder)?;
@@ -88,7 +90,8 @@ impl Trainer {
         }
     }
 
-    fn tasks(&self) -> Vec<Task> {
+    /// Those that an epoch has.
+    pub(super) fn tasks(&self) -> Vec<Task> {
         let batches = self.feed.sizes().into_iter().filter(|&size| size > 0).map(Task::Batch);
         let mut tasks: Vec<_> = batches.chain(self.settings.defers_updates().then_some(Task::Update)).collect();
         tasks.dedup();

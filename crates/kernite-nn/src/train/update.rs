@@ -3,7 +3,7 @@
 use kernite::Device;
 use kernite::op::OptimizerStep;
 
-use super::feed::gather;
+use super::gather::gather;
 use crate::exec::{CachedPlans, Group, Parameters, Slot};
 use crate::{Peers, Result, Settings, Weights};
 
@@ -83,6 +83,10 @@ impl Updater {
         self.counter.store(&[0])?;
         self.window = Some((update, factor));
         Ok(())
+    }
+
+    pub fn forget_rates(&mut self) {
+        self.window = None;
     }
 
     /// Queues adding the gradient of a batch, a mean over `examples`, to the sums.

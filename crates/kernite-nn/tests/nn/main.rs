@@ -2,6 +2,7 @@
 
 mod data;
 mod gradients;
+mod losses;
 mod models;
 mod stored;
 mod targets;

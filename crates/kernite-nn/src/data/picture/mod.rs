@@ -1,6 +1,7 @@
 //! Decoding a picture into what its owner sees.
 
 mod jpeg;
+mod mask;
 mod orientation;
 
 use std::error::Error;
@@ -9,7 +10,10 @@ use std::io::{Cursor, Read};
 use std::path::Path;
 use std::sync::Mutex;
 
-use image::{ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader};
+use image::codecs::png::PngEncoder;
+use image::{ColorType, DynamicImage, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
+
+pub(crate) use mask::read_mask;
 
 use super::loader;
 use crate::Shape;
@@ -46,7 +50,17 @@ pub(crate) fn read(path: &Path, formats: Formats) -> Result<Picture> {
     decode(path, formats).map_err(|cause| error!(Data, "{}: {cause}", path.display()))
 }
 
-fn decode(path: &Path, formats: Formats) -> Result<Picture, Box<dyn Error>> {
+/// The bytes of a PNG of grey or RGB pixels.
+pub(crate) fn png([channels, height, width]: Shape, pixels: &[u8]) -> Result<Vec<u8>> {
+    let (mut bytes, color) = (Vec::new(), if channels == 3 { ColorType::Rgb8 } else { ColorType::L8 });
+    let written = PngEncoder::new(&mut bytes).write_image(pixels, width as u32, height as u32, color.into());
+    written.map(|()| bytes).map_err(|cause| error!(Io, "cannot encode a picture: {cause}"))
+}
+
+/// Decodes a file in a way of its own, or gives `None` for the usual one.
+type Special = fn(&[u8], ImageFormat) -> Result<Option<DynamicImage>, Box<dyn Error>>;
+
+fn decode_upright(path: &Path, formats: Formats, special: Special) -> Result<DynamicImage, Box<dyn Error>> {
     let mut file = File::open(path)?;
     if file.metadata()?.len() > MAX_FILE_BYTES {
         return Err(format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20).into());
@@ -73,14 +87,20 @@ fn decode(path: &Path, formats: Formats) -> Result<Picture, Box<dyn Error>> {
         return Err("its samples are floating-point, so their range is unknown; save it in 8 or 16 bits".into());
     }
     let orientation = orientation::find(&bytes, format, &mut decoder);
-    let mut image = if format == ImageFormat::Jpeg && !jpeg::has_end(&bytes) {
+    let mut image = if let Some(image) = special(&bytes, format)? {
+        image
+    } else if format == ImageFormat::Jpeg && !jpeg::has_end(&bytes) {
         let mended = jpeg::mended(&bytes).filter(|_| formats == Formats::All);
         image::load_from_memory_with_format(&mended.ok_or("the file is truncated")?, format)?
     } else {
         DynamicImage::from_decoder(decoder)?
     };
     orientation.into_iter().for_each(|orientation| image.apply_orientation(orientation));
+    Ok(image)
+}
 
+fn decode(path: &Path, formats: Formats) -> Result<Picture, Box<dyn Error>> {
+    let image = decode_upright(path, formats, |_, _| Ok(None))?;
     let (height, width, color) = (image.height() as usize, image.width() as usize, image.color());
     let samples = match color.bytes_per_pixel() / color.channel_count() {
         1 => image.into_bytes(),

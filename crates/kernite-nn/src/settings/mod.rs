@@ -1,17 +1,20 @@
 //! How to train.
 
-use std::fmt;
-use std::str::FromStr;
+mod schedule;
+
 use std::sync::Arc;
 
 use kernite::{DType, op};
-use serde::{Deserialize, Serialize};
+
+pub use schedule::Schedule;
 
 use crate::Peers;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure};
 
 /// The most examples in a batch, and the most batches in an update.
 pub(crate) const MAX_BATCH: usize = 1 << 20;
+/// Drawing from the beta distribution slows down quickly past this.
+const MAX_MIXUP: f64 = 4.0;
 
 /// Defines an enum whose values print as, parse from and are stored as their names.
 macro_rules! named {
@@ -61,13 +64,24 @@ pub(crate) fn keyword(text: &str) -> String {
 }
 
 named! {
-    /// What training minimises. Both are means over the batch.
+    /// What training minimises. Each is a mean over the batch, and over an example's pixels if it has a mask.
     Loss, "loss" {
         /// Softmax cross-entropy between the outputs and each example's label.
         #[default]
         CrossEntropy = "cross-entropy",
         /// The mean squared difference from each example's target, which is its input unless it has another.
         SquaredError = "squared-error",
+        /// Cross-entropy of each output's sigmoid, for its class against the rest. A lone map stands for class 1.
+        BinaryCrossEntropy = "binary-cross-entropy",
+        /// One less the mean over the classes of Dice's coefficient, between an example's softmax and its mask.
+        Dice = "dice",
+    }
+}
+
+impl Loss {
+    /// Whether it compares the outputs with classes: labels, or masks.
+    pub fn classifies(self) -> bool {
+        self != Self::SquaredError
     }
 }
 
@@ -124,72 +138,6 @@ impl Optimizer {
     }
 }
 
-/// How the rate changes over a run. It prints as, and parses from, `constant`, `cosine`, `linear` or `step:EPOCHS:FACTOR`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-#[non_exhaustive]
-pub enum Schedule {
-    /// It does not.
-    #[default]
-    Constant,
-    /// Along half a cosine wave, to 0 at the end of the last epoch.
-    Cosine,
-    /// Along a straight line, to 0 at the end of the last epoch.
-    Linear,
-    /// By a factor at fixed intervals.
-    Step {
-        /// The interval.
-        epochs: usize,
-        /// The factor.
-        factor: f64,
-    },
-}
-
-impl fmt::Display for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Constant => f.write_str("constant"),
-            Self::Cosine => f.write_str("cosine"),
-            Self::Linear => f.write_str("linear"),
-            Self::Step { epochs, factor } => write!(f, "step:{epochs}:{factor}"),
-        }
-    }
-}
-
-impl FromStr for Schedule {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let step = |epochs: &str, factor: &str| {
-            Some(Self::Step { epochs: epochs.parse().ok()?, factor: factor.parse().ok()? })
-        };
-        let schedule = match keyword(text).split(':').collect::<Vec<_>>()[..] {
-            ["constant"] => Some(Self::Constant),
-            ["cosine"] => Some(Self::Cosine),
-            ["linear"] => Some(Self::Linear),
-            ["step", epochs, factor] => step(epochs, factor),
-            _ => None,
-        };
-        schedule.ok_or_else(|| {
-            error!(Settings, "unknown schedule {text:?}; expected constant, cosine, linear or step:EPOCHS:FACTOR")
-        })
-    }
-}
-
-impl From<Schedule> for String {
-    fn from(schedule: Schedule) -> Self {
-        schedule.to_string()
-    }
-}
-
-impl TryFrom<String> for Schedule {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
-
 /// The settings of a [`Trainer`](crate::Trainer).
 #[derive(Clone, Debug)]
 #[must_use]
@@ -206,6 +154,12 @@ pub struct Settings {
     warmup: f64,
     pub(crate) accumulate: usize,
     pub(crate) augment: Option<bool>,
+    pub(crate) crops: bool,
+    pub(crate) flips: bool,
+    pub(crate) color_jitter: f64,
+    pub(crate) mixup: f64,
+    pub(crate) label_smoothing: f64,
+    pub(crate) balance: bool,
     pub(crate) replay: bool,
     pub(crate) profile: bool,
     pub(crate) peers: Option<Arc<dyn Peers>>,
@@ -233,6 +187,12 @@ impl Settings {
             warmup: 0.0,
             accumulate: 1,
             augment: None,
+            crops: true,
+            flips: true,
+            color_jitter: 0.0,
+            mixup: 0.0,
+            label_smoothing: 0.0,
+            balance: false,
             replay: true,
             profile: false,
             peers: None,
@@ -295,6 +255,36 @@ impl Settings {
         Self { augment: Some(augment), ..self }
     }
 
+    /// Whether [augmenting](Self::augment) crops at random, as by default.
+    pub fn crop(self, crops: bool) -> Self {
+        Self { crops, ..self }
+    }
+
+    /// Whether [augmenting](Self::augment) mirrors half of the pictures, as by default.
+    pub fn flip(self, flips: bool) -> Self {
+        Self { flips, ..self }
+    }
+
+    /// Scales each picture's brightness, contrast and saturation by 1 give or take `strength`, from 0 to 1.
+    pub fn color_jitter(self, strength: f64) -> Self {
+        Self { color_jitter: strength, ..self }
+    }
+
+    /// Mixes each example and its answer with another of its batch, in shares drawn from Beta(`alpha`, `alpha`).
+    pub fn mixup(self, alpha: f64) -> Self {
+        Self { mixup: alpha, ..self }
+    }
+
+    /// Spreads this share of each label evenly over all classes.
+    pub fn label_smoothing(self, share: f64) -> Self {
+        Self { label_smoothing: share, ..self }
+    }
+
+    /// Draws every class equally often, or with masks weighs each pixel by one over the root of its class's size.
+    pub fn balance(self, balance: bool) -> Self {
+        Self { balance, ..self }
+    }
+
     /// Whether a step is recorded once and replayed, as by default, or planned and run anew each time.
     ///
     /// Both give the same bits. A custom layer that works on the host needs the second.
@@ -334,6 +324,14 @@ impl Settings {
         ensure!(Settings: interval > 0, "the schedule's interval is 0 epochs; expected at least 1");
         ensure!(Settings: (0.0..1.0).contains(&self.momentum), "momentum is {}; expected at least 0 and less than 1", self.momentum);
         ensure!(Settings: self.replay || !self.profile, "a profile times recordings, so it needs replay");
+        let limited = [
+            ("label smoothing", self.label_smoothing, 1.0),
+            ("colour jitter", self.color_jitter, 1.0),
+            ("mixup", self.mixup, MAX_MIXUP),
+        ];
+        for (name, value, most) in limited {
+            ensure!(Settings: (0.0..=most).contains(&value), "{name} is {value}; expected 0 to {most}");
+        }
         let (rate, decay) = (self.rate.unwrap_or(0.0), self.weight_decay.unwrap_or(0.0));
         [
             ("the rate", rate),
