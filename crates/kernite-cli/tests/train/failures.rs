@@ -30,7 +30,7 @@ fn assert_resumes_to(folder: &Path, expected: &Weights) {
     succeeds(&mut kernite(folder, "train --resume --out run --epochs 2"));
     let run = folder.join("run");
     assert!(Weights::load(run.join("model.safetensors")).unwrap() == *expected);
-    assert_eq!((metrics(&run).len(), fs::read_dir(&run).unwrap().count()), (2, 7));
+    assert_eq!((metrics(&run).len(), fs::read_dir(&run).unwrap().count()), (2, 8));
 }
 
 #[test]

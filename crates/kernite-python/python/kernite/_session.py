@@ -111,7 +111,9 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them, as NumPy arrays. An input is an array, a list or a DLPack tensor."""
-        return [np.ndarray(y.shape, dtype_of(y.dtype), y) for y in self._run(output_names, input_feed, False)]
+        # Before Python 3.12, no annotation says that an object is a buffer.
+        outputs: list[Any] = self._run(output_names, input_feed, False)
+        return [np.ndarray(y.shape, dtype_of(y.dtype), y) for y in outputs]
 
     def run_on_device(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Tensor]:
         """As `run`, with DLPack tensors that stay on a CUDA device. They are complete, so any stream may use them."""
