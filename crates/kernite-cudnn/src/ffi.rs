@@ -56,6 +56,10 @@ impl<T> Out<T> {
         Ok(())
     }
 
+    pub fn write_if_wanted(&self, value: T) {
+        self.write((!self.0.is_null()).then_some(value));
+    }
+
     /// Writes `values` to a place that passed [`check`](Self::check) and that the caller said has room for them.
     pub fn write(&self, values: impl IntoIterator<Item = T>) {
         for (index, value) in values.into_iter().enumerate() {
@@ -146,6 +150,26 @@ impl Data {
 
     pub fn pointer(self) -> *mut u8 {
         self.0
+    }
+
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+
+    /// The bits of a real, or the value of an integer.
+    ///
+    /// # Safety
+    /// This points to one element of `dtype` in host memory, at any alignment.
+    pub unsafe fn bits(self, dtype: DType) -> i64 {
+        // SAFETY: each arm reads the size of `dtype`.
+        unsafe {
+            match dtype.size() {
+                1 => self.0.read().into(),
+                2 => self.0.cast::<u16>().read_unaligned().into(),
+                4 => self.0.cast::<i32>().read_unaligned().into(),
+                _ => self.0.cast::<i64>().read_unaligned(),
+            }
+        }
     }
 
     pub fn aligned_up(self, alignment: usize) -> Self {

@@ -11,6 +11,7 @@ use kernite::{Device, DeviceKind, Plan, PlanCache, Stream, log};
 use crate::ffi::{In, Out, Owned, store, variant};
 use crate::operands::{Lane, Operands};
 use crate::status::{Result, SUCCESS, Status, guard};
+use crate::version;
 
 /// Streams whose scratch a handle keeps, since a graph captured on one may still use it.
 const KEPT_STREAMS: usize = 256;
@@ -39,6 +40,7 @@ impl In<Handle> {
 
 impl Handle {
     fn new() -> Result<Self> {
+        version::reported()?;
         let device = open_device(&std::env::var("KERNITE_DEVICE").unwrap_or_default())?;
         log(format_args!("a new handle on {} ({})", device.name(), device.model()));
         let handle = Self { device, plans: PlanCache::new(), lanes: Mutex::default() };

@@ -1,4 +1,4 @@
-//! cuDNN 9's classic C API, translated onto Kernite's public API. It has no Rust interface; see `docs/cudnn.md`.
+//! cuDNN 9's C API, translated onto Kernite's public API. It has no Rust interface; see `docs/cudnn.md`.
 //!
 //! No exported function calls another, since the loader could bind that call to NVIDIA's copy.
 
@@ -8,9 +8,11 @@
 mod activation;
 mod arithmetic;
 mod batch_norm;
+mod callback;
 mod conv;
 mod dropout;
 mod ffi;
+mod graph;
 mod handle;
 mod library;
 mod lrn;
@@ -19,5 +21,7 @@ mod pooling;
 mod reduce;
 mod shape;
 mod softmax;
+mod spatial;
 mod status;
 mod unimplemented;
+mod version;

@@ -1,25 +1,26 @@
-//! Versions and error messages.
+//! Versions, error messages and the callback.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
+use crate::callback::{self, Callback, Listener};
 use crate::ffi::{Out, store, variant};
 use crate::status::{SUCCESS, Status, guard, take_last_error};
+use crate::version;
 
-/// The release of cuDNN whose API this is: major, minor and patch.
-const VERSION: [c_int; 3] = [9, 19, 1];
-
+/// This call cannot fail, so a bad setting is left for `cudnnGetProperty` and `cudnnCreate` to report.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetVersion() -> usize {
-    (VERSION[0] * 10_000 + VERSION[1] * 100 + VERSION[2]) as usize
+    let [major, minor, patch] = version::reported().unwrap_or(version::OWN);
+    (major * 10_000 + minor * 100 + patch) as usize
 }
 
-/// No CUDA runtime is linked. Clients compare this with their own, so it is that of the release above.
+/// No CUDA runtime is linked. Clients compare this with their own, so it is that of cuDNN's own build.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetCudartVersion() -> usize {
     13_000
 }
 
-/// Compute capability 12.1, the newest that the release above knows.
+/// Compute capability 12.1, the newest that cuDNN 9.29 knows.
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetMaxDeviceVersion() -> usize {
     1210
@@ -27,7 +28,7 @@ extern "C" fn cudnnGetMaxDeviceVersion() -> usize {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnGetProperty(property: c_int, value: Out<c_int>) -> Status {
-    guard(|| store!(value = VERSION[variant("the property", property, 3)? as usize]))
+    guard(|| store!(value = version::reported()?[variant("the property", property, 3)? as usize]))
 }
 
 /// There are no sub-libraries that could disagree.
@@ -40,7 +41,10 @@ macro_rules! version_checks {
     )*};
 }
 
-version_checks!(cudnnGraphVersionCheck cudnnOpsVersionCheck cudnnCnnVersionCheck cudnnAdvVersionCheck);
+version_checks! {
+    cudnnGraphVersionCheck cudnnOpsVersionCheck cudnnCnnVersionCheck cudnnAdvVersionCheck
+    cudnnSubquadraticOpsVersionCheck
+}
 
 /// A status that this library never returns goes by the name of its category.
 #[unsafe(no_mangle)]
@@ -65,4 +69,16 @@ extern "C" fn cudnnGetLastErrorString(message: Out<u8>, size: usize) {
     if size > 0 && message.check("message").is_ok() {
         message.write(take_last_error().bytes().take(size - 1).chain([0]));
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnSetCallback(mask: c_uint, data: *mut c_void, function: Option<Callback>) -> Status {
+    callback::set(Listener { mask, data: data.expose_provenance(), function });
+    SUCCESS
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudnnGetCallback(mask: Out<c_uint>, data: Out<*mut c_void>, function: Out<Option<Callback>>) -> Status {
+    let set = callback::get();
+    guard(|| store!(mask = set.mask, data = std::ptr::with_exposed_provenance_mut(set.data), function = set.function))
 }

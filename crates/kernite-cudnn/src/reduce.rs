@@ -24,6 +24,11 @@ const REDUCTIONS: [(Reduction, Option<Reduction>); 9] = [
     (Reduction::ProductOfNonZeros, None),
 ];
 
+/// The reduction that cuDNN numbers `code`, which is below 9.
+pub fn reduction(code: usize) -> Reduction {
+    REDUCTIONS[code].0
+}
+
 #[derive(Default)]
 pub struct ReduceTensor {
     operation: c_int,

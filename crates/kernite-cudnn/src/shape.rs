@@ -13,7 +13,7 @@ const NCHW: c_int = 0;
 const NHWC: c_int = 1;
 
 /// The number of values of `cudnnDataType_t`, and those that Kernite has.
-const TYPE_CODES: c_int = 22;
+const TYPE_CODES: c_int = 24;
 const TYPES: [(c_int, DType); 7] = [
     (0, DType::F32),
     (1, DType::F64),

@@ -6,6 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use kernite::{ErrorKind, log};
 
+use crate::callback::{self, Severity};
+
 pub type Status = c_int;
 
 pub const SUCCESS: Status = 0;
@@ -68,6 +70,9 @@ pub fn take_last_error() -> String {
 
 /// Runs the body of an exported function. A failure or a panic becomes a status and this thread's last error.
 pub fn guard<F: FnOnce() -> Result>(body: F) -> Status {
+    // The path of a closure holds the name of the function around it.
+    let function = || std::any::type_name::<F>().rsplit("::").nth(1).unwrap_or("cudnn");
+    callback::tell(Severity::Info, SUCCESS, || format!("{} is called", function()));
     let failure = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return SUCCESS,
         Ok(Err(failure)) => failure,
@@ -76,14 +81,13 @@ pub fn guard<F: FnOnce() -> Result>(body: F) -> Status {
             failure!(INTERNAL_ERROR, "a bug in Kernite: {}", text.unwrap_or("it panicked"))
         }
     };
-    // The path of a closure holds the name of the function around it.
-    let function = std::any::type_name::<F>().rsplit("::").nth(1);
-    report(function.unwrap_or("cudnn"), failure)
+    report(function(), failure)
 }
 
 pub fn report(function: &str, Failure { status, message }: Failure) -> Status {
     let message = format!("{function}: {message}");
     log(format_args!("{message} (status {status})"));
+    callback::tell(Severity::Error, status, || message.clone());
     // Clients free their descriptors while threads exit, when the slot may be gone.
     let _ = LAST_ERROR.try_with(|last| last.replace(message));
     status

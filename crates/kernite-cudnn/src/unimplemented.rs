@@ -12,12 +12,8 @@ macro_rules! not_implemented {
     )*};
 }
 
-// The graph API.
-not_implemented! {
-    cudnnBackendCreateDescriptor cudnnBackendDestroyDescriptor cudnnBackendExecute cudnnBackendFinalize
-    cudnnBackendGetAttribute cudnnBackendInitialize cudnnBackendPopulateCudaGraph cudnnBackendSetAttribute
-    cudnnBackendUpdateCudaGraph
-}
+// No engine has the note that would have clients build CUDA graphs this way. They capture the stream instead.
+not_implemented!(cudnnBackendPopulateCudaGraph cudnnBackendUpdateCudaGraph);
 
 // Recurrent networks.
 not_implemented! {
@@ -52,20 +48,8 @@ not_implemented! {
     cudnnMakeFusedOpsPlan cudnnSetFusedOpsConstParamPackAttribute cudnnSetFusedOpsVariantParamPackAttribute
 }
 
-// The general normalisation calls, and divisive normalisation.
-not_implemented! {
-    cudnnDeriveNormTensorDescriptor cudnnDivisiveNormalizationBackward cudnnDivisiveNormalizationForward
-    cudnnGetNormalizationBackwardWorkspaceSize cudnnGetNormalizationForwardTrainingWorkspaceSize
-    cudnnGetNormalizationTrainingReserveSpaceSize cudnnNormalizationBackward cudnnNormalizationForwardInference
-    cudnnNormalizationForwardTraining
-}
-
-// Spatial transformers.
-not_implemented! {
-    cudnnCreateSpatialTransformerDescriptor cudnnDestroySpatialTransformerDescriptor
-    cudnnSetSpatialTransformerNdDescriptor cudnnSpatialTfGridGeneratorBackward cudnnSpatialTfGridGeneratorForward
-    cudnnSpatialTfSamplerBackward cudnnSpatialTfSamplerForward
-}
+// Divisive normalisation.
+not_implemented!(cudnnDivisiveNormalizationBackward cudnnDivisiveNormalizationForward);
 
 // Padding, folding and reordering transforms.
 not_implemented! {
@@ -74,7 +58,19 @@ not_implemented! {
     cudnnSetTensorTransformDescriptor cudnnTransformFilter cudnnTransformTensorEx
 }
 
-// Logging callbacks and NVIDIA's private hooks.
+// Causal convolutions of long sequences.
 not_implemented! {
-    cudnnGetBackdoor cudnnGetCallback cudnnSetBackdoor cudnnSetBackdoorEx cudnnSetCallback
+    cudnnB2BCausalConv1dBackward cudnnB2BCausalConv1dForward cudnnCausalConv1dBackward cudnnCausalConv1dForward
+    cudnnCausalConv1dNwhBackward cudnnCausalConv1dNwhForward cudnnFFTCausalConv1dBackward cudnnFFTCausalConv1dForward
+    cudnnLongFFTCausalConv1dBackward cudnnLongFFTCausalConv1dForward cudnnLongFFTCausalConv1dGetBufferSizes
 }
+
+// Graph neural networks.
+not_implemented! {
+    cudnnGnnAggHgBasisPostBackward cudnnGnnAggHgBasisPostForward cudnnGnnAggSimpleBackward cudnnGnnAggSimpleForward
+    cudnnGnnMhaGatBackward cudnnGnnMhaGatForward cudnnGnnMhaGatV2Backward cudnnGnnMhaGatV2Forward
+    cudnnGnnMhaSimpleBackward cudnnGnnMhaSimpleForward
+}
+
+// NVIDIA's private hooks.
+not_implemented!(cudnnGetBackdoor cudnnSetBackdoor cudnnSetBackdoorEx);

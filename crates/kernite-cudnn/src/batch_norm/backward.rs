@@ -13,7 +13,7 @@ use crate::operands::{Operand, Operands, Workspace};
 use crate::shape::Shape;
 use crate::status::{Result, Status, guard};
 
-fn planned(
+pub fn planned(
     handle: &Handle,
     norm: &Norm,
     y: Option<TensorDesc>,
@@ -28,34 +28,46 @@ fn planned(
 
 impl Fusion {
     /// After a residual, only the forward output tells the slope of the activation.
-    fn forward_output(&self, y: &In<Shape>) -> Result<Option<TensorDesc>> {
+    pub fn forward_output(&self, y: &In<Shape>) -> Result<Option<TensorDesc>> {
         self.activation.and(self.residual).map(|_| y.desc("y").copied()).transpose()
     }
 }
 
-struct Backward {
-    norm: Norm,
-    x: Operand,
-    dy: Operand,
-    dx: Operand,
-    scale: Data,
-    gradients: [Data; 2],
-    saved: [Data; 2],
+pub struct Backward {
+    pub norm: Norm,
+    pub x: Operand,
+    pub dy: Operand,
+    pub dx: Operand,
+    pub scale: Data,
+    pub gradients: [Data; 2],
+    pub saved: [Data; 2],
     /// The alpha and beta of dx, and those of the parameters' gradients.
-    blends: [Scalar; 4],
+    pub blends: [Scalar; 4],
 }
 
 /// The operands that only an Ex call has.
 #[derive(Default)]
-struct Fused {
+pub struct Fused {
     y: Option<Operand>,
     dz: Option<Operand>,
     bias: Option<Operand>,
     workspace: Workspace,
 }
 
+impl Fused {
+    pub fn new(norm: &Norm, y_desc: &In<Shape>, [y, dz, bias]: [Data; 3], workspace: Workspace) -> Result<Self> {
+        let needs_bias = norm.fusion.activation.is_some() && norm.fusion.residual.is_none();
+        Ok(Self {
+            y: norm.fusion.forward_output(y_desc)?.map(|desc| Operand::new("y", &desc, y)).transpose()?,
+            dz: norm.fusion.residual_at("dz", dz)?,
+            bias: needs_bias.then(|| norm.small("the bias", bias)).transpose()?,
+            workspace,
+        })
+    }
+}
+
 impl Backward {
-    fn run(&self, handle: &Handle, Fused { y, dz, bias, workspace }: Fused) -> Result {
+    pub fn run(&self, handle: &Handle, Fused { y, dz, bias, workspace }: Fused) -> Result {
         let Self { norm, x, dy, dx, blends, .. } = self;
         let (blend, parameter_blend) = (dx.blend(&blends[0], &blends[1])?, dx.blend(&blends[2], &blends[3])?);
         let (scale, saved) = (norm.small("the scale", self.scale)?, norm.pair(SAVED, self.saved)?);
@@ -171,13 +183,8 @@ extern "C" fn cudnnBatchNormalizationBackwardEx(
     guard(|| {
         let fusion = Fusion::new(operations, "dz", &dz_desc, &activation)?;
         let norm = Norm { fusion, ..Norm::new(mode, epsilon, &x_desc, &parameters)? };
-        let needs_bias = fusion.activation.is_some() && fusion.residual.is_none();
-        let fused = Fused {
-            y: fusion.forward_output(&y_desc)?.map(|desc| Operand::new("y", &desc, y)).transpose()?,
-            dz: fusion.residual_at("dz", dz)?,
-            bias: needs_bias.then(|| norm.small("the bias", bias)).transpose()?,
-            workspace: Workspace { data: workspace, bytes: workspace_size },
-        };
+        let workspace = Workspace { data: workspace, bytes: workspace_size };
+        let fused = Fused::new(&norm, &y_desc, [y, dz, bias], workspace)?;
         let (x, dy, dx) = (x_desc.at("x", x)?, dy_desc.at("dy", dy)?, dx_desc.at("dx", dx)?);
         let (gradients, saved) = ([dscale, dbias], [saved_mean, saved_inverse]);
         let blends = [alpha, beta, parameter_alpha, parameter_beta];

@@ -27,20 +27,20 @@ pub fn planned(
     })
 }
 
-struct Training {
-    norm: Norm,
-    x: Operand,
-    y: Operand,
-    z: Data,
-    scale: Data,
-    bias: Data,
-    momentum: f64,
-    running: [Data; 2],
-    saved: [Data; 2],
+pub struct Training {
+    pub norm: Norm,
+    pub x: Operand,
+    pub y: Operand,
+    pub z: Data,
+    pub scale: Data,
+    pub bias: Data,
+    pub momentum: f64,
+    pub running: [Data; 2],
+    pub saved: [Data; 2],
 }
 
 impl Training {
-    fn run(&self, handle: &Handle, blend: (f64, f64), workspace: Workspace) -> Result {
+    pub fn run(&self, handle: &Handle, blend: (f64, f64), workspace: Workspace) -> Result {
         let Self { norm, x, y, momentum, .. } = self;
         let (scale, bias) = (norm.small("the scale", self.scale)?, norm.small("the bias", self.bias)?);
         let running = norm.pair(["the running mean", "the running variance"], self.running)?;
@@ -69,6 +69,27 @@ fn outputs<'a>(
     pair.map(|[mean, spread]| Ok((io.output(&mean, blend)?, io.output(&spread, blend)?))).transpose()
 }
 
+pub fn infer(
+    handle: &Handle,
+    norm: &Norm,
+    [x, y]: [&Operand; 2],
+    z: Data,
+    [scale, bias, mean, variance]: [Data; 4],
+    blend: (f64, f64),
+) -> Result {
+    let z = norm.fusion.residual_at("z", z)?;
+    let plan =
+        handle.plan(&(*norm, y.desc), |(norm, y)| Ok(norm.operation()?.inference(&norm.x)?.with_output(y)?))?;
+    handle.run(|io| {
+        let small = |name, data| io.input(&norm.small(name, data)?);
+        let (scale, bias) = (small("the scale", scale)?, small("the bias", bias)?);
+        let statistics = (small("the mean", mean)?, small("the variance", variance)?);
+        let y = io.output_over(y, blend, &[x, z.as_ref().unwrap_or(x)])?;
+        let z = z.map(|z| io.input(&z)).transpose()?;
+        Ok(plan.run_with(io.launch(), io.input(x)?, scale, bias, statistics, z, y)?)
+    })
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cudnnBatchNormalizationForwardInference(
     handle: In<Handle>,
@@ -87,17 +108,8 @@ extern "C" fn cudnnBatchNormalizationForwardInference(
     epsilon: f64,
 ) -> Status {
     guard(|| {
-        let (handle, x, y) = (handle.open()?, x_desc.at("x", x)?, y_desc.at("y", y)?);
-        let norm = Norm::new(mode, epsilon, &x_desc, &parameters)?;
-        let plan =
-            handle.plan(&(norm, y.desc), |(norm, y)| Ok(norm.operation()?.inference(&norm.x)?.with_output(y)?))?;
-        handle.run(|io| {
-            let small = |name, data| io.input(&norm.small(name, data)?);
-            let (scale, bias) = (small("the scale", scale)?, small("the bias", bias)?);
-            let statistics = (small("the mean", mean)?, small("the variance", variance)?);
-            let y = io.output_over(&y, y.blend(&alpha, &beta)?, &[&x])?;
-            Ok(plan.run_with(io.launch(), io.input(&x)?, scale, bias, statistics, None, y)?)
-        })
+        let (norm, x, y) = (Norm::new(mode, epsilon, &x_desc, &parameters)?, x_desc.at("x", x)?, y_desc.at("y", y)?);
+        infer(handle.open()?, &norm, [&x, &y], Data::default(), [scale, bias, mean, variance], y.blend(&alpha, &beta)?)
     })
 }
 

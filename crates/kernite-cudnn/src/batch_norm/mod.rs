@@ -2,6 +2,7 @@
 
 mod backward;
 mod forward;
+mod normalization;
 
 use std::ffi::c_int;
 
@@ -43,7 +44,7 @@ impl Fusion {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Norm {
+pub struct Norm {
     mode: c_int,
     epsilon: Real,
     x: TensorDesc,

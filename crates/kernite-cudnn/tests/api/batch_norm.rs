@@ -100,3 +100,99 @@ fn an_empty_batch_leaves_the_running_statistics_and_wrong_parameters_are_refused
     assert_eq!(train(typed(DOUBLE, NCHW, &[1, 1, 1, 1]), variance), NOT_SUPPORTED);
     assert_eq!(running, [3.0, 4.0]);
 }
+
+#[test]
+fn the_normalization_calls_are_batch_norm() {
+    on_each_device(|handle| {
+        let (big, [small, spread], relu) =
+            (tensor(&[2, 1, 1, 3]), [(); 2].map(|()| tensor(&[1, 1])), activation(RELU, 0.0));
+        call!(DeriveNormTensorDescriptor(small, spread, big, SPATIAL, 1));
+        let [x, dy, z] = [1, 2, 3].map(|seed| values(seed, COUNT));
+        let (right, mut sizes) = (formulas(&x, &z, &dy, true), [usize::MAX; 3]);
+        call!(GetNormalizationForwardTrainingWorkspaceSize(
+            handle,
+            SPATIAL,
+            2,
+            0,
+            big,
+            big,
+            big,
+            small,
+            relu,
+            spread,
+            &raw mut sizes[0],
+            1
+        ));
+        call!(GetNormalizationBackwardWorkspaceSize(
+            handle,
+            SPATIAL,
+            2,
+            1,
+            big,
+            big,
+            big,
+            big,
+            big,
+            small,
+            relu,
+            spread,
+            &raw mut sizes[1],
+            1
+        ));
+        call!(GetNormalizationTrainingReserveSpaceSize(handle, SPATIAL, 2, 0, relu, big, &raw mut sizes[2], 1));
+        let mut space = vec![0u8; sizes.into_iter().max().unwrap()];
+        let ([mut y, mut dx, mut dz, mut inferred], [mut saved, mut gradients]) =
+            ([[f32::NAN; COUNT]; 4], [[f32::NAN; 2]; 2]);
+        let ([x, dy, z], space) = ([&x, &dy, &z].map(|each| each.as_ptr()), space.as_mut_ptr());
+        let (mean, inverse) = (&raw mut saved[0], &raw mut saved[1]);
+        call!(NormalizationForwardTraining(
+            handle, SPATIAL, 2, 0, ONE, ZERO, big, x, small, &SCALE, &BIAS, 0.1f64, spread, NULL, NULL, EPSILON, mean,
+            inverse, relu, big, z, big, &raw mut y, space, sizes[0], NULL, 0usize, 1
+        ));
+        call!(NormalizationBackward(
+            handle,
+            SPATIAL,
+            2,
+            0,
+            ONE,
+            ZERO,
+            ONE,
+            ZERO,
+            big,
+            x,
+            big,
+            &raw const y,
+            big,
+            dy,
+            big,
+            &raw mut dz,
+            big,
+            &raw mut dx,
+            small,
+            &SCALE,
+            &BIAS,
+            &raw mut gradients[0],
+            &raw mut gradients[1],
+            EPSILON,
+            spread,
+            mean,
+            inverse,
+            relu,
+            space,
+            sizes[1],
+            NULL,
+            0usize,
+            1
+        ));
+        let variance = saved[1].powi(-2) - EPSILON as f32;
+        let mut infer = |groups: i32| {
+            raw!(NormalizationForwardInference(
+                handle, SPATIAL, 2, 0, ONE, ZERO, big, x, small, &SCALE, &BIAS, spread, mean, &variance, big, z, relu,
+                big, &raw mut inferred, EPSILON, groups
+            ) -> i32)
+        };
+        assert_eq!([infer(1), infer(2)], [0, NOT_SUPPORTED]);
+        [&y[..], &dx, &dz, &gradients].iter().zip(&right).for_each(|(got, right)| assert_near(got, right));
+        assert_near(&inferred, &right[0]);
+    });
+}

@@ -25,10 +25,13 @@ pub const FMA_MATH: i32 = 3;
 
 pub static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
     choose_device("cpu");
-    let path = std::env::current_exe().unwrap().with_file_name(format!("{DLL_PREFIX}cudnn{DLL_SUFFIX}"));
     // SAFETY: it is this crate's own library.
-    unsafe { Library::new(path) }.unwrap()
+    unsafe { Library::new(library_path()) }.unwrap()
 });
+
+pub fn library_path() -> std::path::PathBuf {
+    std::env::current_exe().unwrap().with_file_name(format!("{DLL_PREFIX}cudnn{DLL_SUFFIX}"))
+}
 
 fn choose_device(name: &str) {
     // SAFETY: only the first call adds the variable, before any device is open. Later ones swap one pointer.

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use kernite::op::MatMul;
 use kernite::{DType, Device, DeviceKind, PlanOptions, Stream, Tensor, TensorDesc};
 
+use crate::backend::{self, ENGINE, INT64, configurations, convolve, floats, graph, pack, plan, read, read_links};
 use crate::client::*;
 
 const NOT_INITIALIZED: i32 = 1001;
@@ -88,6 +89,31 @@ fn the_override_keeps_f32_off_the_tensor_cores() {
         eprintln!("strict: {}", engines(&allowed) == engines(&strict));
     });
     assert_each_says(logs, &["strict: true", "strict: false"]);
+}
+
+#[test]
+fn a_card_lists_tf32_first_and_strict_engines_too_and_executes_without_loading_allocating_or_waiting() {
+    for log in with_driver(&[&[]], || {
+        let (handle, image) = (open("cuda"), |id| floats(id, &[8, 64, 32, 32]));
+        let graph = graph(handle, &[convolve(image(b'x'), floats(b'w', &[64, 64, 3, 3]), image(b'y'))]).done();
+        for mode in 0..4 {
+            let engines =
+                Vec::from_iter(configurations(graph, mode).into_iter().map(|it| read_links(it, 300, ENGINE)[0]));
+            let notes = Vec::from_iter(engines.iter().map(|&engine| read::<i32>(engine, 1303, 11)));
+            assert!(notes[0].contains(&0) && notes.contains(&vec![]), "{notes:?}");
+            assert!(engines.iter().all(|&engine| read::<i64>(engine, 1301, INT64) != [5]));
+        }
+        let plans = [plan(configurations(graph, 0)[0]), backend::stored(handle, crate::graph::STORED_GRADIENTS).done()];
+        eprintln!("executing");
+        let mut numbers = [1f32, f32::NEG_INFINITY];
+        let by_value = [(b'1', backend::address(&mut numbers[..1])), (b'-', backend::address(&mut numbers[1..]))];
+        // As the frontend's warm-up does, give every tensor one address.
+        let pack = pack(&[&b"xwyqkvodsQKV".map(|id| (id, 0x1000))[..], &by_value].concat(), 0x1004);
+        plans.into_iter().for_each(|plan| call!(BackendExecute(handle, plan, pack)));
+    }) {
+        let (before, after) = log.split_once("executing").unwrap();
+        assert!(before.contains("driver: load") && !after.contains("driver:"), "{log}");
+    }
 }
 
 #[test]

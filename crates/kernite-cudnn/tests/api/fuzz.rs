@@ -1,6 +1,8 @@
 //! Whatever numbers a caller puts into descriptors, queries answer or refuse them, and never fail inside.
 
+use crate::backend::*;
 use crate::client::*;
+use crate::graph::{STORED_GRADIENTS, STORED_LAYER};
 
 /// Whether the call succeeded.
 #[track_caller]
@@ -40,5 +42,86 @@ fn fuzz_c_descriptors() {
             GetConvolutionBackwardDataWorkspaceSize(handle, w, y, conv, x, algorithm, &raw mut bytes),
         );
         has_input && (pools || convolves)
+    });
+}
+
+/// Gives a plan of `graph` or none, and destroys the rest.
+fn first_plan(graph: Opaque) -> Option<Opaque> {
+    let list = heuristics(graph, 0);
+    let configurations = read_links(list, 202, CONFIG);
+    let plan = configurations.first().map(|&first| Open::new(PLAN).links(&[(401, first)]).0);
+    configurations.into_iter().chain([list]).for_each(|descriptor| call!(BackendDestroyDescriptor(descriptor)));
+    plan
+}
+
+/// Any attribute, type and count on any descriptor, among some that make up a real graph.
+#[test]
+fn fuzz_backend_calls() {
+    const FIRST_ATTRIBUTES: [usize; 16] =
+        [0, 100, 200, 300, 400, 700, 750, 800, 900, 1000, 1300, 1520, 1610, 2310, 2800, 3000];
+    let handle = open("cpu");
+    let (graph, image) = (residual_layer(handle), floats(b'x', &[1, 1, 4, 4]));
+    let (plan, conv) =
+        (first_plan(graph).unwrap(), convolve(image, floats(b'w', &[1, 1, 3, 3]), floats(b'y', &[1, 1, 4, 4])));
+    call!(BackendFinalize(plan));
+    testkit::fuzz("backend calls", 3000, |random| {
+        let mut own = NULL;
+        if !took(raw!(BackendCreateDescriptor(random.wild(0..=51, 0.02) as i32, &raw mut own) -> i32)) {
+            return false;
+        }
+        let empty = pack(&[], NULL);
+        let pool = [NULL, own, graph, image, plan, conv, empty];
+        for _ in 0..200 {
+            let (attribute, kind) =
+                ((random.pick(&FIRST_ATTRIBUTES) + random.size(0..=14)) as i32, random.size(0..=33) as i32);
+            let element_type = random.pick(&[kind, 1, INT64, DESCRIPTOR]);
+            let count = random.pick(&[1i64, 1, 1, 0, 2, 4, -1]);
+            let mut elements = [(); 4].map(|()| match element_type {
+                HANDLE_TYPE => random.pick(&[NULL, handle]),
+                POINTER => random.pick(&[NULL, FIRST_ATTRIBUTES.as_ptr().addr()]),
+                DESCRIPTOR => random.pick(&pool),
+                _ => random.wild(0..=4, 0.1),
+            });
+            took(raw!(BackendSetAttribute(own, attribute, element_type, count, &elements) -> i32));
+            // Reading a descriptor fills one, so only this case's own may be the target.
+            elements = [own; 4];
+            let source = random.pick(&pool);
+            took(raw!(BackendGetAttribute(source, attribute, element_type, count, NULL, &raw mut elements) -> i32));
+        }
+        let is_complete = took(raw!(BackendFinalize(own) -> i32));
+        assert!(!took(
+            raw!(BackendExecute(handle, random.pick(&pool), random.pick(&[NULL, graph, plan, empty])) -> i32)
+        ));
+        [own, empty].into_iter().for_each(|descriptor| call!(BackendDestroyDescriptor(descriptor)));
+        is_complete
+    });
+}
+
+/// Most damage changes a size, a stride, an id or a mode, so this is the matcher's fuzzer too.
+#[test]
+fn fuzz_stored_plans() {
+    let handle = open("cpu");
+    testkit::fuzz("stored plans", 3000, |random| {
+        let text = random.pick(&[STORED_LAYER, STORED_GRADIENTS]);
+        let text = match random.chance(0.5) {
+            true => random.damaged(text),
+            // A tensor is written out wherever it is used, so the same change is made in each place.
+            false => {
+                let text = std::str::from_utf8(text).unwrap();
+                let lists =
+                    Vec::from_iter(text.split('[').filter_map(|rest| rest.split_once(']')).map(|(list, _)| list));
+                let old = random.pick(&lists);
+                let new = old.split(',').map(|number| match random.chance(0.4) {
+                    true => (random.wild(0..=24, 0.2) as i64).to_string(),
+                    false => number.into(),
+                });
+                let (new, other) = (Vec::from_iter(new).join(","), random.pick(&lists));
+                text.replace(&format!("[{old}]"), &format!("[{}]", random.pick(&[&new, &new, other]))).into_bytes()
+            }
+        };
+        let plan = stored(handle, &text).0;
+        let is_taken = took(raw!(BackendFinalize(plan) -> i32));
+        call!(BackendDestroyDescriptor(plan));
+        is_taken
     });
 }

@@ -71,3 +71,42 @@ fn restored_dropout_goes_on_where_it_stopped() {
         call!(DestroyDropoutDescriptor(second));
     });
 }
+
+#[test]
+fn a_spatial_transformer_samples_at_an_affine_grid() {
+    on_each_device(|handle| {
+        let (transformer, image, row) =
+            (ask!(CreateSpatialTransformerDescriptor() -> Opaque), tensor(&[1, 1, 2, 3]), tensor(&[1, 1, 1, 2]));
+        let ([mut grid, mut dgrid], [mut dx, mut dtheta], mut y) = ([[f32::NAN; 4]; 2], [[f32::NAN; 6]; 2], [1f32; 2]);
+        let (theta, x, dy) = ([0.5f32, 0.0, 0.0, 0.0, 0.0, 0.5], [0f32, 2.0, 6.0, 4.0, 6.0, 10.0], [1f32, 2.0]);
+        refuse!(BAD_PARAM, "not been set", SpatialTfGridGeneratorForward(handle, transformer, &theta, &raw mut grid));
+        refuse!(NOT_SUPPORTED, "expected 4", SetSpatialTransformerNdDescriptor(transformer, 0, FLOAT, 5, &[1; 5]));
+        call!(SetSpatialTransformerNdDescriptor(transformer, 0, FLOAT, 4, &[1, 1, 1, 2]));
+        call!(SpatialTfGridGeneratorForward(handle, transformer, &theta, &raw mut grid));
+        // That is columns 0.5 and 1.5 of row 0.75.
+        assert_near(&grid, &[-0.5, 0.5, 0.5, 0.5]);
+        call!(SpatialTfSamplerForward(handle, transformer, &2f32, image, &x, &raw const grid, ONE, row, &raw mut y));
+        assert_near(&y, &[9.0, 15.0]);
+        call!(SpatialTfSamplerBackward(
+            handle,
+            transformer,
+            ONE,
+            image,
+            &x,
+            ZERO,
+            image,
+            &raw mut dx,
+            ONE,
+            row,
+            &dy,
+            &raw const grid,
+            ZERO,
+            &raw mut dgrid
+        ));
+        assert_near(&dx, &[0.125, 0.375, 0.25, 0.375, 1.125, 0.75]);
+        assert_near(&dgrid, &[2.0, 2.0, 8.0, 4.0]);
+        call!(SpatialTfGridGeneratorBackward(handle, transformer, &raw const dgrid, &raw mut dtheta));
+        assert_near(&[dtheta[0], dtheta[2], dtheta[3], dtheta[5]], &[6.0, 10.0, 2.0, 6.0]);
+        call!(DestroySpatialTransformerDescriptor(transformer));
+    });
+}

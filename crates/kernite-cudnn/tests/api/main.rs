@@ -4,12 +4,14 @@
 
 #[macro_use]
 mod client;
+mod backend;
 mod batch_norm;
 mod conv;
 mod descriptors;
 #[cfg(target_os = "linux")]
 mod driver;
 mod fuzz;
+mod graph;
 mod layers;
 mod library;
 mod load;
