@@ -195,7 +195,8 @@ pub(super) fn rectify<V: Vector>(activation: Activation, x: V) -> V {
     }
 }
 
-/// [`gradient`] of a single vector, for any activation. Only the ReLUs are inlined, which keeps its callers small.
+/// [`gradient`] of a single vector, for any activation. To keep its callers small, only those that usually follow a
+/// batch norm are inlined.
 #[inline(always)]
 pub(super) fn any_gradient<V: Vector>(activation: Activation, from_output: bool, at: V, dy: V) -> V {
     let Activation { kind, coefficient, .. } = activation;
@@ -205,6 +206,8 @@ pub(super) fn any_gradient<V: Vector>(activation: Activation, from_output: bool,
     let slope = match kind {
         ActivationKind::ClippedRelu => ClippedRelu::slope(at, Settings::of(activation, from_output)),
         ActivationKind::LeakyRelu => LeakyRelu::slope(at, Settings::of(activation, from_output)),
+        ActivationKind::Swish => Swish::slope(at, Settings::of(activation, from_output)),
+        ActivationKind::HardSwish => HardSwish::slope(at, Settings::of(activation, from_output)),
         _ => V::from_lanes(&any_slope::<V>(kind, coefficient, from_output, &at.lanes())),
     };
     gradient(slope, dy)
