@@ -34,7 +34,7 @@ pub fn run(arguments: &Arguments) -> crate::Result {
     let classes = Vec::from_iter((0..model.class_count()).map(|class| model.class(class)));
     let parts = Dataset::held_out(&arguments.data, &classes, &mut |warning| eprintln!("warning: {warning}"))?;
     let batch = parts.iter().map(|(_, examples)| examples.len()).fold(1, usize::max).min(arguments.batch_size);
-    let mut predictor = Predictor::new(&device, &model, &weights, batch, arguments.precision)?;
+    let predictor = Predictor::new(&device, &model, &weights, batch, arguments.precision)?;
     for (path, examples) in &parts {
         let describe = if arguments.json { as_json } else { as_table };
         writeln!(io::stdout(), "{}", describe(&model, path, &predictor.evaluate(examples)?))?;

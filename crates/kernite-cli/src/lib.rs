@@ -6,6 +6,7 @@ mod bench;
 mod cluster;
 mod devices;
 mod eval;
+mod export;
 mod interruption;
 mod predict;
 mod profile;
@@ -35,6 +36,8 @@ enum Command {
     Predict(predict::Arguments),
     /// Score a trained network on pictures with labels or masks
     Eval(eval::Arguments),
+    /// Write a trained network as an ONNX file
+    Export(export::Arguments),
     /// Time a network's training step or prediction on made-up data
     Time(time::Arguments),
     /// Time each convolution algorithm on one problem, and check it against f64
@@ -63,6 +66,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
         Command::Predict(arguments) => predict::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
         Command::Time(arguments) => time::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Simulate(arguments) => simulate::run(&arguments),

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 use kernite::Device;
-use kernite_nn::{Blueprint, Guess, Model, Precision, Prediction, Predictor, find_pictures};
+use kernite_nn::{Guess, Model, Precision, Prediction, Predictor, find_pictures};
 use serde_json::json;
 
 use crate::segment;
@@ -15,7 +15,7 @@ const BATCH: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A run's folder or its best.safetensors, a timm model's folder or a Hugging Face id
+    /// A run's folder or its best.safetensors, a timm model's folder, a Hugging Face id or an ONNX file
     #[arg(long)]
     model: String,
     /// JPEG, PNG, WebP, GIF, BMP, TIFF or PPM files, or folders of them
@@ -43,10 +43,11 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> crate::Result {
     let (device, pictures) = (Device::open(&arguments.device)?, pictures(&arguments.pictures)?);
-    let (model, weights) = Blueprint::find(&arguments.model)?.load()?;
     // Even batches leave the least of the last one empty.
     let batch = pictures.len().div_ceil(pictures.len().div_ceil(BATCH));
-    let mut predictor = Predictor::new(&device, &model, &weights, batch, arguments.precision)?;
+    let warn = &mut |warning| eprintln!("warning: {warning}");
+    let predictor = Predictor::open(&device, &arguments.model, batch, arguments.precision, warn)?;
+    let model = predictor.model();
     if arguments.out.is_some() && !model.segments() {
         return Err(format!("--out writes masks, but {} does not segment", arguments.model).into());
     }
@@ -59,12 +60,12 @@ pub fn run(arguments: &Arguments) -> crate::Result {
                 let (file, top) = (mask_files.as_ref().map(|files| &files[index]), arguments.top.get());
                 mask.iter().zip(file).try_for_each(|(mask, file)| mask.save(file))?;
                 texts.push(
-                    mask.map(|mask| segment::describe(&model, &pictures[index], &mask, file, top, arguments.json)),
+                    mask.map(|mask| segment::describe(model, &pictures[index], &mask, file, top, arguments.json)),
                 );
             }
         } else {
             let each = paths.iter().zip(predictor.predict(paths)?);
-            texts.extend(each.map(|(path, found)| found.map(|found| describe(arguments, &model, path, &found))));
+            texts.extend(each.map(|(path, found)| found.map(|found| describe(arguments, model, path, &found))));
         }
         for text in texts {
             match text {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use kernite::Device;
+use kernite::{Device, DeviceKind};
 use kernite_nn::{Blueprint, Dataset, Examples, Optimizer, Precision, Predictor, Settings, Shape, Trainer};
 use serde_json::json;
 
@@ -11,6 +11,7 @@ use crate::profile;
 
 /// The made-up data fills about this many bytes, so that a timed epoch is neither one launch nor a long wait.
 const DATA_BYTES: usize = 16 << 20;
+const CPU_DATA_BYTES: usize = 1 << 20;
 const MAX_BATCH_BYTES: usize = 1 << 28;
 
 #[derive(clap::Args)]
@@ -21,9 +22,9 @@ pub struct Arguments {
     /// The shape of an input [default: that of the model's pictures]
     #[arg(long, value_name = "C,H,W", value_parser = shape)]
     input: Option<Shape>,
-    /// The width of a classifier's output
-    #[arg(long, default_value_t = 1000, value_name = "N")]
-    classes: u16,
+    /// The width of a classifier's output [default: 1000, or 2 for unet]
+    #[arg(long, value_name = "N")]
+    classes: Option<u16>,
     /// Examples in a batch
     #[arg(long, default_value_t = 128, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     batch_size: u32,
@@ -54,14 +55,16 @@ fn shape(text: &str) -> Result<Shape, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> crate::Result {
-    let &Arguments { precision, optimizer, classes, seconds, .. } = arguments;
+    let &Arguments { precision, optimizer, seconds, .. } = arguments;
+    let classes = arguments.classes.unwrap_or(if arguments.model.eq_ignore_ascii_case("unet") { 2 } else { 1000 });
     let (device, blueprint) = (Device::open(&arguments.device)?, Blueprint::find(&arguments.model)?);
     let (shape, batch) = (arguments.input.unwrap_or(blueprint.picture_input(None)), arguments.batch_size as usize);
     let batch_bytes = shape.into_iter().fold(batch, usize::saturating_mul);
     if !(1..=MAX_BATCH_BYTES).contains(&batch_bytes) {
         return Err(format!("a batch has {batch_bytes} values; expected 1 to {MAX_BATCH_BYTES}").into());
     }
-    let batches = (DATA_BYTES / batch_bytes).clamp(2, 100);
+    let data_bytes = if device.kind() == DeviceKind::Cpu { CPU_DATA_BYTES } else { DATA_BYTES };
+    let batches = (data_bytes / batch_bytes).clamp(2, 100);
     let pixels: Vec<_> = (0..batches * batch_bytes)
         .map(|index| ((index as u64).wrapping_pow(3).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8)
         .collect();
@@ -74,13 +77,19 @@ pub fn run(arguments: &Arguments) -> crate::Result {
     }
 
     let (seconds, layers) = if arguments.predict {
-        let mut predictor = Predictor::new(&device, &model, &weights, batch, precision)?;
+        let predictor = Predictor::new(&device, &model, &weights, batch, precision)?;
         let inputs: Vec<_> = pixels[..batch_bytes].iter().map(|&byte| f32::from(byte) / 255.0).collect();
         (median_seconds(seconds, || predictor.run(&inputs).map(drop))?, Vec::new())
     } else {
         let settings =
             Settings::new().batch_size(batch).precision(precision).optimizer(optimizer).profile(arguments.profile);
-        let mut trainer = Trainer::new(&device, &model, &weights, data.train(), &settings)?;
+        let mut examples = data.train().clone();
+        if model.segments() {
+            let [_, height, width] = model.output();
+            let masks = (0..classes).cycle().take(examples.len() * height * width).map(|class| class as u8);
+            examples = Examples::from_pixels(shape, &pixels)?.with_masks([height, width], &Vec::from_iter(masks))?;
+        }
+        let mut trainer = Trainer::new(&device, &model, &weights, &examples, &settings)?;
         (median_seconds(seconds, || trainer.epoch().map(drop))? / batches as f64, trainer.take_profile()?)
     };
     if arguments.profile {

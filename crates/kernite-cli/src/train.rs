@@ -15,7 +15,8 @@ use crate::profile;
 #[derive(clap::Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 pub struct Arguments {
-    /// cnn (the default), alexnet, resnet18, resnet50, autoencoder, a TOML file, a run's folder or a Hugging Face id
+    /// cnn (the default), alexnet, unet, autoencoder, one of timm's names such as resnet50, a TOML file, a run's
+    /// folder or a Hugging Face id
     #[arg(long)]
     model: Option<String>,
     /// A safetensors file to start from
@@ -207,7 +208,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
     if let Some((best, last)) = run.best_epoch().zip(run.history().last()) {
         if best != last.epoch {
             let stop = if run.is_out_of_patience() { "Out of patience. " } else { "" };
-            say(format!("{stop}The best epoch was {best}; `--model {folder}/best.safetensors` takes its weights"));
+            say(format!("{stop}The best epoch was {best}; `--model {folder}/{}` takes its weights", run.best_file()));
         }
         if let Some(test) = last.final_test {
             say(format!("On the final test, epoch {best} has {}", score(test.loss, test.accuracy, test.mean_iou)));

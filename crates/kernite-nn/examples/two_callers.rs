@@ -13,7 +13,7 @@ const BETWEEN_REQUESTS: Duration = Duration::from_millis(2);
 
 /// Calls that each run `model` on one picture, and give the time that they took.
 fn timer(model: &Model) -> Result<impl FnMut() -> Result<Duration> + use<>> {
-    let mut predictor = Predictor::new(&Device::open("cpu")?, model, &model.initial_weights(0), 1, Precision::F32)?;
+    let predictor = Predictor::new(&Device::open("cpu")?, model, &model.initial_weights(0), 1, Precision::F32)?;
     let picture = vec![0.5; model.input().iter().product()];
     Ok(move || {
         let start = Instant::now();

@@ -65,6 +65,17 @@ impl From<kernite::Error> for Error {
     }
 }
 
+impl From<kernite_onnx::Error> for Error {
+    fn from(error: kernite_onnx::Error) -> Self {
+        let kind = match error.kind() {
+            kernite::ErrorKind::InvalidArgument | kernite::ErrorKind::Unsupported => ErrorKind::Model,
+            kernite::ErrorKind::Io => ErrorKind::Io,
+            _ => ErrorKind::Device,
+        };
+        Self::new(kind, error)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)

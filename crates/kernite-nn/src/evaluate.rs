@@ -76,7 +76,7 @@ type Outcome = (Verdict, Vec<(usize, usize)>);
 
 impl Predictor {
     /// The loss and the scores on examples with answers.
-    pub fn evaluate(&mut self, examples: &Examples) -> Result<Evaluation> {
+    pub fn evaluate(&self, examples: &Examples) -> Result<Evaluation> {
         let model = &self.model;
         model.check_examples(examples)?;
         let (shape, preprocess, source) = (model.input, model.framing(), examples.clone());

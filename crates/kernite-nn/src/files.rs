@@ -13,8 +13,21 @@ const MAX_TEXT: u64 = 16 << 20;
 /// In a run's folder, the files of a save that is committed and not yet all in place.
 pub(crate) const SAVED_FOLDER: &str = ".saved";
 
+/// What a run that timm is to load calls a file. timm takes a folder with one `.safetensors`, and no more.
+pub(crate) fn name_for_timm(name: &str) -> String {
+    if name.starts_with("model.") { name.into() } else { name.replace(".safetensors", ".tensors") }
+}
+
+/// What this run calls a file.
+pub(crate) fn name_in(run: &Path, name: &str) -> String {
+    let (other, saved) = (name_for_timm(name), run.join(SAVED_FOLDER));
+    let is_other = saved.join(&other).exists() || (!saved.join(name).exists() && run.join(&other).exists());
+    if is_other { other } else { name.into() }
+}
+
 /// Reads a file of a run, wherever its last save has left it. It takes no lock, and changes nothing.
 pub(crate) fn read_saved<T>(run: &Path, name: &str, read: impl Fn(&Path) -> Result<T>) -> Result<T> {
+    let name = &name_in(run, name);
     let waiting = run.join(SAVED_FOLDER).join(name);
     match read(&waiting) {
         Err(_) if !waiting.exists() => read(&run.join(name)),
@@ -23,6 +36,7 @@ pub(crate) fn read_saved<T>(run: &Path, name: &str, read: impl Fn(&Path) -> Resu
 }
 
 pub(crate) fn is_saved(run: &Path, name: &str) -> bool {
+    let name = &name_in(run, name);
     run.join(SAVED_FOLDER).join(name).exists() || run.join(name).exists()
 }
 

@@ -23,16 +23,20 @@ pub(crate) enum Format {
 impl Format {
     /// Refuses a file that is plainly of another format. Any other fault is for its reader to find.
     pub fn expect(self, path: &Path) -> Result<()> {
+        match Self::of_file(path) {
+            Some(Self::Toml) if self == Self::Json => Ok(()),
+            Some(found) if found != self => Err(error!(Model, "{}", found.advice())),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn of_file(path: &Path) -> Option<Self> {
         let mut start = Vec::new();
         // A pipe can be read only once.
         if path.is_file() {
             _ = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start));
         }
-        match Self::of(&start) {
-            Some(Self::Toml) if self == Self::Json => Ok(()),
-            Some(found) if found != self => Err(error!(Model, "{}", found.advice())),
-            _ => Ok(()),
-        }
+        Self::of(&start)
     }
 
     fn of(start: &[u8]) -> Option<Self> {
@@ -70,7 +74,7 @@ impl Format {
                  give that to --weights"
             ),
             Self::Onnx => format!(
-                "it is an ONNX model, which train and predict do not read; save the original's weights with \
+                "it is an ONNX model, which predicts but does not train; save the original's weights with \
                  {CONVERT}, and give that to --weights"
             ),
             Self::Foreign(name) => format!("it is {name}; convert its weights to safetensors with PyTorch's names"),

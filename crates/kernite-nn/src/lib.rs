@@ -13,7 +13,7 @@
 //! let mut trainer = Trainer::new(&device, &model, &model.initial_weights(0), data.train(), &settings)?;
 //! trainer.epoch()?;
 //!
-//! let mut predictor = Predictor::new(&device, &model, &trainer.weights()?, 100, Precision::F32)?;
+//! let predictor = Predictor::new(&device, &model, &trainer.weights()?, 100, Precision::F32)?;
 //! assert!(predictor.evaluate(data.test())?.accuracy > Some(0.6));
 //! # Ok::<(), kernite_nn::Error>(())
 //! ```
@@ -26,6 +26,7 @@ mod files;
 mod format;
 pub mod layer;
 mod model;
+mod onnx;
 mod peers;
 mod predict;
 mod random;

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::data::{Crop, Formats, in_parallel, len, picture};
+use crate::data::picture::{self, Picture};
+use crate::data::{Crop, Formats, in_parallel, len};
 use crate::error::{Result, ensure};
 use crate::evaluate::best_class;
 use crate::{Predictor, Shape, files};
@@ -52,16 +53,25 @@ impl Mask {
 
 impl Predictor {
     /// The mask of each picture, or why it cannot be read, from a model that [segments](crate::Model::segments).
-    pub fn segment(&mut self, pictures: &[impl AsRef<Path> + Sync]) -> Result<Vec<Result<Mask>>> {
+    pub fn segment(&self, pictures: &[impl AsRef<Path> + Sync]) -> Result<Vec<Result<Mask>>> {
+        self.masks(pictures, |path| picture::read(path.as_ref(), Formats::All))
+    }
+
+    /// As [`segment`](Self::segment), from the bytes of each picture's file.
+    pub fn segment_bytes(&self, pictures: &[impl AsRef<[u8]> + Sync]) -> Result<Vec<Result<Mask>>> {
+        self.masks(pictures, |bytes| picture::from_bytes(bytes.as_ref()))
+    }
+
+    fn masks<T: Sync>(&self, pictures: &[T], read: impl Fn(&T) -> Result<Picture> + Sync) -> Result<Vec<Result<Mask>>> {
         let (input, output, framing) = (self.model.input, self.model.output(), self.model.framing());
         ensure!(Model: self.model.segments(), "the model does not segment: it gives {output:?}, for {}", self.model.loss);
         self.model.check_classes(0)?;
         picture::check_channels(input)?;
         let mut masks = Vec::new();
-        for paths in pictures.chunks(self.batch) {
+        for sources in pictures.chunks(self.batch) {
             self.require_room()?;
-            let inputs: Vec<Result<_>> = in_parallel(paths, |path| {
-                let picture = picture::read(path.as_ref(), Formats::All)?;
+            let inputs: Vec<Result<_>> = in_parallel(sources, |source| {
+                let picture = read(source)?;
                 Ok((picture.shape, framing.normalised(&framing.fit(&picture, input, Crop::Central))))
             });
             let readable = || inputs.iter().flatten();

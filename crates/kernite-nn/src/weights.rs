@@ -104,12 +104,16 @@ impl Weights {
         Self::from_bytes(&files::read(path)?)
     }
 
-    pub(crate) fn to_bytes(&self) -> Result<Vec<u8>> {
+    /// The bytes that [`save`](Self::save) writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
         encode(self.iter().map(|(name, array)| (name.to_owned(), array)).collect(), ("format", "pt"))
     }
 
-    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
+    /// As [`load`](Self::load), from the bytes of such a file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let file = SafeTensors::deserialize(bytes).map_err(|cause| error!(Model, "not whole safetensors: {cause}"))?;
+        let count: usize = file.iter().map(|(_, tensor)| tensor.data().len() * 8 / tensor.dtype().bitsize()).sum();
+        room::require(count * size_of::<f32>(), "the weights")?;
         let mut weights = Self::default();
         for (name, tensor) in file.iter() {
             let values = match tensor.dtype() {

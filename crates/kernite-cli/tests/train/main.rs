@@ -55,7 +55,7 @@ fn kernite(folder: &Path, line: &str) -> Command {
     command
         .current_dir(folder)
         .arg(subcommand)
-        .args((!line.contains("--device")).then_some("--device=cpu"))
+        .args((!line.contains("--device") && subcommand != "export").then_some("--device=cpu"))
         .args(rest.split(' '));
     command
 }
@@ -133,6 +133,26 @@ fn a_picture_folder_gives_a_model_that_predicts() {
         json_lines(&succeeds(&mut kernite(folder.path(), "predict --model run --json pictures pictures/red/3.png")));
     assert_eq!((lines.len(), &lines[0]["file"], &lines[40]["file"]), (41, &"pictures/red/0.png".into(), &line["file"]));
     fails(&mut kernite(folder.path(), "predict --model run run"), &["run has no pictures"]);
+}
+
+#[test]
+fn an_export_predicts_as_its_run_does() {
+    let workshop = workshop_of(5);
+    let folder = workshop.path();
+    succeeds(&mut kernite(folder, "train --model small.toml --data pictures --epochs 1 --out run"));
+    succeeds(&mut kernite(folder, "export --model run --out small.onnx"));
+    let predict = |model| succeeds(&mut kernite(folder, &format!("predict --model {model} --json --raw pictures")));
+    assert_eq!(predict("small.onnx"), predict("run"));
+
+    let before = files_of(&folder.join("run"));
+    fails(&mut kernite(folder, "export --model run --out run/model.safetensors"), &["only a .onnx file"]);
+    assert!(files_of(&folder.join("run")) == before);
+    fails(&mut kernite(folder, "export --model unet --out unet.onnx"), &["no weights"]);
+    fails(&mut kernite(folder, "export --model run --out absent/small.onnx"), &["cannot write", "absent"]);
+    fails(&mut kernite(folder, "predict --model absent.onnx pictures"), &["absent.onnx"]);
+    let whole = fs::read(folder.join("small.onnx")).unwrap();
+    fs::write(folder.join("cut.onnx"), &whole[..whole.len() / 2]).unwrap();
+    fails(&mut kernite(folder, "predict --model cut.onnx pictures"), &["cut.onnx"]);
 }
 
 #[test]

@@ -47,6 +47,31 @@ fn a_run_that_is_killed_or_interrupted_ends_with_the_same_bits() {
     assert_eq!(metrics(&folder.join("run")).len(), epochs);
 }
 
+#[test]
+fn a_run_of_one_of_timms_models_is_a_folder_in_timms_form() {
+    let workshop = workshop();
+    let (folder, train) = (workshop.path(), "train --model mobilenetv2_035 --data pictures --image-size 16");
+    let files = |run: &str| {
+        let names = files_of(&folder.join(run)).into_keys().map(|name| name.into_string().unwrap());
+        Vec::from_iter(names.filter(|name| name.ends_with("tensors") || name == "config.json")).join(" ")
+    };
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out run --epochs 1")));
+    succeeds(&mut kernite(folder, &format!("{train} --out run --epochs 1 --overwrite")));
+    succeeds(&mut kernite(folder, "train --resume --out run --epochs 2"));
+    assert_eq!(files("run"), "best.tensors checkpoint.tensors config.json model.safetensors");
+
+    fs::create_dir(folder.join("alone")).unwrap();
+    fs::write(folder.join("alone/config.json"), "{\"mine\": 1}").unwrap();
+    succeeds(&mut kernite(folder, &format!("{train} --out alone --epochs 2")));
+    assert!(read(folder, "run/model.safetensors") == read(folder, "alone/model.safetensors"));
+    assert_eq!(read(folder, "alone/config.json"), b"{\"mine\": 1}");
+
+    succeeds(&mut kernite(folder, "train --model run/best.tensors --data pictures --out next --epochs 1"));
+    assert_eq!(read(folder, "next/config.json"), read(folder, "run/config.json"));
+    succeeds(&mut kernite(folder, &format!("{TRAIN} --out run --epochs 1 --overwrite")));
+    assert_eq!(files("run"), "best.safetensors checkpoint.safetensors model.safetensors");
+}
+
 /// `auto` loads the OpenCL drivers, which may bring signal handlers of their own.
 #[cfg(unix)]
 #[test]

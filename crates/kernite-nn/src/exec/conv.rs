@@ -1,16 +1,13 @@
-//! Convolutions, and linear layers as 1x1 convolutions over one row of examples.
+//! Convolutions, and linear layers as 1x1 convolutions over one row of examples or positions.
 
-use std::collections::hash_map::Entry;
+use kernite::op::{self, Epilogue};
 
-use kernite::PlanOptions;
-use kernite::op::{self, Convert, Epilogue, Reduce, Reduction};
-
-use super::pass::{Backward, Mode, Pass};
-use super::plans::{CachedPlans, PLANS};
+use super::pass::{Backward, Pass};
+use super::plans::CachedPlans;
 use super::{Slot, Stage};
 use crate::layer::Conv;
 use crate::model::image_desc;
-use crate::{Precision, Result, room};
+use crate::{Precision, Result};
 
 /// The weight, or its gradient, as a channels-last filter.
 fn as_filter(weight: Slot) -> Result<Slot> {
@@ -27,9 +24,9 @@ impl<'a> Pass<'a> {
         x: Slot,
         addend: Option<Slot>,
     ) -> Result<(Slot, Backward<'a>)> {
-        let (batch, is_linear) = (self.batch, options.is_none());
+        let (rows, is_linear) = (self.batch * stage.node.to[1] * stage.node.to[2], options.is_none());
         let operand = move |slot: &Slot| match is_linear {
-            true => image_desc(slot.desc.dtype(), 1, [slot.desc.len() / batch, 1, batch]).map(|row| slot.seen_as(row)),
+            true => image_desc(slot.desc.dtype(), 1, [slot.desc.len() / rows, 1, rows]).map(|row| slot.seen_as(row)),
             false => Ok(slot.clone()),
         };
         let conv = options.map_or_else(op::Conv::new, Conv::operation).allow_tf32(self.precision == Precision::Tf32);
@@ -41,30 +38,10 @@ impl<'a> Pass<'a> {
         epilogue = bias.iter().fold(epilogue, |epilogue, bias| epilogue.bias(&bias.desc));
         epilogue = addend.iter().fold(epilogue, |epilogue, addend| epilogue.residual(&addend.desc));
         let fused = conv.fused(&x.desc, &w.desc, &epilogue)?.with_output(&y.desc)?;
-        let run = |plan: &kernite::Plan<op::ConvFused>, w: kernite::View<'_>| {
+        {
             let (bias, addend) = (bias.as_ref().map(Slot::read), addend.as_ref().map(Slot::read));
             let (bias, addend) = (bias.as_ref().map(|bias| bias.view()), addend.as_ref().map(|addend| addend.view()));
-            plan.run(x.read().view(), w, bias, addend, y.write().view())
-        };
-        match &mut self.mode {
-            Mode::Training(_) => run(&self.device.cached_plan(&fused)?, w.read().view())?,
-            // Packing waits for the device, which a recording cannot.
-            Mode::Predicting(_) if self.pool.is_measuring() => {}
-            Mode::Predicting(packed) => {
-                let (plan, filter) = match packed.entry(stage.output) {
-                    Entry::Occupied(entry) => entry.into_mut(),
-                    Entry::Vacant(entry) => {
-                        let plan = PLANS.plan_with(self.device, &fused, &PlanOptions::new().packed_filter(true))?;
-                        let mut filter = room::zeros(self.device, &w.desc)?;
-                        self.device
-                            .cached_plan(&Convert::new(&w.desc, &w.desc)?)?
-                            .run(w.read().view(), filter.view_mut())?;
-                        let filter = plan.pack(filter)?;
-                        entry.insert((plan, filter))
-                    }
-                };
-                run(plan, filter.view())?;
-            }
+            self.device.cached_plan(&fused)?.run(x.read().view(), w.read().view(), bias, addend, y.write().view())?;
         }
 
         let activated = stage.activation.map(|activation| (activation, y));
@@ -105,8 +82,7 @@ impl<'a> Pass<'a> {
         }
         let backward = move |pass: &mut Self, dy: Slot| {
             pass.bias_gradient(stage, &dy)?;
-            let seen = *dy.read().view().narrow(2, 0, height - rows)?.narrow(3, 0, width - columns)?.desc();
-            let dy = dy.seen_as(seen);
+            let dy = dy.narrow(2, 0, height - rows)?.narrow(3, 0, width - columns)?;
             pass.filter_gradient(stage, &conv, &dy, &x)?;
             if pass.wants(stage.input) {
                 let (dx, beta) = pass.target(stage.input)?;
@@ -136,9 +112,7 @@ impl<'a> Pass<'a> {
         if let Some(bias) = stage.node.parameters.get(1).filter(|_| !stage.is_centred)
             && let Some(dbias) = self.parameters.gradient(bias)?
         {
-            let (dy, dbias) = (dy.rows(dy.desc.len() / bias.len())?, dbias.rows(1)?);
-            let plan = self.device.cached_plan(&Reduce::new(Reduction::Sum, &dy.desc, &dbias.desc)?)?;
-            plan.run(dy.read().view(), dbias.write().view())?;
+            dbias.rows(1)?.blend_sum(&dy.rows(dy.desc.len() / bias.len())?, 1.0, 0.0)?;
         }
         Ok(())
     }

@@ -3,14 +3,13 @@
 use kernite::op::{self, Binary, BinaryFn};
 use kernite::{TensorDesc, View, ViewMut};
 
-use super::pass::{Backward, Mode, Pass};
+use super::pass::{Backward, Mode, Pass, Step};
 use super::plans::CachedPlans;
+use super::slot::with_views;
 use super::{Slot, Stage};
 use crate::layer::{Custom, Kind, Parameter};
 use crate::model::image_desc;
 use crate::{Result, Shape};
-
-type Step<'a> = Result<(Slot, Backward<'a>)>;
 
 /// The backward step of a layer with one input and no parameters, from `run(device, dy, dx)`.
 fn through<'a>(
@@ -87,6 +86,14 @@ impl<'a> Pass<'a> {
         self.device
             .cached_plan(&pool.forward(&x.desc)?.with_output(&y.desc)?)?
             .run(x.read().view(), y.write().view())?;
+        if let Kind::GlobalAveragePool {} = stage.node.kind {
+            // Its gradient is one broadcast, for which the input need not be kept.
+            let backward = move |pass: &mut Self, dy: Slot| {
+                let (dx, beta) = pass.target(stage.input)?;
+                dx.blend(&dy, dy.desc.len() as f64 / dx.desc.len() as f64, beta)
+            };
+            return Ok((y, Box::new(backward)));
+        }
         let backward = through(stage, move |device, dy, dx| {
             device.cached_plan(&pool.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(
                 x.read().view(),
@@ -120,6 +127,16 @@ impl<'a> Pass<'a> {
         plan.run(x.read().view(), y.write().view())?;
         let backward = through(stage, move |device, dy, dx| {
             device.cached_plan(&op::UpsampleBackward::new(dy.desc(), factors)?.with_output(dx.desc())?)?.run(dy, dx)
+        });
+        Ok((y, backward))
+    }
+
+    pub(super) fn resize(&mut self, stage: Stage<'a>, x: Slot) -> Step<'a> {
+        let (resize, y) = (op::Resize::linear(), self.fresh(stage.node.to)?);
+        let plan = self.device.cached_plan(&resize.forward(&x.desc, &stage.node.to[1..])?.with_output(&y.desc)?)?;
+        plan.run(x.read().view(), y.write().view())?;
+        let backward = through(stage, move |device, dy, dx| {
+            device.cached_plan(&resize.backward(dx.desc(), dy.desc())?.with_output(dx.desc())?)?.run(dy, dx)
         });
         Ok((y, backward))
     }
@@ -168,21 +185,6 @@ impl<'a> Pass<'a> {
         Ok(y)
     }
 
-    /// A residual that no layer before it could take in.
-    pub(super) fn sum(&mut self, stage: Stage<'a>, x: Slot, addend: Slot) -> Step<'a> {
-        let y = self.fresh(stage.node.to)?;
-        let plan = self.device.cached_plan(&Binary::new(BinaryFn::Add, &x.desc, &addend.desc, &y.desc)?)?;
-        plan.run(x.read().view(), addend.read().view(), y.write().view())?;
-        let backward = move |pass: &mut Self, dy: Slot| {
-            if let Some(addend) = stage.addend.filter(|&addend| pass.wants(addend)) {
-                let (daddend, beta) = pass.target(addend)?;
-                daddend.blend(&dy, 1.0, beta)?;
-            }
-            pass.hand_on(stage.input, dy)
-        };
-        Ok((y, Box::new(backward)))
-    }
-
     pub(super) fn custom(&mut self, stage: Stage<'a>, custom: &'a dyn Custom, x: Slot) -> Step<'a> {
         let values = stage.node.parameters.iter().map(|parameter| self.parameters.value(parameter));
         let (values, y) = (values.collect::<Result<Vec<_>>>()?, self.fresh(stage.node.to)?);
@@ -216,9 +218,4 @@ impl<'a> Pass<'a> {
         let scratch = self.pool.take(&TensorDesc::new(dtype, &[parameters.len(), room])?)?;
         parameters.iter().enumerate().map(|(index, parameter)| scratch.part(index * room, &parameter.sizes)).collect()
     }
-}
-
-fn with_views<T>(slots: &[Slot], action: impl FnOnce(&[View<'_>]) -> T) -> T {
-    let readings: Vec<_> = slots.iter().map(Slot::read).collect();
-    action(&readings.iter().map(|reading| reading.view()).collect::<Vec<_>>())
 }

@@ -4,6 +4,7 @@
 //! its planning and its choice of buffers cost nothing at each step.
 
 mod conv;
+mod join;
 mod layers;
 mod loss;
 mod norm;
@@ -13,10 +14,11 @@ mod plans;
 mod pool;
 mod slot;
 mod stage;
+mod tokens;
 
 pub(crate) use loss::{Answers, DICE_SMOOTHING, LEAST_WEIGHT, Math};
 pub(crate) use parameters::{Group, Parameters};
-pub(crate) use pass::{Mode, Packed, Pass, Tape};
+pub(crate) use pass::{Mode, Pass, Tape};
 pub(crate) use plans::CachedPlans;
 pub(crate) use pool::{Layout, Pool};
 pub(crate) use slot::Slot;

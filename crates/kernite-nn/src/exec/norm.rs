@@ -1,14 +1,45 @@
-//! Batch norm, with its residual and activation.
+//! Batch norm, with its residual and activation, and the norms within one example.
 
 use kernite::op;
 
-use super::pass::{Backward, Pass};
+use super::pass::{Backward, Pass, Step};
 use super::plans::CachedPlans;
 use super::{Slot, Stage};
 use crate::Result;
 use crate::layer::BatchNorm;
 
 impl<'a> Pass<'a> {
+    /// A layer norm or a group norm.
+    pub(super) fn norm(&mut self, stage: Stage<'a>, norm: op::Norm, x: Slot) -> Step<'a> {
+        let [scale, bias] = [0, 1].map(|index| self.parameters.value(&stage.node.parameters[index]));
+        let (scale, bias, y) = (scale?, bias?, self.fresh(stage.node.to)?);
+        let norm = norm.scale(scale.desc.dtype()).bias(bias.desc.dtype());
+        let statistics = norm.statistics(&x.desc)?;
+        let (mean, inverse) = (self.pool.take(&statistics)?, self.pool.take(&statistics)?);
+        self.device.cached_plan(&norm.training(&x.desc)?.with_output(&y.desc)?)?.run(
+            x.read().view(),
+            None,
+            (Some(scale.read().view()), Some(bias.read().view())),
+            y.write().view(),
+            None,
+            Some((mean.write().view(), inverse.write().view())),
+        )?;
+        let backward = move |pass: &mut Self, dy: Slot| {
+            let plan = pass.device.cached_plan(&norm.backward(&x.desc, &dy.desc)?.with_output(&x.desc)?)?;
+            let gradients = pass.parameter_gradients(&stage.node.parameters)?;
+            let ((dx, beta), mut first) = (pass.target(stage.input)?, gradients[0].write());
+            let (dscale, dbias) = first.and(&gradients[1]);
+            Ok(plan.run(
+                (x.read().view(), dy.read().view()),
+                Some(scale.read().view()),
+                (mean.read().view(), inverse.read().view()),
+                dx.write().view().blend(1.0, beta),
+                (Some(dscale), Some(dbias)),
+            )?)
+        };
+        Ok((y, Box::new(backward)))
+    }
+
     pub(super) fn batch_norm(
         &mut self,
         stage: Stage<'a>,

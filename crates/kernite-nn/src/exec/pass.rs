@@ -2,26 +2,24 @@
 
 use std::collections::HashMap;
 
-use kernite::op::ConvFused;
-use kernite::{Device, PackedFilter, Plan};
+use kernite::Device;
 
 use super::{Parameters, Pool, Slot, Stage};
 use crate::layer::Kind;
 use crate::model::{Graph, image_desc};
 use crate::{Precision, Result, Shape};
 
-/// Filters in their plans' own form, by the stage's output.
-pub(crate) type Packed = HashMap<usize, (Plan<ConvFused>, PackedFilter)>;
-
 pub(crate) enum Mode<'a> {
-    /// With the random state of each dropout layer, by its output.
+    /// With the random state of each layer that draws, by its output.
     Training(&'a HashMap<usize, Slot>),
-    /// The first pass that runs, which cannot be recorded, packs the filters.
-    Predicting(&'a mut Packed),
+    Predicting,
 }
 
 /// Turns the gradient of a stage's output, which it may overwrite, into those of its inputs and parameters.
 pub(super) type Backward<'a> = Box<dyn FnOnce(&mut Pass<'a>, Slot) -> Result<()> + 'a>;
+
+/// A stage's output, and its backward step.
+pub(super) type Step<'a> = Result<(Slot, Backward<'a>)>;
 
 /// The backward step of each stage that needs one. It holds the buffers that those read.
 #[derive(Default)]
@@ -85,6 +83,8 @@ impl<'a> Pass<'a> {
     pub fn forward(&mut self, stages: &[Stage<'a>], index: usize, tape: &mut Tape<'a>) -> Result<()> {
         let stage = stages[index];
         let (x, addend) = (self.values[&stage.input].clone(), stage.addend.map(|value| self.values[&value].clone()));
+        let inputs = || [x.clone()].into_iter().chain(stage.node.others.iter().map(|other| self.values[other].clone()));
+        let joined: Vec<_> = if stage.node.others.is_empty() { Vec::new() } else { inputs().collect() };
         self.values.retain(|&value, _| stages[index + 1..].iter().flat_map(Stage::reads).any(|read| read == value));
         let result = match &stage.node.kind {
             Kind::Conv(conv) => self.conv(stage, Some(conv), x, addend),
@@ -98,10 +98,21 @@ impl<'a> Pass<'a> {
             Kind::Flatten {} | Kind::Reshape { .. } => self.reshape(stage, x),
             Kind::Softmax {} => self.softmax(stage, x),
             Kind::Custom(custom) => self.custom(stage, &**custom, x),
-            kind => match (kind.pool(), kind.activation(), addend) {
+            Kind::UpsampleBilinear { .. } | Kind::Resize { .. } => self.resize(stage, x),
+            Kind::Residual { .. } => self.sum(stage, 1.0, &joined),
+            Kind::Sum { factor, .. } => self.sum(stage, factor.unwrap_or(1.0), &joined),
+            Kind::Product { .. } => self.product(stage, joined),
+            Kind::Concat { .. } => self.concat(stage, &joined),
+            Kind::Scale { .. } => self.scale(stage, x, addend),
+            Kind::StochasticDepth { probability } => self.stochastic_depth(stage, *probability, x, addend),
+            Kind::Attention { heads, .. } => self.attention(stage, *heads, x),
+            Kind::Tokens { .. } => self.tokens(stage, &x),
+            Kind::PositionEmbedding {} => self.position_embedding(stage, x),
+            Kind::Select { start, .. } => self.select(stage, *start, &x),
+            kind => match (kind.pool(), kind.activation(), kind.norm()) {
                 (Some(pool), ..) => self.pooling(stage, pool, x),
                 (_, Some(activation), _) => self.activation(stage, activation, x),
-                (.., addend) => self.sum(stage, x, addend.expect("a residual is all that is left")),
+                (.., norm) => self.norm(stage, norm.expect("the norms are all that is left"), x),
             },
         };
         let (y, backward) = result.map_err(|error| error.within(stage.node))?;
@@ -143,7 +154,7 @@ impl<'a> Pass<'a> {
         if let Some(gradient) = self.gradients.get(&value) {
             return Ok((gradient.clone(), 1.0));
         }
-        let gradient = self.fresh(if value == 0 { self.graph.nodes[0].from } else { self.graph.maker(value).to })?;
+        let gradient = self.fresh(self.graph.shape(value))?;
         self.gradients.insert(value, gradient.clone());
         Ok((gradient, 0.0))
     }

@@ -3,7 +3,7 @@
 use kernite::op::Operation;
 use kernite::{Device, Plan, PlanCache};
 
-pub(super) static PLANS: PlanCache = PlanCache::new();
+static PLANS: PlanCache = PlanCache::new();
 
 pub(crate) trait CachedPlans {
     fn cached_plan<O: Operation + 'static>(&self, operation: &O) -> kernite::Result<Plan<O>>;

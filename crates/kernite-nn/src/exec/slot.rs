@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use kernite::op::{Binary, BinaryFn, Convert, Fill};
+use kernite::op::{Binary, BinaryFn, Convert, Expression, Fill, Pointwise, Reduce, Reduction};
 use kernite::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut, bf16};
 
 use super::plans::CachedPlans;
@@ -11,7 +11,7 @@ use crate::{Result, room};
 const IN_BOUNDS: &str = "a slot lies within its buffer";
 const UNSHARED: &str = "no operation reads a buffer that it writes";
 
-/// A tensor within a flat buffer, gapless unless it is only read. Clones share the memory.
+/// A tensor within a flat buffer, gapless unless it is narrowed. Clones share the memory.
 #[derive(Clone)]
 pub(crate) struct Slot {
     buffer: Arc<RwLock<Tensor>>,
@@ -51,6 +51,12 @@ impl Slot {
     /// A row-major part, from `offset` elements into the memory.
     pub fn part(&self, offset: usize, sizes: &[usize]) -> Result<Self> {
         Ok(Self { offset: self.offset + offset, ..self.seen_as(TensorDesc::new(self.desc.dtype(), sizes)?) })
+    }
+
+    /// The part from `start` on along one axis.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Self> {
+        let desc = *self.read().view().narrow(axis, start, len)?.desc();
+        Ok(Self { offset: self.offset + start * self.desc.strides()[axis], ..self.seen_as(desc) })
     }
 
     /// The memory as a row-major matrix of so many rows.
@@ -102,13 +108,42 @@ impl Slot {
 
     /// Queues `self += addend`, which may be integers and may broadcast.
     pub fn add(&self, addend: &Self) -> Result<()> {
-        let plan = self.device().cached_plan(&Binary::new(BinaryFn::Add, &self.desc, &addend.desc, &self.desc)?)?;
-        Ok(plan.run_in_place(self.write().view(), addend.read().view())?)
+        self.combine(BinaryFn::Add, addend)
+    }
+
+    /// Queues `self = alpha * sum + beta * self`, where the sum of `source` is over the axes that `self` has at size 1.
+    pub fn blend_sum(&self, source: &Self, alpha: f64, beta: f64) -> Result<()> {
+        if source.desc.len() == self.desc.len() {
+            return self.blend(source, alpha, beta);
+        }
+        let plan = self.device().cached_plan(&Reduce::new(Reduction::Sum, &source.desc, &self.desc)?)?;
+        Ok(plan.run(source.read().view(), self.write().view().blend(alpha, beta))?)
+    }
+
+    /// Queues `self = formula(inputs) + beta * self`.
+    pub fn evaluate(&self, formula: &Expression, inputs: &[Self], beta: f64) -> Result<()> {
+        let descs: Vec<_> = inputs.iter().map(|input| input.desc).collect();
+        let plan = self.device().cached_plan(&Pointwise::new(formula, &descs, &self.desc)?)?;
+        Ok(with_views(inputs, |inputs| plan.run(inputs, &[], self.write().view().blend(1.0, beta)))?)
+    }
+
+    /// Queues `self *= factor`, which may broadcast.
+    pub fn multiply(&self, factor: &Self) -> Result<()> {
+        self.combine(BinaryFn::Multiply, factor)
     }
 
     /// Queues `self = 0`.
     pub fn clear(&self) -> Result<()> {
-        Ok(self.device().cached_plan(&Fill::new(&self.desc, 0.0)?)?.run(self.write().view())?)
+        self.fill(0.0)
+    }
+
+    pub fn fill(&self, value: f64) -> Result<()> {
+        Ok(self.device().cached_plan(&Fill::new(&self.desc, value)?)?.run(self.write().view())?)
+    }
+
+    fn combine(&self, function: BinaryFn, other: &Self) -> Result<()> {
+        let plan = self.device().cached_plan(&Binary::new(function, &self.desc, &other.desc, &self.desc)?)?;
+        Ok(plan.run_in_place(self.write().view(), other.read().view())?)
     }
 
     fn device(&self) -> Device {
@@ -143,4 +178,9 @@ impl Writing<'_> {
     pub fn and(&mut self, later: &Slot) -> (ViewMut<'_>, ViewMut<'_>) {
         <[_; 2]>::try_from(self.with(std::slice::from_ref(later))).expect("one view for each slot").into()
     }
+}
+
+pub(super) fn with_views<T>(slots: &[Slot], action: impl FnOnce(&[View<'_>]) -> T) -> T {
+    let readings: Vec<_> = slots.iter().map(Slot::read).collect();
+    action(&readings.iter().map(|reading| reading.view()).collect::<Vec<_>>())
 }

@@ -20,19 +20,22 @@ pub(crate) struct Stage<'a> {
     pub is_centred: bool,
 }
 
-pub(crate) fn stages(graph: &Graph, is_training: bool) -> Vec<Stage<'_>> {
+pub(crate) fn stages(graph: &Graph) -> Vec<Stage<'_>> {
     let (mut stages, mut first) = (Vec::new(), 0);
     while first < graph.nodes.len() {
         let input = graph.nodes[first].input;
         first += usize::from(graph.is_flatten_for_linear(first));
         let (node, mut last) = (&graph.nodes[first], first);
-        let (mut addend, mut activation) = (node.addend, None);
-        if matches!(node.kind, Kind::Conv(_) | Kind::Linear(_) | Kind::BatchNorm(_)) {
-            addend = graph.sole_reader(last).and_then(|next| next.addend);
+        let (mut addend, mut activation) = (None, None);
+        let takes_activation = matches!(node.kind, Kind::Conv(_) | Kind::Linear(_) | Kind::BatchNorm(_));
+        if takes_activation || matches!(node.kind, Kind::Scale { .. } | Kind::StochasticDepth { .. }) {
+            addend = graph.sole_reader(last).and_then(|next| graph.addend(next));
             last += usize::from(addend.is_some());
+        }
+        if takes_activation {
             // Only a batch norm without a residual can find the activation's input again.
             let keeps_input = matches!(node.kind, Kind::BatchNorm(_)) && addend.is_none();
-            let can_fuse = |activation: &Activation| !is_training || keeps_input || output_gives_slope(activation);
+            let can_fuse = |activation: &Activation| keeps_input || output_gives_slope(activation);
             activation = graph.sole_reader(last).and_then(|next| next.kind.activation()).filter(can_fuse);
             last += usize::from(activation.is_some());
         }
@@ -49,8 +52,8 @@ fn output_gives_slope(activation: &Activation) -> bool {
 }
 
 impl Stage<'_> {
-    pub fn reads(&self) -> impl Iterator<Item = usize> + use<> {
-        [self.input].into_iter().chain(self.addend)
+    pub fn reads(&self) -> impl Iterator<Item = usize> {
+        [self.input].into_iter().chain(self.node.others.iter().copied()).chain(self.addend)
     }
 
     /// Such as `batch-norm + relu`.

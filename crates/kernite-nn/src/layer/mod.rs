@@ -1,15 +1,16 @@
 //! The layers that a [`Model`](crate::Model) is made of.
 
 mod custom;
+mod kind;
 mod options;
 
 use std::sync::Arc;
 
-use kernite::op::Activation;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub(crate) use custom::Role;
 pub use custom::{Custom, Init, Parameter};
+pub(crate) use kind::{DEFAULT_EPSILON, Kind};
 pub use options::{BatchNorm, Conv, Linear, Lrn, Pair, Pool};
 
 use crate::{Optimizer, Shape};
@@ -42,90 +43,6 @@ impl Tuning {
 
     pub fn is_frozen(&self) -> bool {
         self.frozen == Some(true)
-    }
-}
-
-/// The names and fields are those of a model file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case", deny_unknown_fields)]
-pub(crate) enum Kind {
-    Conv(Conv),
-    ConvTranspose(Conv),
-    Linear(Linear),
-    BatchNorm(BatchNorm),
-    Lrn(Lrn),
-    MaxPool(Pool),
-    AveragePool(Pool),
-    GlobalMaxPool {},
-    GlobalAveragePool {},
-    Unpool {},
-    Upsample {
-        factor: Pair,
-    },
-    Dropout {
-        probability: f64,
-    },
-    Flatten {},
-    Reshape {
-        shape: Vec<usize>,
-    },
-    Softmax {},
-    Relu {},
-    ClippedRelu {
-        ceiling: Option<f64>,
-    },
-    LeakyRelu {
-        slope: Option<f64>,
-    },
-    Elu {
-        alpha: Option<f64>,
-    },
-    Sigmoid {},
-    Tanh {},
-    Gelu {},
-    Silu {},
-    Mish {},
-    HardSwish {},
-    HardSigmoid {
-        slope: Option<f64>,
-    },
-    /// As a node of a model it is the sum alone, and holds no layers.
-    Residual {
-        #[serde(skip)]
-        body: Vec<Layer>,
-        #[serde(skip)]
-        shortcut: Vec<Layer>,
-    },
-    #[serde(skip)]
-    Custom(Arc<dyn Custom>),
-}
-
-impl Kind {
-    pub fn activation(&self) -> Option<Activation> {
-        Some(match *self {
-            Self::Relu {} => Activation::relu(),
-            Self::ClippedRelu { ceiling } => Activation::clipped_relu(ceiling.unwrap_or(6.0)),
-            Self::LeakyRelu { slope } => Activation::leaky_relu(slope.unwrap_or(0.01)),
-            Self::Elu { alpha } => Activation::elu(alpha.unwrap_or(1.0)),
-            Self::Sigmoid {} => Activation::sigmoid(),
-            Self::Tanh {} => Activation::tanh(),
-            Self::Gelu {} => Activation::gelu(),
-            Self::Silu {} => Activation::silu(),
-            Self::Mish {} => Activation::mish(),
-            Self::HardSwish {} => Activation::hard_swish(),
-            Self::HardSigmoid { slope } => Activation::hard_sigmoid(slope.unwrap_or(1.0 / 6.0)),
-            _ => return None,
-        })
-    }
-
-    /// Its `type` and its fields in a model file, which cannot hold a custom layer.
-    pub fn fields(&self) -> Option<(String, toml::Table)> {
-        let (name, fields) = toml::Value::try_from(self).ok()?.as_table()?.clone().into_iter().next()?;
-        Some((name, fields.try_into().ok()?))
-    }
-
-    pub fn type_name(&self) -> String {
-        self.fields().map_or("custom".into(), |(name, _)| name)
     }
 }
 
@@ -162,6 +79,56 @@ impl Layer {
     /// Repeats each pixel `factor` times along each axis.
     pub fn upsample(factor: impl Into<Pair>) -> Self {
         Self::of(Kind::Upsample { factor: factor.into() })
+    }
+
+    /// Enlarges each side `factor` times, as PyTorch's `bilinear` does without `align_corners`.
+    pub fn upsample_bilinear(factor: impl Into<Pair>) -> Self {
+        Self::of(Kind::UpsampleBilinear { factor: factor.into() })
+    }
+
+    /// Resizes bilinearly to the height and width of what an earlier layer gave: see [`output_of`](Self::output_of).
+    pub fn resize_like(layer: &str) -> Self {
+        Self::of(Kind::Resize { like: layer.into() })
+    }
+
+    /// Normalises the channels at each position, and scales and shifts each channel.
+    pub fn layer_norm(epsilon: f64) -> Self {
+        Self::of(Kind::LayerNorm { epsilon: Some(epsilon) })
+    }
+
+    /// Normalises each of `groups` runs of channels within each example, and scales and shifts each channel.
+    pub fn group_norm(groups: usize, epsilon: f64) -> Self {
+        Self::of(Kind::GroupNorm { groups, epsilon: Some(epsilon) })
+    }
+
+    /// Self-attention among all positions, between the linear layers `NAME.qkv` and `NAME.proj`.
+    pub fn attention(heads: usize) -> Self {
+        Self::of(Kind::Attention { heads, qkv_bias: None })
+    }
+
+    /// Lays the positions out in one row, after `count` learned ones, such as a class token.
+    pub fn tokens(count: usize) -> Self {
+        Self::of(Kind::Tokens { count: Some(count) })
+    }
+
+    /// Adds a learned vector to each position.
+    pub fn position_embedding() -> Self {
+        Self::of(Kind::PositionEmbedding {})
+    }
+
+    /// Keeps `count` positions from `start` on, or all from there, as one row.
+    pub fn select(start: usize, count: Option<usize>) -> Self {
+        Self::of(Kind::Select { start, count })
+    }
+
+    /// Multiplies each channel by a learned factor, which starts as `initial`.
+    pub fn scale(initial: f64) -> Self {
+        Self::of(Kind::Scale { initial: Some(initial) })
+    }
+
+    /// Zeroes each whole example with `probability` in training, and scales up the others. It ends a residual branch.
+    pub fn stochastic_depth(probability: f64) -> Self {
+        Self::of(Kind::StochasticDepth { probability })
     }
 
     /// Zeroes each value with `probability` in training, and scales up the others.
@@ -244,6 +211,28 @@ impl Layer {
         Self::of(Kind::Residual { body: body.into_iter().collect(), shortcut: shortcut.into_iter().collect() })
     }
 
+    /// Gives its input to each branch, and joins their channels in order. An empty branch is the input itself.
+    ///
+    /// The names in a join start with its own, if it has one.
+    pub fn concat(branches: impl IntoIterator<Item = Vec<Self>>) -> Self {
+        Self::of(Kind::Concat { branches: branches.into_iter().collect() })
+    }
+
+    /// As [`concat`](Self::concat), but adds the branches. An axis of size 1 broadcasts.
+    pub fn sum(branches: impl IntoIterator<Item = Vec<Self>>) -> Self {
+        Self::of(Kind::Sum { branches: branches.into_iter().collect(), factor: None })
+    }
+
+    /// As [`sum`](Self::sum), but multiplies them.
+    pub fn product(branches: impl IntoIterator<Item = Vec<Self>>) -> Self {
+        Self::of(Kind::Product { branches: branches.into_iter().collect() })
+    }
+
+    /// In place of its input, what the earlier layer or block of this full name gave. `input` is the model's input.
+    pub fn output_of(layer: &str) -> Self {
+        Self::of(Kind::OutputOf { layer: layer.into() })
+    }
+
     /// A layer of your own.
     pub fn custom(layer: impl Custom + 'static) -> Self {
         Self::of(Kind::Custom(Arc::new(layer)))
@@ -272,3 +261,31 @@ impl Layer {
         self
     }
 }
+
+impl Conv {
+    /// The transposed convolution, whose output grows by `output_padding` at its far sides. That is less than the
+    /// stride or the dilation.
+    pub fn transposed(mut self, output_padding: impl Into<Pair>) -> Layer {
+        self.output_padding = Some(output_padding.into());
+        Layer::of(Kind::ConvTranspose(self))
+    }
+}
+
+macro_rules! layers {
+    ($($name:ident),*) => {$(
+        impl From<$name> for Layer {
+            fn from(options: $name) -> Self {
+                Self::of(Kind::$name(options))
+            }
+        }
+
+        impl $name {
+            /// The layer, under this name: see [`Layer::named`].
+            pub fn named(self, name: &str) -> Layer {
+                Layer::from(self).named(name)
+            }
+        }
+    )*};
+}
+
+layers!(Conv, Linear, BatchNorm, Lrn);

@@ -3,7 +3,7 @@
 use kernite::op;
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Layer};
+use crate::error::{Result, ensure};
 
 /// A setting for the height and the width. One number serves both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,10 +49,15 @@ impl From<Pair> for Written {
 #[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Conv {
-    pub(crate) channels: usize,
+    /// A model file may leave those of a last 1x1 layer to the data.
+    pub(crate) channels: Option<usize>,
     pub(crate) kernel: Pair,
     stride: Option<Pair>,
     padding: Option<Pair>,
+    same_padding: Option<bool>,
+    /// What `same_padding` comes to at the far sides, once the input is known.
+    #[serde(skip)]
+    far_padding: Option<Pair>,
     dilation: Option<Pair>,
     pub(crate) groups: Option<usize>,
     pub(crate) bias: Option<bool>,
@@ -64,15 +69,22 @@ impl Conv {
     pub fn new(channels: usize, kernel: impl Into<Pair>) -> Self {
         let kernel = kernel.into();
         Self {
-            channels,
+            channels: Some(channels),
             kernel,
             stride: None,
             padding: None,
+            same_padding: None,
+            far_padding: None,
             dilation: None,
             groups: None,
             bias: None,
             output_padding: None,
         }
+    }
+
+    /// A segmenter's last layer, with a channel for each of the data's classes.
+    pub(crate) fn head() -> Self {
+        Self { channels: None, ..Self::new(1, 1) }
     }
 
     /// The step between windows.
@@ -83,6 +95,11 @@ impl Conv {
     /// The zeros on both sides.
     pub fn padding(self, padding: impl Into<Pair>) -> Self {
         Self { padding: Some(padding.into()), ..self }
+    }
+
+    /// In place of `padding`, pads as TensorFlow's `SAME` does: each side becomes `ceil(side / stride)`.
+    pub fn same_padding(self) -> Self {
+        Self { same_padding: Some(true), ..self }
     }
 
     /// The step between the taps of a window.
@@ -100,16 +117,33 @@ impl Conv {
         Self { bias: Some(bias), ..self }
     }
 
-    /// The transposed convolution, whose output grows by `output_padding` at its far sides. That is less than the
-    /// stride or the dilation.
-    pub fn transposed(self, output_padding: impl Into<Pair>) -> Layer {
-        Layer::of(Kind::ConvTranspose(Self { output_padding: Some(output_padding.into()), ..self }))
+    /// The stride, the dilation, and the padding at the near and at the far sides.
+    pub(crate) fn settings(&self) -> [[usize; 2]; 4] {
+        let [stride, dilation] = [self.stride, self.dilation].map(|pair| pair.map_or([1; 2], |pair| pair.0));
+        let near = self.padding.unwrap_or_default();
+        [stride, dilation, near.0, self.far_padding.unwrap_or(near).0]
     }
 
     pub(crate) fn operation(&self) -> op::Conv {
-        let [stride, dilation] = [self.stride, self.dilation].map(|pair| pair.map_or([1; 2], |pair| pair.0));
-        let padding = self.padding.unwrap_or_default().0;
-        op::Conv::new().stride(stride).dilation(dilation).padding(padding).groups(self.groups.unwrap_or(1))
+        let [stride, dilation, near, far] = self.settings();
+        op::Conv::new().stride(stride).dilation(dilation).uneven_padding(near, far).groups(self.groups.unwrap_or(1))
+    }
+
+    /// Works out what `same_padding` comes to on an image of these sides.
+    pub(crate) fn settle_padding(&mut self, sides: [usize; 2], is_transposed: bool) -> Result<()> {
+        if self.same_padding != Some(true) {
+            return Ok(());
+        }
+        ensure!(Model: !is_transposed && self.padding.is_none(), "same_padding is for a conv that has no padding");
+        let [stride, dilation, ..] = self.settings();
+        let total = [0, 1].map(|axis| {
+            let last_start = (sides[axis] - 1) / stride[axis].max(1) * stride[axis];
+            let reach = self.kernel.0[axis].saturating_sub(1).saturating_mul(dilation[axis]);
+            reach.saturating_add(last_start + 1).saturating_sub(sides[axis])
+        });
+        self.padding = Some(total.map(|total| total / 2).into());
+        self.far_padding = Some(total.map(|total| total.div_ceil(2)).into());
+        Ok(())
     }
 
     /// The convolution that gives its transpose's gradients, and the last rows and columns that it must not see.
@@ -133,12 +167,27 @@ pub struct Linear {
     /// A model file may leave the last layer's to the data.
     pub(crate) features: Option<usize>,
     pub(crate) bias: Option<bool>,
+    per_position: Option<bool>,
 }
 
 impl Linear {
     /// So many outputs, with a bias.
     pub fn new(features: usize) -> Self {
-        Self { features: Some(features), bias: None }
+        Self { features: Some(features), ..Self::head() }
+    }
+
+    /// A classifier's last layer, as wide as the data has classes.
+    pub(crate) fn head() -> Self {
+        Self { features: None, bias: None, per_position: None }
+    }
+
+    /// Maps the channels at each position by themselves, as in a transformer, in place of flattening.
+    pub fn per_position(self) -> Self {
+        Self { per_position: Some(true), ..self }
+    }
+
+    pub(crate) fn flattens(&self) -> bool {
+        self.per_position != Some(true)
     }
 
     /// Whether it adds a bias.
@@ -184,10 +233,10 @@ impl BatchNorm {
 #[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Lrn {
-    window: usize,
-    alpha: f64,
-    beta: f64,
-    k: f64,
+    pub(crate) window: usize,
+    pub(crate) alpha: f64,
+    pub(crate) beta: f64,
+    pub(crate) k: f64,
 }
 
 impl Default for Lrn {
@@ -207,7 +256,7 @@ impl Lrn {
     }
 }
 
-/// The window of [`Layer::max_pool`] or [`Layer::average_pool`].
+/// The window of [`max_pool`](super::Layer::max_pool) or [`average_pool`](super::Layer::average_pool).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[must_use]
@@ -239,39 +288,13 @@ impl Pool {
         Self { ceil_mode: Some(ceil_mode), ..self }
     }
 
-    fn operation(&self, of_window: fn([usize; 2]) -> op::Pool) -> op::Pool {
-        let pool = of_window(self.kernel.0).stride(self.stride.unwrap_or(self.kernel).0);
-        pool.padding(self.padding.unwrap_or_default().0).ceil_mode(self.ceil_mode == Some(true))
+    /// The kernel, the stride and the padding.
+    pub(crate) fn settings(&self) -> ([usize; 2], [usize; 2], [usize; 2]) {
+        (self.kernel.0, self.stride.unwrap_or(self.kernel).0, self.padding.unwrap_or_default().0)
+    }
+
+    pub(super) fn operation(&self, of_window: fn([usize; 2]) -> op::Pool) -> op::Pool {
+        let (kernel, stride, padding) = self.settings();
+        of_window(kernel).stride(stride).padding(padding).ceil_mode(self.ceil_mode == Some(true))
     }
 }
-
-impl Kind {
-    pub fn pool(&self) -> Option<op::Pool> {
-        Some(match self {
-            Self::MaxPool(pool) => pool.operation(op::Pool::max),
-            Self::AveragePool(pool) => pool.operation(op::Pool::average),
-            Self::GlobalMaxPool {} => op::Pool::global_max(),
-            Self::GlobalAveragePool {} => op::Pool::global_average(),
-            _ => return None,
-        })
-    }
-}
-
-macro_rules! layers {
-    ($($name:ident),*) => {$(
-        impl From<$name> for Layer {
-            fn from(options: $name) -> Self {
-                Self::of(Kind::$name(options))
-            }
-        }
-
-        impl $name {
-            /// The layer, under this name: see [`Layer::named`].
-            pub fn named(self, name: &str) -> Layer {
-                Layer::from(self).named(name)
-            }
-        }
-    )*};
-}
-
-layers!(Conv, Linear, BatchNorm, Lrn);

@@ -4,13 +4,17 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use super::description::Description;
+use super::embedding::resize_embeddings;
+use super::zoo::FAMILIES;
 use super::{BEST_FILE, DESCRIPTION_FILE, Model, WEIGHTS_FILE, hub, text, timm};
 use crate::error::{Result, ensure, error};
 use crate::format::Format;
 use crate::layer::Parameter;
 use crate::{Dataset, Loss, Shape, Weights, files};
 
-const BUILT_IN: &str = "cnn, alexnet, resnet18, resnet34, resnet50, resnet101, resnet152, autoencoder";
+/// These are built in even where a folder has the name. Any other name of timm's yields to a folder.
+const RESERVED: [&str; 9] =
+    ["cnn", "alexnet", "autoencoder", "unet", "resnet18", "resnet34", "resnet50", "resnet101", "resnet152"];
 
 /// A model before it meets data: its input and its number of classes may be open, and it may come with weights.
 #[derive(Clone, Debug)]
@@ -25,13 +29,17 @@ impl Blueprint {
     /// `RUN/best.safetensors` is a run with the weights of its best epoch. An id is downloaded unless it is in the cache.
     pub fn find(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        if let Some(description) = Description::built_in(name) {
+        if let Some(description) = Self::built_in(name) {
             Ok(Self { description, weights: None })
         } else if path.is_dir() {
             Self::from_folder(path)
-        } else if let Some(run) = path.parent().filter(|_| path.ends_with(BEST_FILE)) {
-            let Self { description, .. } = files::read_saved(run, DESCRIPTION_FILE, Self::from_file)?;
-            Ok(Self { description, weights: Some(files::read_saved(run, BEST_FILE, |path| Weights::load(path))?) })
+        } else if let Some(run) =
+            path.parent().filter(|_| path.ends_with(BEST_FILE) || path.ends_with(files::name_for_timm(BEST_FILE)))
+        {
+            Ok(Self {
+                description: Self::run_description(run)?,
+                weights: Some(files::read_saved(run, BEST_FILE, |path| Weights::load(path))?),
+            })
         } else if path.exists() || name.ends_with(".toml") {
             Self::from_file(path)
         } else if hub::is_id(name) {
@@ -41,7 +49,8 @@ impl Blueprint {
         } else {
             Err(error!(
                 Model,
-                "no model is named {name:?}; expected {BUILT_IN}, a TOML file, a folder or a Hugging Face id"
+                "no model is named {name:?}; expected cnn, alexnet, autoencoder, unet, a TOML file, a folder, \
+                 a Hugging Face id, or {FAMILIES}"
             ))
         }
     }
@@ -54,6 +63,12 @@ impl Blueprint {
     /// Starts from the weights in a safetensors file.
     pub fn with_weights(self, path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { weights: Some(Weights::load(path)?), ..self })
+    }
+
+    /// Starts from weights that are in memory: see [`Weights::from_bytes`].
+    #[must_use]
+    pub fn with_arrays(self, weights: Weights) -> Self {
+        Self { weights: Some(weights), ..self }
     }
 
     /// What training it minimises.
@@ -76,9 +91,13 @@ impl Blueprint {
     pub fn load(mut self) -> Result<(Model, Weights)> {
         let weights = self.weights.take();
         let weights = weights.ok_or_else(|| {
-            error!(Model, "the model has no weights; expected the folder of a run or a Hugging Face id")
+            error!(
+                Model,
+                "the model has no weights; expected a Hugging Face id, or the folder of a run, such as ./unet"
+            )
         })?;
-        let is_headless = weights.get("fc.weight").is_some_and(|head| head.values.is_empty());
+        let is_headless =
+            self.description.architecture.is_some() && weights.iter().any(|(_, array)| array.values.is_empty());
         ensure!(Model: !is_headless, "num_classes is 0, so the model has no classifier; training gives it one");
         let model = self.described()?;
         let weights = model.adopt(Cow::Owned(weights))?.into_owned();
@@ -113,12 +132,13 @@ impl Blueprint {
         let has_other_width = |filter: &Parameter| {
             weights.get(&filter.name).is_some_and(|array| array.sizes.first() != filter.sizes.first())
         };
-        let head =
-            model.head().filter(|head| is_classifier && (has_other_classes || has_other_width(&head.parameters[0])));
-        for (position, parameter) in head.iter().flat_map(|head| &head.parameters).enumerate() {
+        let mut heads = model.heads();
+        heads.retain(|head| is_classifier && (has_other_classes || has_other_width(&head.parameters[0])));
+        for (position, parameter) in heads.iter().flat_map(|head| &head.parameters).enumerate() {
             weights.insert(&parameter.name, parameter.draw(seed, position));
         }
-        let is_new = head.is_some();
+        let is_new = !heads.is_empty();
+        resize_embeddings(&model.graph, &mut weights)?;
         let weights = model.adopt(Cow::Owned(weights))?.into_owned();
         Ok((model, weights, is_new))
     }
@@ -129,12 +149,25 @@ impl Blueprint {
     }
 
     pub(crate) fn is_built_in(name: &str) -> bool {
-        Description::built_in(name).is_some()
+        Self::built_in(name).is_some()
+    }
+
+    fn built_in(name: &str) -> Option<Description> {
+        let is_reserved = RESERVED.contains(&&*name.to_lowercase());
+        let has_weights =
+            || [WEIGHTS_FILE, timm::CONFIG_FILE].iter().any(|file| files::is_saved(Path::new(name), file));
+        Description::built_in(name).filter(|_| is_reserved || !has_weights())
     }
 
     fn from_file(path: &Path) -> Result<Self> {
         let text = Format::Toml.expect(path).and_then(|()| files::read_text(path));
         text.and_then(|text| Self::from_toml(&text)).map_err(|error| error.in_file(path.display()))
+    }
+
+    fn run_description(run: &Path) -> Result<Description> {
+        let Self { description, .. } = files::read_saved(run, DESCRIPTION_FILE, Self::from_file)?;
+        let config = files::read_saved(run, timm::CONFIG_FILE, timm::Config::read).ok();
+        Ok(Description { architecture: config.and_then(|config| config.description.architecture), ..description })
     }
 
     fn from_folder(folder: &Path) -> Result<Self> {
@@ -145,8 +178,7 @@ impl Blueprint {
             files::read_saved(folder, WEIGHTS_FILE, |path| Weights::load(if is_pickled { &pickle } else { path }))
         };
         if files::is_saved(folder, DESCRIPTION_FILE) {
-            let Self { description, .. } = files::read_saved(folder, DESCRIPTION_FILE, Self::from_file)?;
-            return Ok(Self { description, weights: Some(weights()?) });
+            return Ok(Self { description: Self::run_description(folder)?, weights: Some(weights()?) });
         }
         let (config, folder) = (folder.join(timm::CONFIG_FILE), folder.display());
         ensure!(Model: config.exists(), "{folder} has neither {DESCRIPTION_FILE} nor {}", timm::CONFIG_FILE);

@@ -3,19 +3,23 @@
 mod adopt;
 mod blueprint;
 mod description;
-mod fold;
+mod embedding;
+mod fit;
 mod graph;
 mod hub;
 mod text;
 mod timm;
+mod unroll;
 mod zoo;
 
 pub use blueprint::Blueprint;
-pub(crate) use fold::folded;
+pub(crate) use fit::check_shape;
 pub(crate) use graph::{Graph, Node, image_desc};
+pub(crate) use timm::{CONFIG_FILE, imagenet_classes, imagenet_preprocess, is_config};
 
+use self::zoo::Architecture;
 use crate::error::{Result, ensure, error};
-use crate::layer::{Layer, Role};
+use crate::layer::{Kind, Layer, Role};
 use crate::room::has_room;
 use crate::settings::not_negative;
 use crate::{Examples, Loss, Preprocess, Shape, Weights};
@@ -29,7 +33,7 @@ pub(crate) const BEST_FILE: &str = "best.safetensors";
 /// The first weights, the trainer's with their gradient and two moments, and a checkpoint's arrays and bytes, in f32.
 const HOST_BYTES_PER_PARAMETER: usize = 4 * (1 + 4 + 2 * 3);
 
-/// A sequence of layers whose shapes fit, with its loss and the preparation of its input. It holds no weights.
+/// A graph of layers whose shapes fit, with its loss and the preparation of its input. It holds no weights.
 #[derive(Clone, Debug)]
 pub struct Model {
     pub(crate) input: Shape,
@@ -38,6 +42,8 @@ pub struct Model {
     pub(crate) loss: Loss,
     pub(crate) preprocess: Preprocess,
     classes: Vec<String>,
+    /// What timm builds it from, if it began as one of timm's.
+    architecture: Option<Architecture>,
 }
 
 impl Model {
@@ -45,7 +51,8 @@ impl Model {
     pub fn new(input: Shape, layers: impl IntoIterator<Item = Layer>) -> Result<Self> {
         let layers: Vec<_> = layers.into_iter().collect();
         let graph = Graph::new(input, &layers)?;
-        Ok(Self { input, layers, graph, loss: Loss::default(), preprocess: Preprocess::default(), classes: Vec::new() })
+        let (loss, preprocess, classes, architecture) = Default::default();
+        Ok(Self { input, layers, graph, loss, preprocess, classes, architecture })
     }
 
     /// Trains it for another loss.
@@ -178,9 +185,13 @@ impl Model {
         Ok(())
     }
 
-    /// The last layer that has weights.
-    pub(crate) fn head(&self) -> Option<&Node> {
-        self.graph.nodes.iter().rfind(|node| !node.parameters.is_empty())
+    /// The last layer that has weights, or each of the linear layers whose sum is the output.
+    pub(crate) fn heads(&self) -> Vec<&Node> {
+        let (graph, last) = (&self.graph, self.graph.last());
+        let linear =
+            |value| (value > 0).then(|| graph.maker(value)).filter(|node| matches!(node.kind, Kind::Linear(_)));
+        let terms = last.reads().map(linear).collect::<Option<_>>().filter(|_| matches!(last.kind, Kind::Sum { .. }));
+        terms.unwrap_or_else(|| Vec::from_iter(graph.nodes.iter().rfind(|node| !node.parameters.is_empty())))
     }
 
     fn named<'a>(&'a mut self, name: &'a str) -> Result<impl Iterator<Item = &'a mut Node>> {

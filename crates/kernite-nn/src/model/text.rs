@@ -6,6 +6,7 @@ use toml::{Table, Value};
 
 use super::Model;
 use super::description::Description;
+use super::unroll::Scope;
 use crate::error::{Result, ensure, error};
 use crate::layer::{Kind, Layer, Tuning};
 use crate::settings::keyword;
@@ -38,7 +39,7 @@ pub(super) fn read(text: &str) -> Result<Description> {
     let File { input, loss, classes, preprocess, layers, .. } = typed(table.into())?;
     let input = input.map(<[usize; 3]>::try_from).transpose();
     let input = input.map_err(|input| error!(Model, "input is {input:?}; expected [channels, height, width]"))?;
-    Ok(Description { input, loss, classes, preprocess, ..Description::of(read_layers(layers, ("", ""))?) })
+    Ok(Description { input, loss, classes, preprocess, ..Description::of(read_layers(layers, &Scope::default())?) })
 }
 
 impl Model {
@@ -77,25 +78,26 @@ fn take<T: DeserializeOwned>(table: &mut Table, key: &str) -> Result<Option<T>> 
     table.remove(key).map(typed).transpose().map_err(|error| error.within(key))
 }
 
-/// `prefix` and `branch` are as in the layers' names.
-fn read_layers(tables: Vec<Table>, (prefix, branch): (&str, &str)) -> Result<Vec<Layer>> {
+fn read_layers(tables: Vec<Table>, scope: &Scope) -> Result<Vec<Layer>> {
     let read = |(position, mut table): (usize, Table)| {
-        let name =
-            table.get("name").and_then(Value::as_str).map_or_else(|| format!("{branch}{position}"), String::from);
-        let name = format!("{prefix}{name}");
-        let (mut layer, [body_tables, shortcut_tables]) =
-            read_layer(&mut table).map_err(|error| error.within(format_args!("layer {name}")))?;
+        let name = scope.name(table.get("name").and_then(Value::as_str), position);
+        let (mut layer, lists) = read_layer(&mut table).map_err(|error| error.within(format_args!("layer {name}")))?;
+        let (mut lists, is_named) = (lists.into_iter(), layer.name.is_some());
         if let Kind::Residual { body, shortcut } = &mut layer.kind {
-            *body = read_layers(body_tables, (&format!("{name}."), "body."))?;
-            *shortcut = read_layers(shortcut_tables, (&format!("{name}."), "shortcut."))?;
+            for (layers, label) in [(body, "body"), (shortcut, "shortcut")] {
+                *layers = read_layers(lists.next().unwrap_or_default(), &scope.branch(&name, true, label))?;
+            }
+        } else if let Some(branches) = layer.kind.branches() {
+            let read = |(index, list)| read_layers(list, &scope.branch(&name, is_named, index));
+            *branches = lists.enumerate().map(read).collect::<Result<_>>()?;
         }
         Ok(layer)
     };
     tables.into_iter().enumerate().map(read).collect()
 }
 
-/// A layer, and the tables of its body and shortcut.
-fn read_layer(table: &mut Table) -> Result<(Layer, [Vec<Table>; 2])> {
+/// A layer, and the tables of each of its branches.
+fn read_layer(table: &mut Table) -> Result<(Layer, Vec<Vec<Table>>)> {
     let kind = keyword(&take::<String>(table, "type")?.ok_or_else(|| error!(Model, "type is missing"))?);
     let name = take(table, "name")?;
     let tuning = Tuning {
@@ -104,11 +106,12 @@ fn read_layer(table: &mut Table) -> Result<(Layer, [Vec<Table>; 2])> {
         frozen: take(table, "frozen")?,
     };
     let branches = match kind.as_str() {
-        "residual" => [
+        "residual" => vec![
             take(table, "body")?.ok_or_else(|| error!(Model, "body is missing"))?,
             take(table, "shortcut")?.unwrap_or_default(),
         ],
-        _ => Default::default(),
+        "concat" | "sum" | "product" => take(table, "branches")?.ok_or_else(|| error!(Model, "branches is missing"))?,
+        _ => Vec::new(),
     };
     let kind = typed(Table::from_iter([(kind, std::mem::take(table).into())]).into())?;
     Ok((Layer { kind, name, tuning }, branches))
@@ -124,6 +127,10 @@ fn write_layers(layers: &[Layer]) -> Result<Vec<Table>> {
         if let Kind::Residual { body, shortcut } = &layer.kind {
             table.insert("body".into(), write_layers(body)?.into());
             table.insert("shortcut".into(), write_layers(shortcut)?.into());
+        } else if let Kind::Concat { branches } | Kind::Sum { branches, .. } | Kind::Product { branches } = &layer.kind
+        {
+            let branches = branches.iter().map(|branch| write_layers(branch));
+            table.insert("branches".into(), branches.collect::<Result<Vec<_>>>()?.into());
         }
         Ok(table)
     };

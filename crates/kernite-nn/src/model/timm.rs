@@ -1,21 +1,21 @@
-//! The `config.json` that timm saves beside a model's weights, in each form that its loader takes.
+//! The `config.json` that timm saves beside a model's weights, read in each form that its loader takes.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::description::Description;
-use super::zoo::ResNet;
+use super::Model;
+use super::description::{Description, heads};
+use super::zoo::{Architecture, FAMILIES, Fields};
 use crate::data::{Interpolation, Preprocess};
 use crate::error::{Result, ensure, error};
 use crate::format::Format;
-use crate::layer::Layer;
+use crate::layer::{Kind, Pair};
 use crate::{Array, Shape, Weights, files};
 
-pub(super) const CONFIG_FILE: &str = "config.json";
+pub(crate) const CONFIG_FILE: &str = "config.json";
 
 const IMAGENET_CLASSES: &str = include_str!("../../data/imagenet-classes.txt");
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
@@ -26,10 +26,9 @@ pub(super) struct Config {
     pub description: Description,
     /// The first rows of the stored classifier, which the model leaves out.
     label_offset: usize,
+    /// The names of the classifier's arrays.
+    head: Vec<String>,
 }
-
-/// A JSON object, in which null is as good as nothing.
-struct Fields(Map<String, Value>);
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a list of names, or a dictionary from index to name")]
@@ -45,13 +44,6 @@ enum Statistic {
     Each(Vec<f64>),
 }
 
-impl Fields {
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
-        let read = |value: Value| Option::deserialize(value).map_err(|cause| error!(Model, "{key}: {cause}"));
-        self.0.remove(key).map_or(Ok(None), read)
-    }
-}
-
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         Format::Json.expect(path)?;
@@ -62,12 +54,14 @@ impl Config {
 
     /// Brings stored weights to what the description says.
     pub fn adapt(&self, weights: &mut Weights) -> Result<()> {
-        for name in ["fc.weight", "fc.bias"] {
+        for name in &self.head {
             if self.description.classes.is_empty() {
                 // A classifier of no classes, which any data replaces.
                 weights.insert(name, Array::new(&[0], Vec::new())?);
             }
-            for (name, Array { sizes, values }) in weights.0.iter_mut().filter(|(full, _)| full.ends_with(name)) {
+            let is_wrapped =
+                |full: &str| full.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+            for (name, Array { sizes, values }) in weights.0.iter_mut().filter(|(full, _)| is_wrapped(full)) {
                 let offset = self.label_offset;
                 let Some(rows) = sizes.first_mut().filter(|_| offset > 0) else { continue };
                 ensure!(Model: offset < *rows, "label_offset is {offset}, but {name} has {rows} rows");
@@ -82,8 +76,6 @@ impl Config {
         let architecture: Option<String> = top.take("architecture")?;
         let architecture =
             architecture.ok_or_else(|| error!(Model, "not the config of a timm model: it has no architecture"))?;
-        let mut resnet = ResNet::named(plain_name(&architecture))
-            .ok_or_else(|| error!(Model, "architecture is {architecture:?}; expected resnet18, 34, 50, 101 or 152"))?;
         let mut arguments = Fields(top.take("model_args")?.unwrap_or_default());
         let (count, names, noted_pool) = (top.take("num_classes")?, top.take("label_names")?, top.take("global_pool")?);
         // Early releases wrote one flat object.
@@ -97,23 +89,70 @@ impl Config {
         }
         let names = names.or(pretrained.take("label_names")?).or(pretrained.take("labels")?);
 
-        let mut input: Shape = pretrained.take("input_size")?.unwrap_or([3, 224, 224]);
-        input[0] = arguments.take("in_chans")?.unwrap_or(input[0]);
-        let pool = arguments.take("global_pool")?;
+        let (channels, sides) = (arguments.take("in_chans")?, arguments.take::<Pair>("img_size")?);
+        let has_pool = arguments.0.get("global_pool").is_some_and(|pool| !pool.is_null());
+        let built = Architecture { name: plain_name(&architecture).into(), arguments: arguments.0 };
+        let mut network = (built.network().map_err(|error| error.within("model_args"))?)
+            .ok_or_else(|| error!(Model, "architecture is {architecture:?}; expected {FAMILIES}"))?;
         // timm builds by its arguments alone, so such a file does not say what the weights were trained with.
-        if let Some(noted) = noted_pool.filter(|noted: &String| pool.is_none() && !["avg", "fast"].contains(&&**noted))
-        {
+        let is_built = |noted: &str| has_pool || noted == network.pool || (noted, &*network.pool) == ("fast", "avg");
+        if let Some(noted) = noted_pool.filter(|noted: &String| !is_built(noted)) {
             return Err(error!(
                 Model,
                 "global_pool is {noted:?}, but model_args lacks it; add it there if it is right"
             ));
         }
-        apply(arguments, pool, &mut resnet).map_err(|error| error.within("model_args"))?;
+        let [usual, height, width]: Shape = pretrained.take("input_size")?.unwrap_or([3, network.side, network.side]);
+        let [height, width] = sides.map_or([height, width], |sides| sides.0);
+        let input = [channels.unwrap_or(usual), height, width];
 
-        let (classes, preprocess) = (classes(count, names)?, preprocess(&mut pretrained, input[0])?);
-        let description = Description { input: Some(input), classes, preprocess, ..Description::of(resnet.layers()) };
-        Ok(Self { description, label_offset: pretrained.take("label_offset")?.unwrap_or(0) })
+        let names_of_arrays = |name: &str| ["weight", "bias"].map(|array| format!("{name}.{array}"));
+        let head =
+            heads(&mut network.layers).into_iter().filter_map(|(name, _)| name).flat_map(names_of_arrays).collect();
+        let description = Description {
+            input: Some(input),
+            classes: classes(count, names)?,
+            preprocess: preprocess(&mut pretrained, input[0])?,
+            architecture: Some(built),
+            ..Description::of(network.layers)
+        };
+        Ok(Self { description, label_offset: pretrained.take("label_offset")?.unwrap_or(0), head })
     }
+}
+
+impl Model {
+    /// The text of a config from which timm builds it, if it began as one of timm's.
+    pub(crate) fn timm_config(&self) -> Option<String> {
+        let (architecture, preprocess, count) = (self.architecture.as_ref()?, json!(self.preprocess), self.output()[0]);
+        let for_each_channel = |key: &str| -> Vec<&Value> {
+            preprocess[key].as_array().into_iter().flatten().cycle().take(self.input[0]).collect()
+        };
+        let pretrained = json!({
+            "input_size": self.input,
+            "fixed_input_size": self.graph.nodes.iter().any(|node| matches!(node.kind, Kind::PositionEmbedding {})),
+            "interpolation": preprocess["interpolation"],
+            "crop_pct": preprocess["crop"],
+            "crop_mode": if preprocess["squash"] == true { "squash" } else { "center" },
+            "mean": for_each_channel("mean"),
+            "std": for_each_channel("std"),
+            "num_classes": count,
+            "classifier": self.heads().iter().map(|head| &head.name).collect::<Vec<_>>(),
+        });
+        let config = json!({
+            "architecture": architecture.name,
+            "num_classes": count,
+            "label_names": (0..count).map(|index| self.class(index)).collect::<Vec<_>>(),
+            "model_args": architecture.arguments,
+            "pretrained_cfg": pretrained,
+        });
+        Some(format!("{config:#}\n"))
+    }
+}
+
+/// Whether the file is the config of a timm model, and so no user's own.
+pub(crate) fn is_config(path: &Path) -> bool {
+    let fields = files::read_text(path).ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
+    fields.is_some_and(|fields| fields["architecture"].is_string() && fields["pretrained_cfg"].is_object())
 }
 
 /// Without the tag of its weights, or their maker's name, which early releases put first.
@@ -121,6 +160,16 @@ fn plain_name(architecture: &str) -> &str {
     let name = architecture.split('.').next().unwrap_or_default();
     let gluon = || name.strip_prefix("gluon_")?.strip_suffix("_v1b");
     ["tv_", "ssl_", "swsl_"].iter().find_map(|maker| name.strip_prefix(maker)).or_else(gluon).unwrap_or(name)
+}
+
+/// timm itself takes a thousand unnamed classes to be ImageNet's.
+pub(crate) fn imagenet_classes(count: usize) -> Option<Vec<String>> {
+    (count == 1000).then(|| IMAGENET_CLASSES.lines().map(String::from).collect())
+}
+
+/// What timm does where a config says nothing.
+pub(crate) fn imagenet_preprocess(channels: usize) -> Result<Preprocess> {
+    preprocess(&mut Fields(Default::default()), channels)
 }
 
 fn classes(count: usize, names: Option<Labels>) -> Result<Vec<String>> {
@@ -135,9 +184,8 @@ fn classes(count: usize, names: Option<Labels>) -> Result<Vec<String>> {
         }
         None => Vec::new(),
     };
-    if named.is_empty() && count == 1000 {
-        // timm itself takes a thousand unnamed classes to be ImageNet's.
-        return Ok(IMAGENET_CLASSES.lines().map(String::from).collect());
+    if let Some(classes) = imagenet_classes(count).filter(|_| named.is_empty()) {
+        return Ok(classes);
     }
     let mut classes: Vec<_> = (0..count).map(|index| index.to_string()).collect();
     for (index, name) in named.into_iter().filter(|_| count > 0) {
@@ -164,59 +212,4 @@ fn preprocess(pretrained: &mut Fields, channels: usize) -> Result<Preprocess> {
     let mode: String = pretrained.take("crop_mode")?.unwrap_or_default();
     ensure!(Model: ["", "center", "squash"].contains(&&*mode), "crop_mode is {mode:?}; expected center or squash");
     Ok(Preprocess::new().normalise(&mean?, &std?).crop(crop).interpolation(filter).squash(mode == "squash"))
-}
-
-/// Applies the arguments of timm's `ResNet`, and refuses any other that could change an answer.
-fn apply(mut arguments: Fields, pool: Option<String>, resnet: &mut ResNet) -> Result<()> {
-    resnet.depths = arguments.take("layers")?.unwrap_or(resnet.depths);
-    resnet.widths = arguments.take("channels")?.unwrap_or(resnet.widths);
-    resnet.dropout = arguments.take("drop_rate")?.unwrap_or(resnet.dropout);
-    resnet.output_stride = arguments.take("output_stride")?.unwrap_or(resnet.output_stride);
-    let stride = resnet.output_stride;
-    ensure!(Model: [8, 16, 32].contains(&stride), "output_stride is {stride}; expected 8, 16 or 32");
-    if let Some(bottleneck) = &mut resnet.bottleneck {
-        bottleneck.groups = arguments.take("cardinality")?.unwrap_or(bottleneck.groups);
-        bottleneck.group_width = arguments.take("base_width")?.unwrap_or(bottleneck.group_width);
-    }
-    resnet.pool = match pool.as_deref() {
-        None | Some("avg" | "fast" | "fastavg") => Layer::global_average_pool(),
-        Some("max" | "fastmax") => Layer::global_max_pool(),
-        Some(other) => return Err(error!(Model, "global_pool is {other:?}; expected avg or max")),
-    };
-    resnet.activation = match arguments.take::<String>("act_layer")?.map(|name| name.to_lowercase()).as_deref() {
-        None | Some("relu") => Layer::relu(),
-        Some("relu6") => Layer::clipped_relu(6.0),
-        Some("leaky_relu") => Layer::leaky_relu(0.01),
-        Some("elu") => Layer::elu(1.0),
-        Some("gelu") => Layer::gelu(),
-        Some("silu" | "swish") => Layer::silu(),
-        Some("mish") => Layer::mish(),
-        Some("hard_swish") => Layer::hard_swish(),
-        Some("hard_sigmoid") => Layer::hard_sigmoid(1.0 / 6.0),
-        Some("sigmoid") => Layer::sigmoid(),
-        Some("tanh") => Layer::tanh(),
-        Some(other) => return Err(error!(Model, "act_layer is {other:?}, which Kernite does not have")),
-    };
-
-    // These bear only on how timm loads, initialises or regularises the model.
-    let idle = [
-        "cache_dir",
-        "checkpoint_path",
-        "drop_block_rate",
-        "drop_path_rate",
-        "exportable",
-        "no_jit",
-        "pretrained",
-        "scriptable",
-        "zero_init_last",
-    ];
-    let defaults = json!({
-        "avg_down": false, "base_width": 64, "block_args": {}, "block_reduce_first": 1, "cardinality": 1,
-        "down_kernel_size": 1, "features_only": false, "norm_layer": "batchnorm2d", "replace_stem_pool": false,
-        "stem_type": "", "stem_width": 64,
-    });
-    let matters =
-        |(key, value): &(String, Value)| !value.is_null() && !idle.contains(&&**key) && defaults[key] != *value;
-    let unknown = arguments.0.into_iter().find(matters);
-    unknown.map_or(Ok(()), |(key, value)| Err(error!(Model, "{key} is {value}, which Kernite cannot apply")))
 }

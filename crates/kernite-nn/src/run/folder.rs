@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::save::{self, Save};
 use crate::error::{Result, cannot, ensure, error};
 use crate::files;
-use crate::model::{BEST_FILE, DESCRIPTION_FILE, WEIGHTS_FILE};
+use crate::model::{BEST_FILE, CONFIG_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, is_config};
 
 pub(super) const RECIPE_FILE: &str = "run.json";
 pub(super) const CHECKPOINT_FILE: &str = "checkpoint.safetensors";
@@ -90,13 +90,18 @@ impl Folder {
     }
 
     /// Replaces the files that `write` gives, all or none. To replace an old run it must give every one.
-    pub fn save(&mut self, is_finished: bool, write: impl FnOnce(&Save<'_>) -> Result<()>) -> Result<()> {
-        let save = Save::begin(&self.path)?;
+    pub fn save(
+        &mut self,
+        is_finished: bool,
+        is_for_timm: bool,
+        write: impl FnOnce(&Save<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let save = Save::begin(&self.path, is_for_timm)?;
         write(&save)?;
         if is_finished {
             save.discard_replaced()?;
         } else if self.has_old_run && [WEIGHTS_FILE, CHECKPOINT_FILE].iter().any(|name| self.file(name).exists()) {
-            save.keep_replaced(&FILES)?;
+            save.keep_replaced(&run_files(&self.path))?;
         }
         let committed = save.commit();
         self.has_old_run &= committed.is_err() && !self.file(files::SAVED_FOLDER).exists();
@@ -115,7 +120,7 @@ impl Folder {
     }
 
     fn file(&self, name: &str) -> PathBuf {
-        self.path.join(name)
+        self.path.join(files::name_in(&self.path, name))
     }
 
     /// Nothing, if the file is not there.
@@ -136,12 +141,18 @@ impl Folder {
     }
 }
 
+/// A `config.json` that is not timm's is the user's own.
+fn run_files(path: &Path) -> Vec<&'static str> {
+    FILES.into_iter().chain(is_config(&path.join(CONFIG_FILE)).then_some(CONFIG_FILE)).collect()
+}
+
 fn check_vacant(path: &Path) -> Result<()> {
-    FILES.into_iter().find(|name| files::is_saved(path, name)).map_or(Ok(()), |name| {
+    run_files(path).into_iter().find(|name| files::is_saved(path, name)).map_or(Ok(()), |name| {
         Err(error!(
             Settings,
-            "{} already has a {name}; pass --resume to continue its run or --overwrite to replace it",
-            path.display()
+            "{} already has a {}; pass --resume to continue its run or --overwrite to replace it",
+            path.display(),
+            files::name_in(path, name)
         ))
     })
 }

@@ -24,7 +24,7 @@ use self::checkpoint::Checkpoint;
 use self::folder::{CHECKPOINT_FILE, Folder, METRICS_FILE, RECIPE_FILE, REPORT_FILE};
 use self::save::Save;
 use crate::error::{Result, ensure, error};
-use crate::model::{BEST_FILE, DESCRIPTION_FILE, WEIGHTS_FILE};
+use crate::model::{BEST_FILE, CONFIG_FILE, DESCRIPTION_FILE, WEIGHTS_FILE, is_config};
 use crate::peers::share;
 use crate::weights::require_room_to_encode;
 use crate::{
@@ -58,6 +58,8 @@ pub struct Run {
     best: Option<usize>,
     fingerprint: String,
     epochs_done: usize,
+    /// Whether its folder is one that timm loads.
+    is_for_timm: bool,
 }
 
 impl Run {
@@ -104,7 +106,7 @@ impl Run {
         ensure!(Data: on_rank_0 == fingerprint.as_bytes(), "rank {} has other data than rank 0", settings.rank().0);
         let mut trainer = Trainer::new(device, &model, &weights, data.train(), &settings)?;
         drop(weights);
-        let (mut history, mut best) = (Vec::new(), None);
+        let (mut history, mut best, is_resumed) = (Vec::new(), None, resumed.is_some());
         if let Some((_, checkpoint)) = resumed {
             let (done, epochs) = (checkpoint.history.len(), recipe.epoch_count());
             ensure!(Settings: done <= epochs, "epochs is {epochs}, but the run has already finished {done}");
@@ -127,15 +129,25 @@ impl Run {
             best,
             fingerprint,
             epochs_done,
+            is_for_timm: false,
         };
         run.share_best()?;
         run.rehearse(is_writer)?;
         if is_writer {
             let mut folder = Folder::claim(destination, folder.take())?;
+            let config = folder.path().join(CONFIG_FILE);
+            run.is_for_timm = if is_resumed { is_config(&config) } else { run.model.timm_config().is_some() };
+            if run.is_for_timm && config.exists() && !is_config(&config) {
+                warn(format!(
+                    "{} is not timm's, so it stays as it is, and timm will not load the run",
+                    config.display()
+                ));
+                run.is_for_timm = false;
+            }
             // The options let a run that is killed in its first epoch start again. The folder is tried in any case.
             match folder.has_old_run() {
-                true => drop(Save::begin(folder.path())?),
-                false => folder.save(false, |save| run.describe(save))?,
+                true => drop(Save::begin(folder.path(), false)?),
+                false => folder.save(false, run.is_for_timm, |save| run.describe(save))?,
             }
             run.folder = Some(folder);
         }
@@ -172,6 +184,11 @@ impl Run {
     /// It has the greatest mean IoU, or mean recall if the classes are balanced, or accuracy; and then the least loss.
     pub fn best_epoch(&self) -> Option<usize> {
         self.best
+    }
+
+    /// The name of that file in its folder: `best.tensors` in a run that timm loads.
+    pub fn best_file(&self) -> String {
+        if self.is_for_timm { files::name_for_timm(BEST_FILE) } else { BEST_FILE.into() }
     }
 
     /// Whether the best epoch lies [`patience`](Recipe::patience) epochs back.
@@ -256,7 +273,7 @@ impl Run {
         }
         let (is_finished, replaces) = (is_over(best, history.len()), folder.has_old_run());
         let checkpoint = Checkpoint { state, history, best, fingerprint: self.fingerprint.clone() };
-        folder.save(is_finished, |save| {
+        folder.save(is_finished, self.is_for_timm, |save| {
             if replaces {
                 self.describe(save)?;
             }
@@ -290,6 +307,11 @@ impl Run {
     }
 
     fn describe(&self, save: &Save<'_>) -> Result<()> {
+        match self.model.timm_config() {
+            Some(config) if self.is_for_timm => save.write(CONFIG_FILE, config.as_bytes())?,
+            None if !self.is_for_timm && is_config(&save.run.join(CONFIG_FILE)) => save.discard(CONFIG_FILE)?,
+            _ => {}
+        }
         save.write(DESCRIPTION_FILE, self.model.to_toml()?.as_bytes())?;
         save.write(RECIPE_FILE, &self.recipe.to_bytes(self.settings.rank().1)?)
     }

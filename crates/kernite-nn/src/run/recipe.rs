@@ -190,7 +190,8 @@ impl Recipe {
     pub(super) fn adjust(&self, model: &mut Model) -> Result<()> {
         model.loss = self.loss.unwrap_or(model.loss);
         model.preprocess = model.framing();
-        if let Some((head, factor)) = model.head().map(|head| head.name.clone()).zip(self.head_rate_factor) {
+        let heads: Vec<_> = model.heads().iter().map(|head| head.name.clone()).collect();
+        for (head, factor) in heads.into_iter().zip(self.head_rate_factor.into_iter().cycle()) {
             model.scale_rate(&head, factor)?;
         }
         self.freeze.iter().flatten().try_for_each(|name| model.freeze(name.trim()))

@@ -45,7 +45,7 @@ pub(super) fn page(run: &Run, history: &[Metrics], best: usize, details: &str) -
     let [outcome, at_best] =
         [last, &history[best - 1]].map(|line| headline(line.test_loss, line.test_accuracy, line.test_mean_iou));
     let mut best =
-        format!("The best epoch is {best}, with {at_best}. Its weights are in <code>best.safetensors</code>.");
+        format!("The best epoch is {best}, with {at_best}. Its weights are in <code>{}</code>.", run.best_file());
     if let Some(test) = last.final_test {
         best += &format!(" On the final test they have <b>{}</b>.", headline(test.loss, test.accuracy, test.mean_iou));
     }

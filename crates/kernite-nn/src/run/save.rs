@@ -16,22 +16,39 @@ const SAVING_FOLDER: &str = ".unsaved";
 pub(super) const REPLACED_FOLDER: &str = ".replaced";
 /// In a save, it has the replaced run removed.
 const FINISHED_MARK: &str = ".finished";
+/// In a save, this before a name has that file removed.
+const REMOVAL_MARK: &str = ".remove-";
 
 /// Dropping it leaves the run as it was.
 pub(super) struct Save<'a> {
-    run: &'a Path,
+    pub run: &'a Path,
     saving: PathBuf,
+    /// See [`files::name_for_timm`].
+    is_for_timm: bool,
 }
 
 impl<'a> Save<'a> {
-    pub fn begin(run: &'a Path) -> Result<Self> {
+    pub fn begin(run: &'a Path, is_for_timm: bool) -> Result<Self> {
         settle(run)?;
         let saving = run.join(SAVING_FOLDER);
         remove(&saving).and_then(|()| fs::create_dir(&saving)).map_err(cannot("write to the folder", run))?;
-        Ok(Self { run, saving })
+        Ok(Self { run, saving, is_for_timm })
     }
 
     pub fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let for_timm = files::name_for_timm(name);
+        let (name, other) = if self.is_for_timm { (&*for_timm, name) } else { (name, &*for_timm) };
+        if other != name && self.run.join(other).exists() {
+            self.discard(other)?;
+        }
+        self.write_as(name, bytes)
+    }
+
+    pub fn discard(&self, name: &str) -> Result<()> {
+        self.write_as(&format!("{REMOVAL_MARK}{name}"), &[])
+    }
+
+    fn write_as(&self, name: &str, bytes: &[u8]) -> Result<()> {
         files::write_through(&self.saving.join(name), bytes).map_err(cannot("write", &self.run.join(name)))
     }
 
@@ -41,12 +58,13 @@ impl<'a> Save<'a> {
             return Ok(());
         }
         let kept = self.saving.join(REPLACED_FOLDER);
-        let keep = |name: &&str| {
-            let (old, copy) = (self.run.join(name), kept.join(name));
+        let keep = |name: String| {
+            let (old, copy) = (self.run.join(&name), kept.join(name));
             // Not every file system has links.
             fs::hard_link(&old, &copy).or_else(|_| files::write_through(&copy, &fs::read(&old)?))
         };
-        let mut present = names.iter().filter(|name| self.run.join(name).exists());
+        let mut present =
+            names.iter().map(|name| files::name_in(self.run, name)).filter(|name| self.run.join(name).exists());
         fs::create_dir(&kept).and_then(|()| present.try_for_each(keep)).map_err(cannot("keep the run in", self.run))?;
         sync(&kept);
         Ok(())
@@ -76,9 +94,12 @@ pub(super) fn settle(run: &Path) -> Result<()> {
     let saved = run.join(SAVED_FOLDER);
     let settle = || {
         for entry in fs::read_dir(&saved)?.collect::<io::Result<Vec<_>>>()? {
-            match entry.file_name() {
-                name if name == FINISHED_MARK => remove(&run.join(REPLACED_FOLDER))?,
-                name => fs::rename(entry.path(), run.join(name))?,
+            let name = entry.file_name();
+            match name.to_string_lossy().strip_prefix(REMOVAL_MARK) {
+                Some(old) if run.join(old).exists() => fs::remove_file(run.join(old))?,
+                Some(_) => {}
+                None if name == FINISHED_MARK => remove(&run.join(REPLACED_FOLDER))?,
+                None => fs::rename(entry.path(), run.join(&name))?,
             }
         }
         sync(run);

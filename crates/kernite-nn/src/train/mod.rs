@@ -44,7 +44,7 @@ pub struct Trainer {
     layouts: HashMap<Task, Layout>,
     feed: Feed,
     updater: Updater,
-    /// The random state of each dropout layer, by its output.
+    /// The random state of each layer that draws, by its output.
     dropouts: HashMap<usize, Slot>,
     /// The sum of the losses at each place in a batch, since they were last moved to the tally.
     losses: Slot,
@@ -103,7 +103,7 @@ impl Trainer {
         ensure!(Model: model.graph.nodes.iter().any(|node| node.learns()), "no layer learns: each is frozen or has no weights");
         let parameters = Parameters::new(device, &model.graph, settings.precision, weights)?;
         let feed = Feed::new(device, model, examples, settings)?;
-        let dropouts = model.graph.nodes.iter().filter(|node| matches!(node.kind, Kind::Dropout { .. }));
+        let dropouts = model.graph.nodes.iter().filter(|node| node.kind.is_random());
         let mut trainer = Self {
             updater: Updater::new(device, &parameters, settings, feed.batches(), feed.update_counter()?)?,
             dropouts: dropouts

@@ -86,7 +86,7 @@ impl Profile {
             }
         };
         let ends = [line("loss", &model.loss.to_string(), Section::Loss), line("update", "optimizer", Section::Update)];
-        let layers = stages(&model.graph, true).into_iter().enumerate().map(layer);
+        let layers = stages(&model.graph).into_iter().enumerate().map(layer);
         Ok([line("input", "gather", Section::Input)].into_iter().chain(layers).chain(ends).collect())
     }
 }

@@ -126,7 +126,7 @@ impl Trainer {
         let (graph, mode) = (&self.model.graph, Mode::Training(&self.dropouts));
         let (input, answers) = recorder.section(Section::Input, || self.feed.draw(examples, pool))?;
         let mut pass = Pass::new(&self.device, graph, &self.parameters, self.settings.precision, mode, pool, input);
-        let (stages, mut tape) = (stages(graph, true), Tape::default());
+        let (stages, mut tape) = (stages(graph), Tape::default());
         for index in 0..stages.len() {
             recorder.section(Section::Forward(index), || pass.forward(&stages, index, &mut tape))?;
         }

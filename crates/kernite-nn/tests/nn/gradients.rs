@@ -128,6 +128,48 @@ fn residual_blocks() {
     );
 }
 
+#[test]
+fn joins_of_branches() {
+    let gate = vec![Layer::global_average_pool(), Conv::new(4, 1).into(), Layer::sigmoid()];
+    let [rows, columns] = [[1, 7], [6, 1]].map(|kernel| vec![Layer::from(Conv::new(4, kernel))]);
+    let layers = [
+        conv(4).named("first"),
+        Layer::product([vec![], gate.clone()]),
+        Layer::concat([vec![conv(2)], vec![], vec![Layer::output_of("input")], vec![]]),
+        Layer::sum([vec![conv(4)], vec![Layer::output_of("first")], gate]),
+        Layer::product([vec![], vec![], vec![Layer::sum([rows.clone(), columns.clone()])]]),
+        Layer::product([rows, columns]),
+    ];
+    check(Loss::SquaredError, layers);
+}
+
+#[test]
+fn norms_within_an_example_and_bilinear_resizing() {
+    let (halving, frozen) = (Conv::new(4, 3).stride(2).same_padding().into(), Layer::layer_norm(0.1).frozen(true));
+    let layers = [conv(4).named("first"), Layer::group_norm(2, 1e-3), halving, Layer::layer_norm(1e-3), frozen];
+    check(
+        Loss::SquaredError,
+        layers.into_iter().chain([Layer::upsample_bilinear([2, 3]), Layer::resize_like("first")]),
+    );
+}
+
+#[test]
+fn transformer_blocks() {
+    let residual = |body: &[Layer]| Layer::sum([vec![], body.to_vec()]);
+    let (scale, dropped) = (Layer::scale(0.7), Layer::stochastic_depth(0.4));
+    let layers = [
+        Conv::new(6, 2).stride(2).into(),
+        Layer::tokens(2),
+        Layer::position_embedding(),
+        residual(&[Layer::attention(2), scale.clone(), dropped.clone()]),
+        residual(&[Linear::new(6).per_position().into(), scale.clone()]),
+        residual(&[scale.frozen(true)]),
+        dropped,
+        Layer::sum([vec![Layer::select(0, Some(1))], vec![Layer::select(2, None)]]),
+    ];
+    check(Loss::SquaredError, layers);
+}
+
 /// `x * scale + shift`, for each channel.
 #[derive(Debug)]
 struct Affine;

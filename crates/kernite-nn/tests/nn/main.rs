@@ -4,6 +4,7 @@ mod data;
 mod gradients;
 mod losses;
 mod models;
+mod onnx;
 mod stored;
 mod targets;
 mod timm;

@@ -20,7 +20,18 @@ fn read(text: &str) -> Result<Model> {
 fn built_in_networks_have_their_known_sizes() {
     let fit = |name, shape, classes| Blueprint::find(name).unwrap().fit(&data(shape, classes), None, 0).unwrap().0;
     assert_eq!(fit("cnn", [1, 28, 28], 10).parameter_count(), 421_834);
-    for (name, count) in [("alexnet", 61_100_840), ("resnet18", 11_689_512), ("resnet50", 25_557_032)] {
+    let counts = [
+        ("alexnet", 61_100_840),
+        ("resnet18", 11_689_512),
+        ("resnet50", 25_557_032),
+        ("resnext50d_32x4d", 25_048_136),
+        ("mobilenetv2_100", 3_504_872),
+        ("mobilenetv3_large_100", 5_483_032),
+        ("efficientnet_b0", 5_288_548),
+        ("convnext_atto", 3_695_520),
+        ("deit_tiny_distilled_patch16_224", 5_910_800),
+    ];
+    for (name, count) in counts {
         assert_eq!(fit(name, [3, 224, 224], 1000).parameter_count(), count, "{name}");
     }
     for shape in [[1, 28, 28], [3, 33, 18], [3, 1, 7]] {
@@ -50,6 +61,27 @@ fn a_model_reads_its_own_files() {
 }
 
 #[test]
+fn a_graph_reads_its_own_file_and_names_its_arrays_as_pytorch_would() {
+    let model = read(include_str!("../every-join.toml")).unwrap();
+    let again = read(&model.to_toml().unwrap()).unwrap();
+    assert_eq!(
+        (again.to_toml().unwrap(), again.initial_weights(1)),
+        (model.to_toml().unwrap(), model.initial_weights(1))
+    );
+    let weights = model.initial_weights(0);
+    let expected: [(_, &[_]); 5] = [
+        ("gate.1.1.weight", &[8, 8, 1, 1]),
+        ("token", &[1, 1, 12]),
+        ("places", &[1, 10, 12]),
+        ("attention.qkv.weight", &[36, 12]),
+        ("gamma", &[12]),
+    ];
+    for (name, sizes) in expected {
+        assert_eq!(weights.get(name).map(Array::sizes), Some(sizes), "{name}");
+    }
+}
+
+#[test]
 fn a_file_as_windows_saves_it_reads_the_same() {
     let saved = format!("\u{feff}{}", EVERY_LAYER.replace('\n', "\r\n").replace("\"batch-norm\"", "'Batch_Norm'"));
     assert_eq!(read(&saved).unwrap().to_toml().unwrap(), read(EVERY_LAYER).unwrap().to_toml().unwrap());
@@ -66,7 +98,7 @@ fn a_layers_name_does_not_change_its_first_weights() {
 
 #[test]
 fn faults_in_a_file_name_the_layer() {
-    let cases: [(&str, &[&str]); 13] = [
+    let cases: [(&str, &[&str]); 22] = [
         ("{type='conv', channels=4, kernel=13}", &["layer 0 (conv)", "[3, 12, 12]", "13"]),
         ("{type='relu'}, {type='conv', name='c', channels=4, kernel=3, groups=2}", &["layer c", "2 groups"]),
         ("{type='conv', channels=4, kernel=3, strides=2}", &["layer 0", "strides"]),
@@ -75,6 +107,15 @@ fn faults_in_a_file_name_the_layer() {
         ("{type='convolution'}", &["layer 0", "convolution", "conv-transpose"]),
         ("{type='residual', body=[{type='relu', slope=1}]}", &["layer 0.body.0", "slope"]),
         ("{type='residual', body=[{type='max-pool', kernel=2}]}", &["layer 0 (residual)", "[3, 6, 6]", "[3, 12, 12]"]),
+        ("{type='sum', branches=[[], [{type='relu', slope=1}]]}", &["layer 0.1.0", "slope"]),
+        ("{type='sum', branches=[[], [{type='max-pool', kernel=2}]]}", &["layer 0 (sum)", "[3, 6, 6]", "[3, 12, 12]"]),
+        ("{type='concat', branches=[[], [{type='global-max-pool'}]]}", &["layer 0 (concat)", "[3, 1, 1]"]),
+        ("{type='product', branches=[[]]}", &["layer 0 (product)", "2 branches"]),
+        ("{type='output-of', layer='b'}, {type='linear', name='b'}", &["layer 0", "earlier", "\"b\""]),
+        ("{type='relu'}, {type='output-of', layer='input'}, {type='linear'}", &["nothing reads", "layer 0 (relu)"]),
+        ("{type='attention', heads=2}", &["layer 0", "2 heads", "3 channels"]),
+        ("{type='group-norm', groups=2}", &["layer 0", "2 groups"]),
+        ("{type='select', start=140, count=5}", &["layer 0", "140", "144"]),
         ("{type='reshape', shape=[5]}", &["layer 0", "432"]),
         ("{type='unpool'}", &["layer 0", "max-pool"]),
         ("{type='linear', features=3}", &["layer 0", "4 classes"]),

@@ -87,7 +87,11 @@ fn fuzz_idx() {
 #[test]
 fn fuzz_model_files() {
     let data = data();
-    let texts = [include_str!("../every-layer.toml"), include_str!("../stored/run-v1/model.toml")];
+    let texts = [
+        include_str!("../every-layer.toml"),
+        include_str!("../every-join.toml"),
+        include_str!("../stored/run-v1/model.toml"),
+    ];
     fuzz("model files", 3000, |random| {
         let whole = random.pick(&texts);
         let text = random.damaged_text(whole);

@@ -84,8 +84,9 @@ fn model_args_are_applied_or_refused_by_name() -> Result<()> {
 
     for (key, value) in [
         ("act_layer", json!("prelu")),
-        ("norm_layer", json!("groupnorm")),
-        ("avg_down", json!(true)),
+        ("norm_layer", json!("evonorms0")),
+        ("replace_stem_pool", json!(true)),
+        ("drop_path_rate", json!(2)),
         ("global_pool", json!("catavgmax")),
         ("output_stride", json!(4)),
         ("cardinality", json!(2)),
@@ -115,6 +116,43 @@ fn a_classifier_may_have_a_spare_class_or_be_absent() -> Result<()> {
         Dataset::new(examples([3, 16, 16], 3), examples([3, 16, 16], 3), ["a", "b", "c"].map(String::from).into());
     let (model, weights) = find(config(0, 0), &backbone)?.fit(&data, None, 1)?;
     assert_eq!((model.output(), weights.get("conv1.weight")), ([3, 1, 1], plain(3).get("conv1.weight")));
+    Ok(())
+}
+
+#[test]
+fn a_transformer_is_fitted_to_other_classes_and_another_size() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = json!({"embed_dim": 3, "depth": 1, "patch_size": 4, "img_size": 8});
+    let config = json!({"architecture": "deit_tiny_distilled_patch16_224", "num_classes": 2, "model_args": arguments});
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let linear = |name, features| Linear::new(features).per_position().named(name);
+    let norm = |name| Layer::layer_norm(1e-6).named(name);
+    let head = |name| vec![Layer::select(0, Some(1)), Linear::new(2).named(name)];
+    let layers = [
+        Conv::new(3, 4).stride(4).named("patch_embed.proj"),
+        Layer::tokens(1).named("dist_token"),
+        Layer::tokens(1).named("cls_token"),
+        Layer::position_embedding().named("pos_embed"),
+        norm("blocks.0.norm1"),
+        Layer::attention(3).named("blocks.0.attn"),
+        norm("blocks.0.norm2"),
+        linear("blocks.0.mlp.fc1", 12),
+        linear("blocks.0.mlp.fc2", 3),
+        norm("norm"),
+        Layer::sum([head("head"), head("head_dist")]),
+    ];
+    let mut weights = Model::new([3, 8, 8], layers)?.initial_weights(0);
+    let places = [[9.0; 3], [8.0; 3], [0.0; 3], [1.0; 3], [0.0; 3], [1.0; 3]];
+    weights.insert("pos_embed", Array::new(&[1, 6, 3], places.concat())?);
+    weights.save(folder.path().join("model.safetensors"))?;
+
+    let data = Dataset::new(examples([3, 8, 8], 3), examples([3, 8, 8], 3), ["a", "b", "c"].map(String::from).into());
+    let (_, fitted) = Blueprint::find(folder.path().to_str().unwrap())?.fit(&data, Some(12), 0)?;
+    assert_eq!(["head.bias", "head_dist.bias"].map(|name| fitted.get(name).unwrap().sizes()), [[3]; 2]);
+    // As timm's `resample_abs_pos_embed` gives them.
+    let expected = [&[9.0, 8.0][..], &[-5.0 / 76.0, 0.5, 81.0 / 76.0].repeat(3)].concat();
+    let found: Vec<_> = fitted.get("pos_embed").unwrap().values().iter().copied().step_by(3).collect();
+    crate::assert_close("pos_embed", &found, &expected, 1e-5);
     Ok(())
 }
 

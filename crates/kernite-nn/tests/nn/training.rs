@@ -20,7 +20,8 @@ fn model(middle: &[Layer]) -> Model {
 }
 
 fn random_model() -> Model {
-    model(&[BatchNorm::new().named("bn"), Layer::dropout(0.25)])
+    let block = Layer::sum([vec![], vec![Layer::tanh(), Layer::stochastic_depth(0.5)]]);
+    model(&[BatchNorm::new().named("bn"), block, Layer::dropout(0.25)])
 }
 
 fn trainer(device: &Device, model: &Model, count: usize, settings: &Settings) -> Trainer {
@@ -193,7 +194,7 @@ fn two_peers_equal_one_at_twice_the_batch_even_when_one_has_no_share() {
 }
 
 #[test]
-fn the_folded_predictor_has_the_loss_that_training_sees() {
+fn the_predictor_has_the_loss_that_training_sees() {
     let block = Layer::residual([Conv::new(4, 1).into(), BatchNorm::new().into()], []).named("block");
     let preprocess = Preprocess::new().normalise(&[0.1, 0.5, 0.7], &[0.2, 0.3, 0.4]);
     let mut model = model(&[BatchNorm::new().named("bn"), Layer::gelu(), block]).with_preprocess(preprocess).unwrap();

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use image::{DynamicImage, GrayImage, ImageFormat};
 
-use super::{Formats, Picture, decode_upright};
+use super::{Formats, Picture, decode_upright, read_file};
 use crate::error::{Result, error};
 
 /// A grey picture's values or a palette's indices, upright.
@@ -15,7 +15,7 @@ pub(crate) fn read_mask(path: &Path) -> Result<Picture> {
 }
 
 fn decode(path: &Path) -> Result<Picture, Box<dyn Error>> {
-    let image = decode_upright(path, Formats::All, |bytes, format| match format {
+    let image = decode_upright(&read_file(path)?, Formats::All, |bytes, format| match format {
         ImageFormat::Jpeg => Err("it is a JPEG, which does not keep exact class numbers; save it as a PNG".into()),
         ImageFormat::Png => palette_indices(bytes),
         _ => Ok(None),

@@ -47,7 +47,13 @@ pub(crate) fn check_channels(shape: Shape) -> Result<()> {
 
 /// The picture upright, in 8 bits, and over white where it is transparent.
 pub(crate) fn read(path: &Path, formats: Formats) -> Result<Picture> {
-    decode(path, formats).map_err(|cause| error!(Data, "{}: {cause}", path.display()))
+    let picture = read_file(path).and_then(|bytes| decode(&bytes, formats));
+    picture.map_err(|cause| error!(Data, "{}: {cause}", path.display()))
+}
+
+/// The same from the bytes of a file.
+pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Picture> {
+    decode(bytes, Formats::All).map_err(|cause| error!(Data, "cannot read the picture: {cause}"))
 }
 
 /// The bytes of a PNG of grey or RGB pixels.
@@ -60,19 +66,23 @@ pub(crate) fn png([channels, height, width]: Shape, pixels: &[u8]) -> Result<Vec
 /// Decodes a file in a way of its own, or gives `None` for the usual one.
 type Special = fn(&[u8], ImageFormat) -> Result<Option<DynamicImage>, Box<dyn Error>>;
 
-fn decode_upright(path: &Path, formats: Formats, special: Special) -> Result<DynamicImage, Box<dyn Error>> {
+fn read_file(path: &Path) -> Result<Vec<u8>, Box<dyn Error>> {
     let mut file = File::open(path)?;
     if file.metadata()?.len() > MAX_FILE_BYTES {
         return Err(format!("the file is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20).into());
     }
     let mut bytes = Vec::new();
     file.by_ref().take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn decode_upright(bytes: &[u8], formats: Formats, special: Special) -> Result<DynamicImage, Box<dyn Error>> {
     let big_tiff = matches!(bytes.get(..4), Some(b"II+\0" | b"MM\0+")).then_some(ImageFormat::Tiff);
-    let format = image::guess_format(&bytes).ok().or(big_tiff).filter(ImageFormat::reading_enabled);
+    let format = image::guess_format(bytes).ok().or(big_tiff).filter(ImageFormat::reading_enabled);
     let format =
         format.filter(|format| formats == Formats::All || !matches!(format, ImageFormat::Tiff | ImageFormat::Pnm));
     let format = format.ok_or("it is not a JPEG, PNG, WebP, GIF, BMP, TIFF or Netpbm picture")?;
-    let mut decoder = ImageReader::with_format(Cursor::new(&bytes[..]), format).into_decoder()?;
+    let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder()?;
     let (width, height) = decoder.dimensions();
     if !(1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))) {
         return Err(format!("it has {width} x {height} pixels; the limit is {} million", MAX_PIXELS / 1_000_000).into());
@@ -86,11 +96,11 @@ fn decode_upright(path: &Path, formats: Formats, special: Special) -> Result<Dyn
     if matches!(decoder.color_type(), ColorType::Rgb32F | ColorType::Rgba32F) {
         return Err("its samples are floating-point, so their range is unknown; save it in 8 or 16 bits".into());
     }
-    let orientation = orientation::find(&bytes, format, &mut decoder);
-    let mut image = if let Some(image) = special(&bytes, format)? {
+    let orientation = orientation::find(bytes, format, &mut decoder);
+    let mut image = if let Some(image) = special(bytes, format)? {
         image
-    } else if format == ImageFormat::Jpeg && !jpeg::has_end(&bytes) {
-        let mended = jpeg::mended(&bytes).filter(|_| formats == Formats::All);
+    } else if format == ImageFormat::Jpeg && !jpeg::has_end(bytes) {
+        let mended = jpeg::mended(bytes).filter(|_| formats == Formats::All);
         image::load_from_memory_with_format(&mended.ok_or("the file is truncated")?, format)?
     } else {
         DynamicImage::from_decoder(decoder)?
@@ -99,8 +109,8 @@ fn decode_upright(path: &Path, formats: Formats, special: Special) -> Result<Dyn
     Ok(image)
 }
 
-fn decode(path: &Path, formats: Formats) -> Result<Picture, Box<dyn Error>> {
-    let image = decode_upright(path, formats, |_, _| Ok(None))?;
+fn decode(bytes: &[u8], formats: Formats) -> Result<Picture, Box<dyn Error>> {
+    let image = decode_upright(bytes, formats, |_, _| Ok(None))?;
     let (height, width, color) = (image.height() as usize, image.width() as usize, image.color());
     let samples = match color.bytes_per_pixel() / color.channel_count() {
         1 => image.into_bytes(),
