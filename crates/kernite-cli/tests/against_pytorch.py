@@ -3,7 +3,8 @@
 
     against_pytorch.py target/release/kernite [--device cuda] [CHECK...]
 
-Every check needs torch, timm and safetensors. `photographs` also needs scikit-image and the Hugging Face hub.
+Every check needs torch, timm, safetensors and onnxruntime. `photographs` also needs scikit-image and the Hugging Face
+hub. `sizes`, which takes two whole models of each of timm's families, runs only if it is named.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 EVERY_LAYER = Path(__file__).parents[2] / "kernite-nn/tests/every-layer.toml"
+EVERY_JOIN = EVERY_LAYER.with_name("every-join.toml")
 PHOTOGRAPHS = ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png"]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OPTIMIZERS = {
@@ -32,8 +34,25 @@ OPTIMIZERS = {
 }
 
 
+TINY_VIT = {"embed_dim": 24, "depth": 2, "num_heads": 3}
+SMALL_MODELS: list[tuple[str, dict]] = [
+    ("resnext50d_32x4d", {"layers": [1, 2, 1, 1], "channels": [16, 16, 32, 32], "cardinality": 4, "base_width": 16}),
+    ("mobilenetv2_035", {}),
+    ("tf_mobilenetv3_small_075", {}),
+    ("efficientnet_b0", {}),
+    ("convnext_tiny", {"depths": [1, 1, 2, 1], "dims": [8, 16, 24, 32]}),
+    ("deit3_small_patch16_224", TINY_VIT),
+    ("deit_tiny_distilled_patch16_224", TINY_VIT),
+]
+WHOLE_MODELS = [
+    *["resnet18d", "resnext50_32x4d", "mobilenetv2_100", "mobilenetv2_120d"],
+    *["mobilenetv3_small_100", "mobilenetv3_large_100", "efficientnet_b2", "tf_efficientnetv2_b0", "efficientnet_b0"],
+    *["convnext_atto", "convnext_tiny", "vit_tiny_patch16_224", "deit_small_distilled_patch16_224"],
+]
+
+
 def kernite(*words: object) -> str:
-    command = [arguments.kernite, *map(str, words), "--device", arguments.device]
+    command = [arguments.kernite, *map(str, words), *["--device", arguments.device] * (words[0] != "export")]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
@@ -54,9 +73,13 @@ def normalised(pixels: torch.Tensor, mean: list[float], std: list[float]) -> tor
     return ((pixels.double() / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2)
 
 
+def noise(count: int, side: int) -> torch.Tensor:
+    return torch.randint(256, (count, side, side, 3), dtype=torch.uint8)
+
+
 def made_up(folder: Path, count: int, side: int, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Writes colour noise as IDX files."""
-    pixels, labels = torch.randint(256, (count, side, side, 3), dtype=torch.uint8), torch.arange(count) % classes
+    pixels, labels = noise(count, side), torch.arange(count) % classes
     for part in ["train", "t10k"]:
         for name, array in [("images-idx3", pixels), ("labels-idx1", labels.to(torch.uint8))]:
             header = struct.pack(f">4B{array.dim()}I", 0, 0, 8, array.dim(), *array.shape)
@@ -71,13 +94,73 @@ def timm_folder(folder: Path, model: nn.Module, architecture: str, side: int, **
     save_file(model.state_dict(), folder / "model.safetensors")
 
 
-def compare_logits(name: str, folder: Path, model: nn.Module, architecture: str, **model_args: object) -> None:
-    timm_folder(folder, model, architecture, 224, **model_args)
-    pixels = torch.randint(256, (1, 224, 224, 3), dtype=torch.uint8)
+def compare_logits(
+    name: str, folder: Path, model: nn.Module, architecture: str, pixels: torch.Tensor, **model_args: object
+) -> None:
+    timm_folder(folder, model, architecture, pixels.shape[1], **model_args)
     Image.fromarray(pixels[0].numpy()).save(folder / "noise.png")
     found = torch.tensor(predict(folder, folder / "noise.png")[0]["output"])
     expected = model.double().eval()(normalised(pixels, MEAN, STD))[0]
     expect(f"{name} logits (up to {expected.abs().max():.1f})", (found - expected).abs().max().item(), 1e-3)
+
+
+def compare_export(name: str, folder: Path, run: Path, model: nn.Module, x: torch.Tensor) -> None:
+    import onnxruntime  # after torch, which may need a later libstdc++ than it would load
+
+    kernite("export", "--model", run, "--out", folder / "model.onnx")
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    found = torch.tensor(session.run(None, {"input": x.float().numpy()})[0])
+    expect(f"{name} in ONNX Runtime", (found - model.double().eval()(x)).abs().max().item(), 1e-3)
+
+
+def seeded(architecture: str, x: torch.Tensor, **model_args: object) -> nn.Module:
+    """A model in which every array matters, since timm starts some at 0 or nearly so."""
+    is_transformer = architecture.startswith(("vit", "deit"))
+    model = timm.create_model(architecture, **model_args, **({"img_size": x.shape[-1]} if is_transformer else {}))
+    with torch.no_grad():
+        for key, array in model.named_parameters():
+            if array.dim() == 1:
+                array.uniform_(*((-0.3, 0.3) if key.endswith("bias") else (0.2, 1.0)))
+            elif array.dim() == 2 or key.endswith("_token"):
+                array.normal_(0, array.shape[-1] ** -0.5)
+        for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
+            norm.momentum = 1.0
+        # Running statistics that do not fit the pictures would make a deep model's logits explode.
+        model(x.float())
+    return model
+
+
+def compare_gradients(name: str, folder: Path, model: nn.Module, batch: tuple, *options: object) -> None:
+    """They are read off one step of SGD. Each array's error is relative to its norm, or to a hundredth of the whole.
+
+    In f32 a few values fall on the other side of a ReLU's corner, which costs PyTorch itself about 1% beside f64. So
+    only a model without corners is held closely.
+    """
+    rate, start = 2**-6, {key: array.detach().double().clone() for key, array in model.named_parameters()}
+    F.cross_entropy(model.double().train()(batch[0]), batch[1]).backward()
+    expected = {key: model.get_parameter(key).grad for key in start}
+    floor = torch.cat([gradient.flatten() for gradient in expected.values()]).norm() / 100
+    run = ["--data", folder, "--out", folder / "run", "--overwrite", "--epochs", 1, "--optimizer", "sgd"]
+    kernite("train", *run, "--rate", rate, *options)
+    moved = load_file(folder / "run/model.safetensors")
+    errors = (((start[k] - moved[k]) / rate - expected[k]).norm() / max(expected[k].norm(), floor) for k in start)
+    has_corners = any(isinstance(layer, (nn.ReLU, nn.ReLU6)) for layer in model.modules())
+    expect(f"{name} gradients", max(errors).item(), 0.1 if has_corners else 2e-3)
+
+
+def compare_family(architecture: str, folder: Path, side: int, **model_args: object) -> None:
+    pixels, labels = made_up(folder, 4, side, 4)
+    x = normalised(pixels, MEAN, STD)
+    model = seeded(architecture, x, num_classes=4, **model_args)
+    compare_logits(architecture, folder, model, architecture, pixels[:1], **model_args)
+    compare_export(architecture, folder, folder, model, x)
+    compare_gradients(architecture, folder, model, (x, labels), "--model", folder)
+    again, stored = timm.create_model(f"local-dir:{folder}/run", pretrained=True), folder / "run/model.safetensors"
+    differing = sum(not torch.equal(again.state_dict()[key], array) for key, array in load_file(stored).items())
+    expect(f"{architecture} arrays that differ once timm has loaded the run", differing, 0)
+    if architecture.startswith(("resne", "mobilenetv2")) and "act_layer" not in model_args:
+        print("       and with SiLU:")
+        compare_family(architecture, folder, side, **model_args, act_layer="silu")
 
 
 def compare_steps(
@@ -116,14 +199,18 @@ def logits(folder: Path) -> None:
         ("resnet50", small | {"output_stride": 16, "act_layer": "leaky_relu", "cardinality": 4, "base_width": 24}),
     ]
     for architecture, model_args in models:
-        model = timm.create_model(architecture, zero_init_last=False, **model_args)
-        with torch.no_grad():
-            for norm in (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)):
-                norm.momentum = 1.0
-                norm.weight.uniform_(0.2, 1.0)
-                norm.bias.uniform_(-0.3, 0.3)
-            model(torch.randn(4, 3, 224, 224))  # for running statistics that fit the weights
-        compare_logits(f"seeded {architecture} {model_args}", folder, model, architecture, **model_args)
+        model = seeded(architecture, torch.randn(4, 3, 224, 224), **model_args)
+        compare_logits(f"seeded {architecture} {model_args}", folder, model, architecture, noise(1, 224), **model_args)
+
+
+def families(folder: Path) -> None:
+    for architecture, model_args in SMALL_MODELS:
+        compare_family(architecture, folder, 64, **model_args)
+
+
+def sizes(folder: Path) -> None:
+    for architecture in WHOLE_MODELS:
+        compare_family(architecture, folder, 64)
 
 
 def photographs(folder: Path) -> None:
@@ -139,7 +226,7 @@ def photographs(folder: Path) -> None:
         labels = ", ".join(line["top"][0]["label"] for line in ours)
         differing = sum(line["top"][0]["index"] != best for line, best in zip(ours, theirs.tolist()))
         expect(f"{name} top classes that differ ({labels})", differing, 0)
-        compare_logits(name, folder, model, architecture)
+        compare_logits(name, folder, model, architecture, noise(1, 224))
 
 
 def optimizers(folder: Path) -> None:
@@ -195,6 +282,34 @@ def layers(folder: Path) -> None:
     optimizer = torch.optim.SGD([groups[0], groups[1] | {"lr": 0.25}], 0.5, momentum=0.9)
     batch = normalised(pixels, [0.4, 0.5, 0.6], [0.25]), labels
     compare_steps("every layer", folder, model, optimizer, batch, 10, "--model", EVERY_LAYER, "--optimizer", "sgd")
+    compare_export("every layer", folder, folder / "run", model, batch[0])
+
+
+class EveryJoin(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.norm, self.down = nn.Conv2d(3, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 3, 2)
+        self.gate = nn.ModuleDict({"1": nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 8, 1), nn.Hardsigmoid())})
+        self.patches, self.before = nn.Conv2d(16, 12, 4, 4), nn.LayerNorm(12)
+        self.token, self.places = nn.Parameter(torch.randn(1, 1, 12)), nn.Parameter(torch.randn(1, 10, 12))
+        self.attention, self.gamma = timm.layers.Attention(12, 3, qkv_bias=True), nn.Parameter(torch.randn(12))
+        self.mix, self.head = nn.Linear(12, 5), nn.Linear(15, 4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        stem = self.stem(x)
+        x = self.down(F.pad(F.hardswish(self.norm(stem)), [0, 1, 0, 1]))
+        x = F.interpolate(x * self.gate["1"](x), scale_factor=(3, 1), mode="bilinear")
+        x = self.patches(torch.cat([F.interpolate(x, (12, 12), mode="bilinear"), stem], 1)).flatten(2).mT
+        x = torch.cat([self.token.expand(len(x), -1, -1), x], 1) + self.places
+        x = x + self.attention(self.before(x)) * self.gamma
+        return self.head(self.mix(x)[:, :3].mT.flatten(1))
+
+
+def joins(folder: Path) -> None:
+    model, (pixels, labels) = EveryJoin(), made_up(folder, 8, 12, 4)
+    batch, optimizer = (normalised(pixels, [0], [1]), labels), torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+    compare_steps("every join", folder, model, optimizer, batch, 10, "--model", EVERY_JOIN, "--optimizer", "sgd")
+    compare_export("every join", folder, folder / "run", model, batch[0])
 
 
 def resnet_steps(folder: Path) -> None:
@@ -206,14 +321,15 @@ def resnet_steps(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in [logits, optimizers, layers, resnet_steps, photographs]}
+    every = [logits, optimizers, layers, joins, resnet_steps, families, photographs, sizes]
+    checks = {check.__name__: check for check in every}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernite")
-    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"{', '.join(checks)}; by default all")
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"{', '.join(checks)}; by default all but the last")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_intermixed_args()
     failures: list[str] = []
-    for check in arguments.checks or checks:
+    for check in arguments.checks or list(checks)[:-1]:
         torch.manual_seed(0)
         with tempfile.TemporaryDirectory() as scratch:
             checks[check](Path(scratch))
