@@ -42,3 +42,7 @@ pub use info::{Dimension, Metadata, ValueInfo};
 pub use kernite::{Device, ErrorKind};
 pub use runtime::Precision;
 pub use session::{Input, ModelFile, Session, StepTime};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/onnx.md")]
+struct ExamplesInTheManual;

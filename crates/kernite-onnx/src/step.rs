@@ -56,6 +56,8 @@ pub(crate) enum Operation {
 pub(crate) struct Formula {
     pub build: Rc<BuildFormula>,
     pub form: Form,
+    /// How many formulas it was made of.
+    pub parts: usize,
 }
 
 type BuildFormula = dyn Fn(&[Expression]) -> Expression;
@@ -145,7 +147,7 @@ pub(crate) use plan_with_epilogue;
 
 impl Formula {
     pub fn new(form: Form, build: impl Fn(&[Expression]) -> Expression + 'static) -> Self {
-        Self { build: Rc::new(build), form }
+        Self { build: Rc::new(build), form, parts: 1 }
     }
 
     pub fn copy() -> Self {

@@ -120,6 +120,8 @@ pub(crate) struct Conditions {
     pub workspace_limit: Option<usize>,
     /// The most elements that any operand has or spans.
     pub extent: usize,
+    /// The caller keeps the constants for many runs, as a network does, and packs them once if the engine will.
+    pub keeps_constants: bool,
 }
 
 /// The back end behind a device.
@@ -168,6 +170,11 @@ pub(crate) trait Driver: Send + Sync {
     /// block. Memory that the host reads directly is never uninitialised.
     fn allocate_on(&self, _queue: Queue, bytes: usize) -> Result<Address> {
         self.allocate(bytes)
+    }
+
+    /// As `allocate_on`, for a block that every run will stream through, and that is seldom freed.
+    fn allocate_lasting(&self, queue: Queue, bytes: usize) -> Result<Address> {
+        self.allocate_on(queue, bytes)
     }
 
     /// Frees once the work already queued is done.

@@ -27,19 +27,20 @@ impl Allocation {
         Ok(Self::own(backend, backend.driver().allocate(bytes.max(1))?, bytes, None))
     }
 
-    /// Memory with any contents, which only `stream` will use.
-    pub fn scratch(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
-        Self::in_order(stream, bytes, None)
+    /// Scratch or packed constants, with any contents. Other streams may use it only once `stream` has been waited for.
+    pub fn lasting(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
+        let address = stream.backend().driver().allocate_lasting(stream.queue(), bytes.max(1))?;
+        Self::in_order(stream, address, bytes, None)
     }
 
     /// Memory with any contents, which `stream` can use without a wait.
     pub fn unfilled(stream: &Stream, bytes: usize) -> Result<Arc<Self>> {
         let may_be_in_use = stream.backend().driver().info().kind == DeviceKind::Cuda && !stream.is_foreign();
-        Self::in_order(stream, bytes, may_be_in_use.then(|| stream.clone()))
+        let address = stream.backend().driver().allocate_on(stream.queue(), bytes.max(1))?;
+        Self::in_order(stream, address, bytes, may_be_in_use.then(|| stream.clone()))
     }
 
-    fn in_order(stream: &Stream, bytes: usize, home: Option<Stream>) -> Result<Arc<Self>> {
-        let address = stream.backend().driver().allocate_on(stream.queue(), bytes.max(1))?;
+    fn in_order(stream: &Stream, address: Address, bytes: usize, home: Option<Stream>) -> Result<Arc<Self>> {
         let allocation = Self::own(stream.backend(), address, bytes, home);
         allocation.lend_to(stream).map(|()| allocation)
     }

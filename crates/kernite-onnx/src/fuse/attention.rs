@@ -126,7 +126,7 @@ fn scores(flow: &Flow<'_>, read: &Region, links: usize) -> Option<Scores> {
             let own = Vec::from_iter(0..terms.len());
             let sources =
                 (0..inputs.len()).map(|it| (it != main).then(|| place_among(&mut terms, inputs[it]))).collect();
-            Some((composed((formula, sources), (&earlier, own)), terms))
+            Some((composed((formula, sources), (&earlier, own))?, terms))
         }
     };
     Some(found)

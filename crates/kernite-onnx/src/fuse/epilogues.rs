@@ -3,6 +3,7 @@
 use kernite::DType;
 
 use super::flow::Flow;
+use super::formulas::{composed, place_among};
 use crate::region::Region;
 use crate::step::{Form, Formula, Kernel, Operation, Role, Step};
 
@@ -23,23 +24,29 @@ fn attached(flow: &Flow<'_>, reader: &Step, read: &Region) -> Option<(usize, Ste
     let (dtype, others) = (written.desc.dtype(), reader.inputs.iter().filter(|other| *other != read));
     let suits =
         |other: &Region| other.buffer != read.buffer && (other.desc.dtype() != DType::F64 || dtype == DType::F64);
-    let is_open = matches!(kernel.role, Role::MatMul | Role::TakesEpilogue) && kernel.epilogue.is_none();
+    let is_copy = formula.form == Form::Copy;
+    let is_open = matches!(kernel.role, Role::MatMul | Role::TakesEpilogue);
     if !is_open || !flow.is_whole(read) || reader.outputs[0].desc.dtype() != dtype || !others.clone().all(suits) {
         return None;
     }
-    let output = written.relocated(read, &reader.outputs[0])?;
-    let mut inputs = writer.inputs.clone();
-    for other in others {
-        inputs.push(written.relocated(read, other)?);
+    // The arguments of an epilogue are the result and then the inputs after the kernel's own.
+    let (own, earlier) = kernel.epilogue.clone().unwrap_or_else(|| (writer.inputs.len(), Formula::copy()));
+    let mut arguments = [&[written], &writer.inputs[own..]].concat();
+    let (places, mut sources) = (Vec::from_iter(0..arguments.len()), Vec::new());
+    for input in &reader.inputs {
+        sources.push(if input == read {
+            None
+        } else {
+            Some(place_among(&mut arguments, written.relocated(read, input)?))
+        });
     }
-    let (are_results, build) = (Vec::from_iter(reader.inputs.iter().map(|it| it == read)), formula.build.clone());
-    let epilogue = Formula::new(Form::Other, move |arguments| {
-        let mut others = arguments[1..].iter();
-        let each =
-            are_results.iter().filter_map(|&is_result| if is_result { arguments.first() } else { others.next() });
-        build(&Vec::from_iter(each.cloned()))
-    });
-    let epilogue = (formula.form != Form::Copy).then_some((writer.inputs.len(), epilogue));
-    let operation = Operation::Kernel(Kernel { epilogue, ..kernel.clone() });
+    let (output, whole) =
+        (written.relocated(read, &reader.outputs[0])?, composed((formula, sources), (&earlier, places))?);
+    if kernel.epilogue.is_some() && !is_copy {
+        whole.pointwise(&arguments, &output).ok()?;
+    }
+    let epilogue = if is_copy { kernel.epilogue.clone() } else { Some((own, whole)) };
+    let (operation, inputs) =
+        (Operation::Kernel(Kernel { epilogue, ..kernel.clone() }), [&writer.inputs[..own], &arguments[1..]].concat());
     Some((place, Step { operation, inputs, outputs: vec![output], label: writer.label.clone() }))
 }

@@ -1,5 +1,7 @@
 //! The steps of a trace, with who reads and writes each buffer.
 
+use std::collections::BTreeSet;
+
 use crate::region::Region;
 use crate::step::{Buffer, Origin, Step};
 
@@ -7,13 +9,13 @@ pub(super) struct Flow<'a> {
     buffers: &'a mut Vec<Buffer>,
     /// A step keeps its place for as long as it is there.
     steps: Vec<Option<Step>>,
-    readers: Vec<Vec<usize>>,
-    writers: Vec<Vec<usize>>,
+    readers: Vec<BTreeSet<usize>>,
+    writers: Vec<BTreeSet<usize>>,
 }
 
 impl<'a> Flow<'a> {
     pub fn new(buffers: &'a mut Vec<Buffer>, steps: Vec<Step>) -> Self {
-        let none = vec![Vec::new(); buffers.len()];
+        let none = vec![BTreeSet::new(); buffers.len()];
         let mut flow = Self { buffers, steps: Vec::new(), readers: none.clone(), writers: none };
         flow.steps.resize_with(steps.len(), || None);
         steps.into_iter().enumerate().for_each(|(place, step)| flow.put(place, step));
@@ -47,7 +49,7 @@ impl<'a> Flow<'a> {
     pub fn take(&mut self, place: usize) -> Option<Step> {
         let step = self.steps[place].take()?;
         for (regions, users) in [(&step.inputs, &mut self.readers), (&step.outputs, &mut self.writers)] {
-            regions.iter().for_each(|region| users[region.buffer].retain(|&user| user != place));
+            regions.iter().for_each(|region| _ = users[region.buffer].remove(&place));
         }
         Some(step)
     }
@@ -56,11 +58,7 @@ impl<'a> Flow<'a> {
     pub fn put(&mut self, place: usize, step: Step) {
         self.take(place);
         for (regions, users) in [(&step.inputs, &mut self.readers), (&step.outputs, &mut self.writers)] {
-            for region in regions {
-                if users[region.buffer].last() != Some(&place) {
-                    users[region.buffer].push(place);
-                }
-            }
+            regions.iter().for_each(|region| _ = users[region.buffer].insert(place));
         }
         self.steps[place] = Some(step);
     }
@@ -68,8 +66,8 @@ impl<'a> Flow<'a> {
     /// A new buffer for a step to write.
     pub fn fresh(&mut self, desc: kernite::TensorDesc) -> Region {
         self.buffers.push(Buffer { origin: Origin::Computed, dtype: desc.dtype(), len: desc.len() });
-        self.readers.push(Vec::new());
-        self.writers.push(Vec::new());
+        self.readers.push(BTreeSet::new());
+        self.writers.push(BTreeSet::new());
         Region { buffer: self.buffers.len() - 1, offset: 0, desc }
     }
 
@@ -84,14 +82,14 @@ impl<'a> Flow<'a> {
 
     /// The step that writes all of this region's buffer and nothing else.
     pub fn writer(&self, region: &Region) -> Option<(usize, &Step)> {
-        let [place] = self.writers[region.buffer][..] else { return None };
+        let place = only(&self.writers[region.buffer])?;
         let step = self.step(place).filter(|step| step.outputs.len() == 1 && self.is_whole(&step.outputs[0]))?;
         Some((place, step))
     }
 
     /// The one step that sees this region's buffer, but for those that write it.
     pub fn only_reader(&self, region: &Region) -> Option<(usize, &Step)> {
-        let [place] = self.readers[region.buffer][..] else { return None };
+        let place = only(&self.readers[region.buffer])?;
         Some((place, self.step(place).filter(|_| self.is_internal(region))?))
     }
 
@@ -102,9 +100,10 @@ impl<'a> Flow<'a> {
 
     /// The places of all steps that read or write a buffer.
     pub fn users(&self, buffer: usize) -> Vec<usize> {
-        let mut places = [&self.readers[buffer][..], &self.writers[buffer]].concat();
-        places.sort_unstable();
-        places.dedup();
-        places
+        self.readers[buffer].union(&self.writers[buffer]).copied().collect()
     }
+}
+
+fn only(places: &BTreeSet<usize>) -> Option<usize> {
+    places.first().copied().filter(|_| places.len() == 1)
 }

@@ -6,6 +6,9 @@ use super::flow::Flow;
 use crate::region::Region;
 use crate::step::{Form, Formula, Operation, Step};
 
+/// Building a formula calls each of its parts, and checks the whole again for each that is added.
+const MAX_PARTS: usize = 24;
+
 /// Where `regions` has `region`, which is added if it is new.
 pub(super) fn place_among(regions: &mut Vec<Region>, region: Region) -> usize {
     regions.iter().position(|known| *known == region).unwrap_or_else(|| {
@@ -15,16 +18,15 @@ pub(super) fn place_among(regions: &mut Vec<Region>, region: Region) -> usize {
 }
 
 /// `outer`, with `inner` in place of each argument that has no place. The others say where their arguments now are.
-pub(super) fn composed(outer: (&Formula, Vec<Option<usize>>), inner: (&Formula, Vec<usize>)) -> Formula {
-    let form = match (outer.0.form, inner.0.form) {
-        (Form::Copy, Form::Copy) => Form::Copy,
-        _ => Form::Other,
-    };
+pub(super) fn composed(outer: (&Formula, Vec<Option<usize>>), inner: (&Formula, Vec<usize>)) -> Option<Formula> {
+    let form = if (outer.0.form, inner.0.form) == (Form::Copy, Form::Copy) { Form::Copy } else { Form::Other };
+    let parts = Some(outer.0.parts + inner.0.parts).filter(|&parts| parts <= MAX_PARTS)?;
     let ((outer, sources), (inner, places)) = ((outer.0.build.clone(), outer.1), (inner.0.build.clone(), inner.1));
-    Formula::new(form, move |arguments| {
+    let whole = Formula::new(form, move |arguments| {
         let value = inner(&Vec::from_iter(places.iter().map(|&place| arguments[place].clone())));
         outer(&Vec::from_iter(sources.iter().map(|source| source.map_or(&value, |place| &arguments[place]).clone())))
-    })
+    });
+    Some(Formula { parts, ..whole })
 }
 
 /// Has the pointwise step at `place` compute one of its own inputs.
@@ -50,7 +52,7 @@ fn merged(flow: &Flow<'_>, reader: &Step, read: &Region) -> Option<(usize, Step)
     let own = writer.inputs.iter().map(|input| Some(place_among(&mut inputs, read.relocated(&written, input)?)));
     let own = own.collect::<Option<_>>()?;
     let sources = reader.inputs.iter().map(|input| (input != read).then(|| place_among(&mut inputs, *input))).collect();
-    let formula = composed((outer, sources), (inner, own));
+    let formula = composed((outer, sources), (inner, own))?;
     formula.pointwise(&inputs, &reader.outputs[0]).ok()?;
     let label = if outer.form == Form::Copy { &writer.label } else { &reader.label }.clone();
     Some((place, Step { operation: Operation::Pointwise(formula), inputs, outputs: reader.outputs.clone(), label }))

@@ -15,8 +15,7 @@ pub(crate) fn fuse(buffers: &mut Vec<Buffer>, steps: Vec<Step>) -> Vec<Step> {
     flow.drop_dead_steps();
     flow.rewrite(attention::fuse);
     flow.drop_dead_steps();
-    flow.rewrite(formulas::merge);
-    flow.rewrite(epilogues::attach);
+    flow.rewrite(|flow, place| formulas::merge(flow, place).or_else(|| epilogues::attach(flow, place)));
     flow.rewrite(placement::elide_copy);
     flow.into_steps()
 }

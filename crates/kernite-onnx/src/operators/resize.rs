@@ -97,9 +97,12 @@ fn resize(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
     // Two axes that stay as they are serve as the batch and the channels, wherever they lie.
     let stays = |&axis: &usize| all[axis].from == all[axis].to && all[axis].scale == 1.0;
     let (kept, moved): (Vec<_>, Vec<_>) = (0..x.rank()).partition(stays);
-    if moved.is_empty() {
-        return Ok(vec![x]);
+    if moved.iter().all(|&axis| all[axis].from == 1) {
+        return Ok(vec![x.broadcast_to(&sizes)?]);
     }
+    // Few channels of an odd count fill no vectors, and are most likely the model's picture, which goes out in planes.
+    let is_picture = x.rank() > 2 && !x.sizes()[1].is_multiple_of(8) && element_count(&sizes)? >= 4 * x.len();
+    let x = if is_picture { t.contiguous(x)? } else { x };
     let (outer, mut spatial) = (&kept[..kept.len().min(2)], [&kept[kept.len().min(2)..], &moved].concat());
     spatial.sort_unstable();
     ensure!(Unsupported: spatial.len() <= 3, "resizing {x} to {sizes:?} takes more than three spatial axes");

@@ -124,8 +124,13 @@ impl Builder {
     /// Checks the whole against its nodes one by one, on each device, and gives the operators of the CPU's steps.
     #[track_caller]
     pub fn steps(&self, output: &str) -> Vec<String> {
+        self.steps_on(testkit::devices(), output)
+    }
+
+    #[track_caller]
+    pub fn steps_on(&self, devices: &[Device], output: &str) -> Vec<String> {
         let right = self.one_by_one(output);
-        for device in testkit::devices() {
+        for device in devices {
             let got = self.session(device, Precision::F32, &[output]).run(self.feeds.clone()).unwrap();
             assert_close(&got[0], &right, 1e-4, device.name());
         }

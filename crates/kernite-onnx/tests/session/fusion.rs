@@ -4,7 +4,7 @@ use kernite::DeviceKind;
 use kernite_onnx::Precision;
 use kernite_onnx::proto::AttributeProto;
 
-use crate::builder::{Builder, assert_close, int, ints};
+use crate::builder::{Builder, assert_close, cpu, int, ints};
 
 type Image = (String, [usize; 4]);
 
@@ -124,4 +124,41 @@ fn a_block_with_a_residual_and_a_join_is_its_convolutions_alone() {
         assert_close(&narrow[0], &right, 4e-3, device.name());
         assert_ne!(narrow[0], right, "f16 changed nothing");
     }
+}
+
+/// Whole vectors of channels let the CPU's products add and limit their sums in registers.
+#[test]
+fn common_epilogues_on_whole_vectors_agree_with_their_nodes() {
+    for (seed, last) in (0..).zip(["Identity", "Relu", "Clip", "HardSwish", "PRelu"].repeat(2)) {
+        let mut b = Builder::new(seed);
+        let (depth, is_product) = (b.random.pick(&[16, 1300]), seed >= 5);
+        let (x, residual) = (b.input(&[1, 5, 7, depth]), b.input(&[1, 5, 7, 48]));
+        let sums = if is_product {
+            let w = b.weight(&[depth, 48]);
+            b.node("MatMul", &[&x, &w], &[])
+        } else {
+            let (planes, w) =
+                (b.node("Transpose", &[&x], &[ints("perm", &[0, 3, 1, 2])]), b.weight(&[48, depth, 1, 1]));
+            let sums = b.node("Conv", &[&planes, &w], &[]);
+            b.node("Transpose", &[&sums], &[ints("perm", &[0, 2, 3, 1])])
+        };
+        let (bias, low, high) = (b.weight(&[48]), b.number(0.0), b.number(1.5));
+        let biased = b.node("Add", &[&sums, &bias], &[]);
+        let sum = b.node("Add", &[&residual, &biased], &[]);
+        let y = match last {
+            "Clip" => b.node(last, &[&sum, &low, &high], &[]),
+            "PRelu" => b.node(last, &[&sum, &bias], &[]),
+            _ => b.node(last, &[&sum], &[]),
+        };
+        assert_eq!(b.steps_on(&[cpu()], &y).len(), 1, "{last}");
+    }
+}
+
+#[test]
+fn prelu_scales_only_what_is_below_zero() {
+    let mut b = Builder::new(0);
+    let array = |values: [f32; 4]| kernite_onnx::Array::from_vec(&[4], values.to_vec()).unwrap();
+    let (x, slope) = (b.given(array([-2.0, 3.0, 0.0, -1.0])), b.constant(&array([0.25, 5.0, 7.0, -4.0])));
+    let y = b.node("PRelu", &[&x, &slope], &[]);
+    assert_eq!(b.one_by_one(&y), array([-0.5, 3.0, 0.0, 4.0]));
 }

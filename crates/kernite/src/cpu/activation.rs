@@ -44,6 +44,11 @@ pub(super) fn gradient<V: Vector>(slope: V, dy: V) -> V {
     V::select(slope.eq(V::zero()), V::zero(), slope * dy)
 }
 
+#[inline(always)]
+pub(super) fn hard_swish<V: Vector>(x: V) -> V {
+    HardSwish::value(x, Settings::of(Activation::hard_swish(), false))
+}
+
 /// Something that is compiled once for each kind of activation.
 pub(super) trait ForCurve {
     type Output;

@@ -1,10 +1,8 @@
 //! Host memory behind the driver interface. Work is done by the time a call returns, so queues are nothing.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
-
-use super::machine;
+use super::{machine, pages};
 use crate::DeviceKind;
-use crate::backend::{Address, DeviceInfo, Driver, Queue, SCRATCH_ALIGNMENT};
+use crate::backend::{Address, DeviceInfo, Driver, Queue};
 use crate::error::{Result, error};
 
 pub(super) struct HostMemory {
@@ -17,12 +15,13 @@ impl HostMemory {
         let (model, memory) = (machine::model().unwrap_or_else(|| std::env::consts::ARCH.into()), machine::memory());
         Self { info: DeviceInfo { kind: DeviceKind::Cpu, name, model, memory, capabilities } }
     }
-}
 
-/// Blocks are aligned by hand, with the true start stored just before them: asked for a wide alignment, the
-/// allocator would zero every page itself rather than take zeroed pages as they are touched.
-fn padded(bytes: usize) -> Option<Layout> {
-    Layout::from_size_align(bytes.checked_add(SCRATCH_ALIGNMENT)?, size_of::<usize>()).ok()
+    fn checked(&self, bytes: usize, allocate: fn(usize) -> Option<Address>) -> Result<Address> {
+        let fits = self.info.memory.is_none_or(|memory| bytes < memory);
+        fits.then(|| allocate(bytes))
+            .flatten()
+            .ok_or_else(|| error!(OutOfMemory, "the host has no room for {bytes} bytes"))
+    }
 }
 
 impl Driver for HostMemory {
@@ -31,22 +30,16 @@ impl Driver for HostMemory {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
-        let no_room = || error!(OutOfMemory, "the host has no room for {bytes} bytes");
-        let layout =
-            padded(bytes).filter(|_| self.info.memory.is_none_or(|memory| bytes < memory)).ok_or_else(no_room)?;
-        // SAFETY: the layout is not empty.
-        let start = std::ptr::NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(no_room)?.as_ptr();
-        let address = Address::of(start).plus(1).aligned_up(SCRATCH_ALIGNMENT);
-        // SAFETY: the start is aligned to a pointer, so at least one fits between it and the block.
-        unsafe { address.pointer::<*mut u8>().sub(1).write(start) };
-        Ok(address)
+        self.checked(bytes, pages::allocate)
     }
 
-    unsafe fn free(&self, address: Address, bytes: usize) {
-        if let Some(layout) = padded(bytes) {
-            // SAFETY: `allocate` stored the start of this layout just before the block.
-            unsafe { dealloc(address.pointer::<*mut u8>().sub(1).read(), layout) }
-        }
+    fn allocate_lasting(&self, _queue: Queue, bytes: usize) -> Result<Address> {
+        self.checked(bytes, pages::allocate_from_slab)
+    }
+
+    unsafe fn free(&self, address: Address, _bytes: usize) {
+        // SAFETY: `pages` gave this address, and nothing will use it again.
+        unsafe { pages::free(address) }
     }
 
     fn create_queue(&self) -> Result<Queue> {

@@ -16,6 +16,9 @@ use crate::slots::Slots;
 /// The side of the squares that a change of layout is cut into, so that both sides use whole cache lines.
 const SQUARE: usize = 64;
 
+/// The lengths in bytes that two overlapping words of 8 cover, as a pixel shuffle has.
+const SHORT_RUNS: std::ops::RangeInclusive<usize> = 8..=16;
+
 pub(super) fn propose(isa: Isa, problem: &MapProblem) -> Proposal {
     let map = Map::new(isa, problem);
     proposal(split::seconds(problem.out.len()), 0, move |call| {
@@ -52,12 +55,15 @@ impl Map {
         let crosses = copied.is_some() && program.real.is_float() && inner.strides[INPUTS] > 1;
         let dense = nest.axes.iter().position(|axis| axis.strides[INPUTS] == 1).filter(|_| crosses);
         let crossed = dense.map(|dense| [inner, nest.axes.remove(dense)]);
-        let moves_bytes = copied.is_some_and(|input| input.dtype == out.dtype() && !input.dtype.is_float());
+        let are_runs = inner.strides[OUT] == 1 && inner.strides[INPUTS] == 1;
+        let is_verbatim = are_runs && copied.is_some_and(|input| input.dtype == out.dtype());
         let kernel: Routine = if crossed.is_some() {
             nest.axes.pop();
             dispatch!(isa, program.real, V => Self::squares::<V>)
-        } else if moves_bytes && inner.strides[OUT] == 1 && inner.strides[INPUTS] == 1 {
+        } else if is_verbatim && !out.dtype().is_float() {
             Self::bytes
+        } else if is_verbatim && SHORT_RUNS.contains(&(inner.size * out.dtype().size())) {
+            dispatch!(isa, program.real, V => Self::short_runs::<V>)
         } else {
             lengthen(&mut nest.axes);
             dispatch!(isa, program.real, V => Self::rectangles::<V>)
@@ -125,6 +131,33 @@ impl Map {
             unsafe {
                 transpose((&input, at[INPUTS], down.strides[INPUTS]), (&out, at[OUT], across.strides[OUT]), sides)
             };
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn short_runs<V: Vector>(&self, args: &Slots<Arg>, elements: Range<usize>) {
+        let (Some((input, _)), size) = (self.schedule.inputs().next(), self.written.size()) else { return };
+        let (from, to, len) = (args[input], args[slot::OUT], self.nest.innermost().size);
+        let ([.., rows, _], (1.0, 1.0, 0.0)) = (&self.nest.axes[..], (from.alpha, to.alpha, to.beta)) else {
+            // SAFETY: the contract is the same.
+            return unsafe { self.rectangles::<V>(args, elements) };
+        };
+        // A run belongs to the part that has its first element.
+        let (mut run, end, last) = (elements.start.div_ceil(len), elements.end.div_ceil(len), len * size - 8);
+        while run < end {
+            let (start, count) = (self.nest.offsets(run * len), (rows.size - run % rows.size).min(end - run));
+            for row in 0..count {
+                let at =
+                    |arg: Arg, tensor: usize| arg.address.plus((start[tensor] + row * rows.strides[tensor]) * size);
+                // SAFETY: both words lie within this run of each operand.
+                unsafe {
+                    let words = [0, last].map(|byte| at(from, INPUTS).plus(byte).pointer::<u64>().read_unaligned());
+                    at(to, OUT).pointer::<u64>().write_unaligned(words[0]);
+                    at(to, OUT).plus(last).pointer::<u64>().write_unaligned(words[1]);
+                }
+            }
+            run += count;
         }
     }
 

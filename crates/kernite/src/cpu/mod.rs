@@ -24,6 +24,7 @@ mod map;
 mod math;
 mod norm;
 mod optimizer;
+mod pages;
 mod pointwise;
 mod pool;
 mod reduce;
@@ -70,7 +71,7 @@ impl Backend for Cpu {
     fn offers(&self, problem: &Problem, conditions: Conditions) -> Vec<Offer> {
         let (isa, limit) = (self.isa, conditions.workspace_limit);
         match problem {
-            Problem::Conv(problem) => conv::offers(isa, problem, limit),
+            Problem::Conv(problem) => conv::offers(isa, problem, conditions),
             Problem::MatMul(problem) => gemm::offers(isa, problem, limit),
 
             Problem::Attention(problem) => attention::offers(isa, problem),

@@ -106,7 +106,7 @@ impl Request {
     /// Every engine's answer, with at most `max_threads` in a block.
     fn bids(&self, max_threads: usize) -> impl Iterator<Item = Bid> {
         let device = Capabilities { max_threads, ..self.device.clone() };
-        let Conditions { aligned, workspace_limit, extent } = self.conditions;
+        let Conditions { aligned, workspace_limit, extent, .. } = self.conditions;
         let bids = engines::bids(&self.problem, Context { device: &device, aligned, workspace_limit });
         bids.into_iter().map(move |bid| Bid { outcome: bid.outcome.and_then(|it| it.fitted(&device, extent)), ..bid })
     }

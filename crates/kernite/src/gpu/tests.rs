@@ -13,7 +13,7 @@ use crate::op::spec::sealed::HasSpec;
 use crate::op::{BatchNorm, Conv, Convert, Lrn, MatMul, Pool, Softmax};
 use crate::{DType, Result, TensorDesc};
 
-const CONDITIONS: Conditions = Conditions { aligned: true, workspace_limit: None, extent: 0 };
+const CONDITIONS: Conditions = Conditions { aligned: true, workspace_limit: None, extent: 0, keeps_constants: false };
 
 fn f32s(sizes: &[usize]) -> TensorDesc {
     TensorDesc::new(DType::F32, sizes).unwrap()

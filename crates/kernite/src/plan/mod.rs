@@ -280,7 +280,7 @@ impl PlanOptions {
     fn conditions(&self, spec: &Spec, aligned: bool) -> Conditions {
         let extent = spec.present().map(|(_, operand)| operand.desc.len().max(operand.desc.span())).max().unwrap_or(0);
         let workspace_limit = self.limit().map(|limit| limit.saturating_sub(2 * SCRATCH_ALIGNMENT));
-        Conditions { aligned, workspace_limit, extent }
+        Conditions { aligned, workspace_limit, extent, keeps_constants: self.packed_filter }
     }
 }
 

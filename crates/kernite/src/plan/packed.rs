@@ -114,7 +114,7 @@ impl Core {
         operands.check(Operand::is_constant, &self.device, &mut call)?;
         let Some(Proposal { kernel, packed: bytes, .. }) = self.packer() else { return Ok(None) };
         kernel.prepare()?;
-        let allocation = Allocation::unfilled(self.device.stream(), *bytes)?;
+        let allocation = Allocation::lasting(self.device.stream(), *bytes)?;
         call.packed = allocation.address;
         let (stream, step) = (self.device.stream(), Step { kernel, phases: Phases::Pack, scratch: Scratch::default() });
         let uses = operands.uses().chain([Owner::Tensor(&self.device, &allocation).written()]);

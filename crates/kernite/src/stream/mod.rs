@@ -212,7 +212,7 @@ impl Stream {
         drop(state);
         let block = match found.filter(|block| block.bytes >= bytes) {
             Some(block) => block,
-            None => Allocation::zeroed(&self.0.backend, bytes)?,
+            None => Allocation::lasting(self, bytes)?,
         };
         let result = work(Some(block.address));
         let idle = &mut self.state().idle;
@@ -236,7 +236,7 @@ impl Stream {
             bytes = bytes.max(outgrown.bytes + outgrown.bytes / 2);
             state.retired.push(outgrown);
         }
-        Ok(state.scratch.insert(Allocation::scratch(self, bytes)?).clone())
+        Ok(state.scratch.insert(Allocation::lasting(self, bytes)?).clone())
     }
 
     fn is_host(&self) -> bool {

@@ -24,7 +24,7 @@ use super::cost::{self, Registers};
 use super::simd::{Isa, dispatch};
 use super::transfer;
 use crate::Algorithm;
-use crate::backend::{Offer, Proposal};
+use crate::backend::{Conditions, Offer, Proposal};
 use crate::op::conv::{ConvProblem, Pass};
 
 /// Beyond this, the plain engine is only of use where no other fits the workspace.
@@ -39,6 +39,8 @@ struct Setting {
     registers: Registers,
     /// The scratch memory to stay within, where there is a choice.
     limit: usize,
+    /// Packing is then free, but between two runs a network's other layers push the filter out of every cache.
+    keeps_filter: bool,
 }
 
 /// When an engine puts the filter into its own form.
@@ -58,8 +60,8 @@ impl Packing {
     }
 }
 
-pub(super) fn offers(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> Vec<Offer> {
-    let setting = Setting::new(isa, problem, limit);
+pub(super) fn offers(isa: Isa, problem: &ConvProblem, conditions: Conditions) -> Vec<Offer> {
+    let setting = Setting::new(isa, problem, conditions);
     let offer = |algorithm, (engine, outcome)| Offer { engine, algorithm: Some(algorithm), outcome };
     let mut offers: Vec<_> =
         implicit_gemm(&setting, problem).into_iter().map(|engine| offer(Algorithm::ImplicitGemm, engine)).collect();
@@ -126,8 +128,9 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
 }
 
 impl Setting {
-    fn new(isa: Isa, problem: &ConvProblem, limit: Option<usize>) -> Self {
+    fn new(isa: Isa, problem: &ConvProblem, conditions: Conditions) -> Self {
         let registers = dispatch!(isa, problem.dtype, V => Registers::of::<V>());
-        Self { isa, registers, limit: limit.unwrap_or(cost::DEFAULT_LIMIT) }
+        let limit = conditions.workspace_limit.unwrap_or(cost::DEFAULT_LIMIT);
+        Self { isa, registers, limit, keeps_filter: conditions.keeps_constants }
     }
 }

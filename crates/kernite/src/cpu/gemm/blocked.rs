@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::matrices::{Block, Matrices, Operand};
-use super::product::Product;
+use super::product::{Finisher, Product};
 use crate::Result;
 use crate::backend::{Address, Call, PlannedKernel, Proposal, Queue};
 use crate::cpu::ahead::Ahead;
@@ -138,12 +138,21 @@ pub(super) fn propose(isa: Isa, matrices: &Matrices, is_packed: bool, limit: usi
     ));
     let (a_rows, c_rows) = (band(tiling.pitches[0], matrices.a.strides.row), band(tiling.pitches[1], c.strides.row));
     let a_depth = offsets([depth.size], [tiling.pitches[0].map_or(matrices.a.strides.column, |_| 1)]);
-    let kernel = Arc::new(Blocked { tiling, a_rows, a_depth, c_rows, pack_piece, run_task });
+    let kernel = Arc::new(Blocked {
+        finisher: matrices.finisher(registers.lanes),
+        tiling,
+        a_rows,
+        a_depth,
+        c_rows,
+        pack_piece,
+        run_task,
+    });
     Proposal { seconds, pack_seconds, workspace, packed, kernel }
 }
 
 struct Blocked {
     tiling: Tiling,
+    finisher: Option<Finisher>,
     a_rows: Vec<usize>,
     a_depth: Vec<usize>,
     c_rows: Vec<usize>,
@@ -263,8 +272,12 @@ impl Blocked {
                 let left = Block { item: right.item, rows: rows.clone(), columns: right.rows.clone() };
                 let result = Block { columns: right.columns.clone(), ..left.clone() };
                 let sums = pitches[1].map_or(matrices.c.address(call, &result).pointer(), |_| held);
+                let is_last = piece + 1 == depth.count();
+                let finisher = self.finisher.as_ref().filter(|_| is_last && blend == Blend::NONE);
+                let finish = finisher.and_then(|finisher| finisher.at(call, |place| matrices.corner(place, &result)));
                 let next = |rows: &Range<usize>| matrices.a.ahead(call, &Block { rows: rows.clone(), ..left.clone() });
                 // SAFETY: the blocks lie within their operands, and the tiling sized each part of the scratch memory.
+                // A finisher is only made for whole vectors, and for inputs that lie as it needs.
                 unsafe {
                     pitches[0].inspect(|&pitch| matrices.a.read::<V>(call, &left, own_band, pitch));
                     Product {
@@ -283,8 +296,8 @@ impl Blocked {
                         beta: Stored::from_f64(if piece == 0 { early.beta } else { 1.0 }),
                         ahead: bands.peek().map_or_else(|| self.ahead(call, task, piece), next),
                     }
-                    .run::<V>();
-                    if piece + 1 == depth.count() && (pitches[1].is_some() || matrices.epilogue.is_some()) {
+                    .run_and_finish::<V>(finish.as_ref());
+                    if is_last && finish.is_none() && (pitches[1].is_some() || matrices.epilogue.is_some()) {
                         matrices.finish::<V>(call, &result, sums, pitches[1].unwrap_or(matrices.c.strides.row), late);
                     }
                 }

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::product::{Beside, Finisher};
 use crate::DType;
 use crate::backend::{Address, Arg, Call};
 use crate::cpu::ahead::Ahead;
@@ -100,6 +101,22 @@ impl Matrices {
         let [a, b, c] = [self.b, self.a, self.c].map(Operand::transposed);
         let epilogue = self.epilogue.map(|(schedule, inputs)| (schedule, inputs.map(Operand::transposed)));
         Self { m: self.n, n: self.m, a, b, c, epilogue, ..*self }
+    }
+
+    /// The epilogue, if the register tiles can do it themselves.
+    pub fn finisher(&self, lanes: usize) -> Option<Finisher> {
+        let (schedule, inputs) =
+            self.epilogue.as_ref().filter(|_| self.c.is_in_place() && self.n.is_multiple_of(lanes))?;
+        Finisher::new(schedule, self.c.dtype, |place| match inputs[place].strides {
+            MatrixStrides { row: 0, column: 1, .. } => Some(Beside::Columns),
+            MatrixStrides { row, column: 1, .. } if row == self.c.strides.row => Some(Beside::Elements),
+            _ => None,
+        })
+    }
+
+    /// The element at which `block` of `c` starts in the epilogue's input at `place`.
+    pub fn corner(&self, place: usize, block: &Block) -> usize {
+        self.epilogue.as_ref().map_or(0, |(_, inputs)| inputs[place].offset(block))
     }
 
     /// The caller's blend for `c`.

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::reals::{self, Extent, Job, Kernel};
-use super::schedule::{Curve, Number, Operand, Pass, Work};
+use super::schedule::{Number, Operand, Pass, Work};
 use super::{Evaluator, INPUTS, OUT, RESULT, TENSORS, integers};
 use crate::backend::Address;
 use crate::cpu::simd::{MAX_LANES, Real, Stored, Vector, order_streams, prefetch};
@@ -145,8 +145,7 @@ impl Evaluator<'_> {
     /// Any will do for work that has none.
     fn activation(&self, work: Work) -> Activation {
         let (Work::Sum(Some(curve)) | Work::Gradient { curve, .. }) = work else { return Activation::relu() };
-        let Curve { kind, step, propagates_nan } = curve;
-        Activation { kind, coefficient: self.constant(step), propagate_nan: propagates_nan }
+        self.schedule.activation(curve)
     }
 
     fn constant(&self, step: u8) -> f64 {
@@ -271,7 +270,7 @@ impl<V: Vector> Blocks<'_, V> {
                 Work::IntegerSelect => {
                     integers::select(self.integers(a), self.integers(b), self.integers(c), written())
                 }
-                Work::Sum(_) | Work::Gradient { .. } | Work::Unary(_) | Work::Binary(_) | Work::Select => {
+                Work::Sum(_) | Work::Gradient { .. } | Work::Unary(_) | Work::Binary(_) | Work::Select | Work::Leak => {
                     unreachable!("{work:?} has a kernel")
                 }
             }

@@ -82,6 +82,7 @@ pub(super) fn kernel<V: Vector>(work: Work) -> Option<Kernel<V::Real>> {
         Work::Sum(Some(curve)) => for_curve::<Activated<V>>(curve.kind),
         Work::Gradient { curve, .. } => for_curve::<Gradient<V>>(curve.kind),
         Work::Select => kernel!(V, |condition, yes, no| V::select(condition.eq(V::zero()), no, yes)),
+        Work::Leak => kernel!(V, |x, slope, _| V::select(x.lt(V::zero()), slope * x, x)),
         Work::Unary(function) => unary::<V>(function).unwrap_or_else(|_| by_lanes::<V>()),
         Work::Binary(function) => binary::<V>(function).unwrap_or_else(|_| by_lanes::<V>()),
         Work::FetchResult | Work::Fetch(_) | Work::Narrow(_) | Work::ToReal | Work::ToInteger => return None,

@@ -5,6 +5,7 @@
 //! take one pass, while the code has only one loop for each function.
 
 use crate::DType;
+use crate::op::Activation;
 use crate::op::activation::ActivationKind;
 use crate::op::pointwise::{IntegerFn, MAX_INPUTS, MAX_STEPS, Program, RealFn, RealUnaryFn, Step, Value};
 
@@ -56,6 +57,8 @@ pub(super) enum Work {
     Unary(RealUnaryFn),
     Binary(RealFn),
     Select,
+    /// The first operand, times the second where it is below 0: PReLU.
+    Leak,
     Narrow(DType),
     ToReal,
     FetchInteger(u8),
@@ -126,6 +129,29 @@ impl Schedule {
         self.inputs.iter().map_while(|input| input.map(|(slot, dtype)| (slot.into(), dtype)))
     }
 
+    /// The activation, if all that it does is add each input to the result, as it is, and then perhaps apply one.
+    pub fn as_plain_sum(&self) -> Option<Option<Activation>> {
+        let (Pass { work: Work::Sum(curve), operands, out }, fetches) = self.passes().split_last()? else {
+            return None;
+        };
+        let plain = |register| Operand { register: Some(register), factor: Number::One, is_negated: false };
+        let is_added = |pass: &Pass| {
+            matches!(pass.work, Work::FetchResult | Work::Fetch(_)) && operands.contains(&plain(pass.out))
+        };
+        let count = operands.iter().filter(|&&operand| operand != Operand::ABSENT).count();
+        let is_whole = count == fetches.len() && count == self.inputs().count() + 1;
+        (is_whole && fetches.iter().all(is_added) && self.last == plain(*out))
+            .then(|| curve.map(|it| self.activation(it)))
+    }
+
+    pub(super) fn activation(&self, Curve { kind, step, propagates_nan }: Curve) -> Activation {
+        Activation {
+            kind,
+            coefficient: f64::from_bits(self.constants[usize::from(step)]),
+            propagate_nan: propagates_nan,
+        }
+    }
+
     pub(super) fn passes(&self) -> &[Pass] {
         &self.passes[..self.len]
     }
@@ -142,11 +168,20 @@ struct Builder<'a> {
 impl Builder<'_> {
     fn step(&mut self, place: u8, step: Step) -> Vec<Operand> {
         let uniform = |factor| vec![Operand { register: None, factor, is_negated: false }];
-        let curve = |activation: crate::op::Activation| Curve {
+        let curve = |activation: Activation| Curve {
             kind: activation.kind,
             step: place,
             propagates_nan: activation.propagate_nan,
         };
+        if let Some(([x, slope], _)) = self.leak(step) {
+            let operands = [self.single(x), self.single(slope)];
+            return vec![self.pass(Work::Leak, &operands)];
+        }
+        let own = usize::from(place);
+        let mut leaks = self.steps[own..].iter().filter_map(|&later| self.leak(later));
+        if leaks.any(|(_, parts)| parts.contains(&own)) && self.uses(own) == 1 {
+            return Vec::new();
+        }
         let work = match step {
             Step::Constant(_) => return uniform(Number::Constant(place)),
             Step::Scalar(slot) => return uniform(Number::Scalar(slot as u8)),
@@ -179,6 +214,22 @@ impl Builder<'_> {
         vec![self.pass(work, &operands)]
     }
 
+    /// Where `step` is `x < 0 ? slope * x : x`, those two, and the comparison and the product that it stands for.
+    fn leak(&self, step: Step) -> Option<([Value; 2], [Value; 2])> {
+        let Step::Select(test, product, x) = step else { return None };
+        let (Step::Binary(RealFn::Less, tested, zero), Step::Binary(RealFn::Multiply, a, b)) =
+            (self.steps[test], self.steps[product])
+        else {
+            return None;
+        };
+        let is_leak = tested == x && self.steps[zero] == Step::Constant(0.0) && (a == x || b == x);
+        is_leak.then_some(([x, if a == x { b } else { a }], [test, product]))
+    }
+
+    fn uses(&self, value: Value) -> usize {
+        self.steps.iter().flat_map(|step| step.arguments()).filter(|&argument| argument == value).count()
+    }
+
     /// Only exchanges the two sides, so every rounding is one that the program has.
     fn add(&mut self, a: Value, b: Value, subtracts: bool) -> Vec<Operand> {
         let signed = |operand: Operand| Operand { is_negated: operand.is_negated != subtracts, ..operand };
@@ -199,8 +250,11 @@ impl Builder<'_> {
 
     /// A step as a sum of at most so many operands. One that others need too is summed just once.
     fn terms(&mut self, value: Value, most: usize) -> Vec<Operand> {
-        let uses = self.steps.iter().flat_map(|step| step.arguments()).filter(|&argument| argument == value).count();
-        if uses == 1 && self.sums[value].len() <= most { self.sums[value].clone() } else { vec![self.single(value)] }
+        if self.uses(value) == 1 && self.sums[value].len() <= most {
+            self.sums[value].clone()
+        } else {
+            vec![self.single(value)]
+        }
     }
 
     fn single(&mut self, value: Value) -> Operand {

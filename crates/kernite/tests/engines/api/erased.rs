@@ -23,6 +23,24 @@ fn operands_come_in_the_order_of_the_typed_run() -> Result<()> {
 }
 
 #[test]
+fn plans_of_one_form_share_their_packed_constants() -> Result<()> {
+    let (cpu, options) = (cpu(), PlanOptions::new().engine("blocked-packed").packed_filter(true));
+    let plan = |rows, depth| {
+        cpu.plan_with(&MatMul::new(&floats(&[rows, depth]), &floats(&[depth, 2]))?, &options).map(AnyPlan::from)
+    };
+    let packed = plan(1, 2)?.pack_shared(vec![tensor(&cpu, &[2, 2], &[1.0, 2.0, 3.0, 4.0])])?;
+    let run = |rows, depth| {
+        let (a, mut c) = (filled(&cpu, &[rows, depth], 1.0), filled(&cpu, &[rows, 2], 0.0));
+        let launch = kernite::Launch::on(cpu.stream());
+        plan(rows, depth)?.run_packed(launch, Some(&packed), &[a.view()], &mut [c.view_mut()], &[])?;
+        c.to_vec::<f32>()
+    };
+    assert_eq!(run(3, 2)?, [4.0, 6.0].repeat(3));
+    assert!(run(3, 5).unwrap_err().to_string().contains("packed in another form"));
+    Ok(())
+}
+
+#[test]
 fn a_table_of_operands_is_run_and_checked() -> Result<()> {
     for device in devices() {
         let (a, b) = (tensor(device, &[2], &[5.0, -7.0]), tensor(device, &[2], &[1.0, 2.0]));

@@ -7,12 +7,12 @@ use super::{Lanes, PLANE_ROWS, Shape, Tables};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
-use crate::cpu::conv::correlation::Correlation;
+use crate::cpu::conv::correlation::{Correlation, Operand};
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::sums::Sums;
 use crate::cpu::conv::{Costs, Packing, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
-use crate::cpu::gemm::Product;
+use crate::cpu::gemm::{Beside, Finisher, Product};
 use crate::cpu::simd::{Real, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 
@@ -126,6 +126,18 @@ impl Tiling {
         if cost::is_far(*registers, span) { cost::gaps(*registers, [n, d, h, w, (self.channels.size, 1)]) } else { 0.0 }
     }
 
+    /// The epilogue, if the products can do it themselves.
+    fn finisher(&self) -> Option<Finisher> {
+        let Shape { correlation: Correlation { dtype, filters, target, epilogue, .. }, registers, .. } = &self.shape;
+        let epilogue =
+            epilogue.as_ref().filter(|_| self.sums_pitch.is_none() && filters.is_multiple_of(registers.lanes))?;
+        Finisher::new(&epilogue.schedule, *dtype, |place| match epilogue.inputs[place] {
+            Operand { channel: 1, axes: [0, 0, 0, 0], .. } => Some(Beside::Columns),
+            Operand { channel: 1, axes, .. } if axes == target.axes => Some(Beside::Elements),
+            _ => None,
+        })
+    }
+
     /// The panels of the whole filter, for one piece of the groups.
     fn all_panels(&self) -> Cut {
         Cut { len: self.filters.len, size: self.shape.panel_filters() }
@@ -228,6 +240,7 @@ pub(in crate::cpu::conv) fn plan(
         depth: Tables::new(tiling.channels, |channels| shape.matrix.offsets(&tiling.patch, channels)),
         sums_rows: offsets(size, sums_strides),
         sums_strides,
+        finisher: tiling.finisher(),
         tiling,
         run_task,
         pack_panel,
@@ -240,6 +253,7 @@ struct Forward {
     depth: Tables,
     sums_rows: Vec<usize>,
     sums_strides: [usize; 4],
+    finisher: Option<Finisher>,
     run_task: unsafe fn(&Self, &Call, usize, Address),
     pack_panel: unsafe fn(&Self, &Call, usize),
 }
@@ -377,6 +391,11 @@ impl Forward {
                 (1.0, 0.0),
             ),
         };
+        let inputs = correlation.epilogue.as_ref().map(|epilogue| &epilogue.inputs);
+        let finish =
+            self.finisher.as_ref().zip(inputs).filter(|_| early_blend == (1.0, 0.0)).and_then(|(it, inputs)| {
+                it.at(call, |place| inputs[place].index(groups.start, filters.start, block.start))
+            });
         for (step, channels) in tiling.channels.iter().enumerate() {
             let first_row = channels.start * correlation.taps() * panel_width;
             let (panels, are_ready) = match tiling.panels {
@@ -385,7 +404,8 @@ impl Forward {
                 Panels::Passing => (own_panels, false),
             };
             let source = Channels { groups: groups.clone(), channels };
-            // SAFETY: the block and the channels lie in the operands, and the tiling sized each part of the scratch memory.
+            // SAFETY: the block and the channels lie in the operands, and the tiling sized each part of the scratch
+            // memory. A finisher is only made for whole vectors, and for inputs that lie as it needs.
             unsafe {
                 if !are_ready {
                     self.read_panels::<V>(call, &source, &filters, panels);
@@ -406,10 +426,10 @@ impl Forward {
                     beta: if source.channels.start == 0 { Stored::from_f64(early_blend.1) } else { Real::ONE },
                     ahead: self.ahead(call, task, step, has_panels),
                 }
-                .run::<V>();
+                .run_and_finish::<V>(finish.as_ref().filter(|_| step + 1 == tiling.channels.count()));
             }
         }
-        if tiling.sums_pitch.is_some() || correlation.has_epilogue() {
+        if tiling.sums_pitch.is_some() || (correlation.has_epilogue() && finish.is_none()) {
             let sums = Sums { start: sums.cast_const(), pixels: self.sums_strides, channel: *unit, group: 1 };
             // SAFETY: the block is this task's, and the products have filled the sums.
             unsafe {

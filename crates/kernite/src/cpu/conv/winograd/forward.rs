@@ -17,6 +17,10 @@ const MAX_DEPTH: usize = 512;
 
 /// The factor on [`traffic`] for storing the packed filter.
 const PACK_TRAFFIC: f64 = 2.0;
+/// Bringing a vector of a kept filter from main memory: what the products do not hide of a packed one's wait, and
+/// the whole wait for one that tasks read in short runs.
+const COLD_PACKED_VECTOR: f64 = 7.0;
+const COLD_PLAIN_VECTOR: f64 = 50.0;
 /// The most bytes of a packed filter that compete with the points for a core's cache.
 const CACHED_FILTER_BYTES: usize = 2 * cost::BUFFER_BYTES;
 
@@ -24,6 +28,7 @@ struct Tiling {
     tiles: Tiles,
     form: Form,
     packing: Packing,
+    keeps_filter: bool,
     /// The channels of one product.
     channels: Cut,
     /// The cells whose points are held at once: a task's if fused, and otherwise those of one round of passes.
@@ -43,7 +48,7 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn new(tiles: &Tiles, form: Form, packing: Packing, cells: Cut, splits: usize) -> Self {
+    fn new(setting: &Setting, tiles: &Tiles, form: Form, packing: Packing, cells: Cut, splits: usize) -> Self {
         let Tiles { correlation, registers, band_width, bands, .. } = *tiles;
         let bytes = |len: usize| len.saturating_mul(registers.lane_bytes);
         let depth = match packing {
@@ -65,6 +70,7 @@ impl Tiling {
             tiles: *tiles,
             form,
             packing,
+            keeps_filter: setting.keeps_filter,
             channels,
             cells,
             splits,
@@ -82,6 +88,12 @@ impl Tiling {
     /// The tasks of the fused form.
     fn grid(&self) -> [usize; 3] {
         [self.tiles.correlation.groups, self.splits, self.cells.count()]
+    }
+
+    /// The channels of the tasks that transform the source of `cells`, which alone may be too few to share out.
+    fn source_parts(&self, cells: usize) -> Cut {
+        let (all, parts) = (self.tiles.correlation.channels, (4 * threads::count()).div_ceil(slices(cells).count()));
+        Cut::at_most(all, all.div_ceil(parts), self.tiles.widest_band())
     }
 
     fn own_bytes(&self) -> usize {
@@ -118,6 +130,17 @@ impl Tiling {
         if self.packing == Packing::Ahead { cost::elapsed(pieces, pieces as f64 * each) } else { 0.0 }
     }
 
+    fn cold_cost(&self) -> f64 {
+        let Tiles { correlation, registers, .. } = &self.tiles;
+        let weights = [correlation.groups, correlation.channels, correlation.filters, correlation.taps()];
+        let cost = match self.packing {
+            _ if !self.keeps_filter => 0.0,
+            Packing::Ahead => COLD_PACKED_VECTOR * (self.packed_bytes()[0] / registers.lane_bytes) as f64,
+            Packing::InTasks => COLD_PLAIN_VECTOR * weights.iter().map(|&size| size as f64).product::<f64>(),
+        };
+        cost / (registers.lanes * threads::count()) as f64
+    }
+
     fn run_cost(&self) -> f64 {
         let Self { tiles, channels, cells, splits, .. } = self;
         let Tiles { correlation, registers, bands, .. } = tiles;
@@ -139,18 +162,22 @@ impl Tiling {
         let collect = cells.size as f64 * tiles.target_cost() + traffic(tiles, self.sums.len, held);
         // A short last round counts halfway between its share and a full one.
         let rounds = correlation.groups as f64 * (cells.count() as f64 + cells.len as f64 / cells.size as f64) / 2.0;
-        match self.form {
-            Form::Fused => {
-                let task = spread + bands.count().div_ceil(*splits) as f64 * (product(cells.size) + collect);
-                cost::elapsed(self.grid().iter().product(), rounds * *splits as f64 * task)
+        self.cold_cost()
+            + match self.form {
+                Form::Fused => {
+                    let task = spread + bands.count().div_ceil(*splits) as f64 * (product(cells.size) + collect);
+                    cost::elapsed(self.grid().iter().product(), rounds * *splits as f64 * task)
+                }
+                Form::Passes => {
+                    let (tasks, slices) = (bands.count() * splits, slices(cells.size).count());
+                    let products = cost::elapsed(tasks, tasks as f64 * product(cells.size.div_ceil(*splits)));
+                    let collecting = cost::elapsed(slices * bands.count(), bands.count() as f64 * collect);
+                    rounds
+                        * (cost::elapsed(slices * self.source_parts(cells.size).count(), spread)
+                            + products
+                            + collecting)
+                }
             }
-            Form::Passes => {
-                let (tasks, slices) = (bands.count() * splits, slices(cells.size).count());
-                let products = cost::elapsed(tasks, tasks as f64 * product(cells.size.div_ceil(*splits)));
-                let collecting = cost::elapsed(slices * bands.count(), bands.count() as f64 * collect);
-                rounds * (cost::elapsed(slices, spread) + products + collecting)
-            }
-        }
     }
 }
 
@@ -161,7 +188,7 @@ pub(super) fn slices(cells: usize) -> Cut {
 
 impl Estimate for Tiling {
     fn cost(&self) -> f64 {
-        self.run_cost() + self.pack_cost()
+        self.run_cost() + if self.keeps_filter { 0.0 } else { self.pack_cost() }
     }
 
     fn bytes(&self) -> usize {
@@ -184,7 +211,7 @@ pub(super) fn plan(
         cuts.into_iter().flat_map(move |cells| {
             let most = if form == Form::Fused { tiles.bands.count() } else { cells.size };
             cost::halvings(most.min(threads::count()))
-                .map(move |splits| Tiling::new(&tiles, form, packing, cells, splits))
+                .map(move |splits| Tiling::new(setting, &tiles, form, packing, cells, splits))
         })
     });
     let tiling = Tiling::best(tilings, setting.limit)?;
@@ -274,7 +301,11 @@ impl Forward {
                 unsafe {
                     tiles.spread_source::<V>(place, &cells, &of(group, 0..all), (own_source, *source), all);
                     for band in threads::share(bands, *splits, split) {
-                        self.multiply::<V>(place, [group, band], cells.len(), own_source, own_sums);
+                        let is_last = band + 1 == threads::share(bands, *splits, split).end;
+                        let next = tiling.cells.get((block + 1).min(tiling.cells.count() - 1));
+                        let ahead =
+                            if is_last { tiles.source_ahead(call, &next, &of(group, 0..all)) } else { Ahead::NOTHING };
+                        self.multiply::<V>(place, [group, band], cells.len(), [own_source, own_sums], &ahead);
                         tiles.collect_target::<V>(place, &cells, &of(group, tiles.bands.get(band)), (own_sums, *sums));
                     }
                 }
@@ -291,10 +322,12 @@ impl Forward {
         {
             let slices = slices(cells.len());
             let absolute = |slice: Range<usize>| cells.start + slice.start..cells.start + slice.end;
-            parallel_for(slices.count(), |slice, worker| {
-                let (to, cells) = (source_at(slices.get(slice).start), absolute(slices.get(slice)));
-                // SAFETY: each worker has a staging, and each slice its own rows of the shared source.
-                unsafe { tiles.spread_source::<V>(place(worker), &cells, &of(group, 0..all), (to, *source), all) };
+            let parts = tiling.source_parts(cells.len());
+            parallel_for(slices.count() * parts.count(), |task, worker| {
+                let (slice, part) = (slices.get(task / parts.count()), parts.get(task % parts.count()));
+                let (to, cells) = (source_at(slice.start).wrapping_add(part.start), absolute(slice));
+                // SAFETY: each worker has a staging, and each task its own whole vectors of rows of the shared source.
+                unsafe { tiles.spread_source::<V>(place(worker), &cells, &of(group, part), (to, *source), all) };
             });
             let splits = cells.len().min(*splits);
             parallel_for(bands * splits, |task, worker| {
@@ -305,8 +338,8 @@ impl Forward {
                         place(worker),
                         [group, band],
                         own.len(),
-                        source_at(own.start),
-                        sums_at(band, own.start),
+                        [source_at(own.start), sums_at(band, own.start)],
+                        &Ahead::NOTHING,
                     )
                 };
             });
@@ -319,7 +352,7 @@ impl Forward {
         }
     }
 
-    /// The sums of one band at every point.
+    /// The sums of one band at every point. It fetches `ahead` meanwhile.
     ///
     /// # Safety
     /// See [`Place`], and the packed filter is as for [`Stage::run`]. `source` and `sums` start rows of the tiling's
@@ -329,12 +362,13 @@ impl Forward {
         place: Place<'_>,
         [group, band]: [usize; 2],
         cells: usize,
-        source: *mut V::Real,
-        sums: *mut V::Real,
+        [source, sums]: [*mut V::Real; 2],
+        ahead: &Ahead,
     ) {
         let (tiling, (call, _, scratch)) = (&self.tiling, place);
         let Tiling { tiles, filter, .. } = tiling;
         let (rows, filters) = (cells * tiles.per_cell(), tiles.bands.get(band));
+        let mut fetcher = ahead.over(tiles.points() * tiling.channels.count(), usize::MAX);
         for (piece, channels) in tiling.channels.iter().enumerate() {
             let mut panels = tiling.own_filter.reals::<V::Real>(scratch);
             if tiling.packing == Packing::Ahead {
@@ -346,6 +380,7 @@ impl Forward {
                 unsafe { tiles.spread_filter::<V>(place, &part, &filters, (panels, *filter)) };
             }
             for point in 0..tiles.points() {
+                fetcher.step();
                 let (a, b) =
                     (source.wrapping_add(point * tiling.source.point), panels.wrapping_add(point * filter.point));
                 let product = Product {

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::lines::{self, Grid, Kind, SIZES};
 use crate::backend::{Address, Call};
+use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
 use crate::cpu::conv::correlation::{Correlation, Slide};
 use crate::cpu::conv::panels::FilterMatrix;
@@ -117,6 +118,16 @@ impl Tiles {
         self.size[0] * self.size[1]
     }
 
+    /// The channels that are transformed together.
+    pub fn widest_band(&self) -> usize {
+        BAND_BYTES / self.registers.lane_bytes
+    }
+
+    /// The memory of the source of the first runs of `cells`.
+    pub fn source_ahead(&self, call: &Call, cells: &Range<usize>, channels: &Channels) -> Ahead {
+        self.runs(cells).take(3).fold(Ahead::NOTHING, |all, (run, _)| all.and(self.source.ahead(call, &run, channels)))
+    }
+
     pub fn cells(&self) -> usize {
         self.grid.iter().product()
     }
@@ -132,7 +143,7 @@ impl Tiles {
 
     /// Room for `rows` of `width`. An odd number of bands between points spreads them over the cache.
     pub fn layout(&self, rows: usize, width: usize) -> Points {
-        let band = BAND_BYTES / self.registers.lane_bytes;
+        let band = self.widest_band();
         let point = (rows.saturating_mul(width).div_ceil(band) | 1).saturating_mul(band);
         Points { row: width, point, len: point.saturating_mul(self.points()) }
     }
@@ -153,14 +164,14 @@ impl Tiles {
         let mut reserve = |len: usize| scratch.reserve(len.saturating_mul(self.registers.lane_bytes));
         Staging {
             patch: reserve(self.source.len.max(self.target.len)),
-            halfway: reserve(self.points() * BAND_BYTES / self.registers.lane_bytes),
+            halfway: reserve(self.points() * self.widest_band()),
             taps: reserve(channels * self.correlation.taps() * self.band_width),
         }
     }
 
     /// The cost of transforming the source of one cell.
     pub fn source_cost(&self, channels: usize) -> f64 {
-        let bands = channels as f64 / self.correlation.channels.min(BAND_BYTES / self.registers.lane_bytes) as f64;
+        let bands = channels as f64 / self.correlation.channels.min(self.widest_band()) as f64;
         let lines = (self.per_cell() * self.planes()) as f64 * self.lines_cost(self.size, channels);
         bands * (RUN + self.source.cost) / self.run as f64 + lines
     }
@@ -225,7 +236,7 @@ impl Tiles {
         all: usize,
     ) {
         let square = Square::<V>::new(self, staging, scratch, self.size, |_| Kind::Interpolate);
-        let (band, mut margins) = (BAND_BYTES / self.registers.lane_bytes, Margins::default());
+        let (band, mut margins) = (self.widest_band(), Margins::default());
         for (run, first_tile) in self.runs(cells) {
             for first in channels.clone().step_by(band) {
                 let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + band) };

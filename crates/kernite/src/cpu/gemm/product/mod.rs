@@ -3,7 +3,10 @@
 //! The left matrix is addressed through a table of row offsets and a table of depth offsets. That is all that implicit
 //! GEMM needs: with pixels as rows and taps as depth it is a convolution, and the other way round a filter gradient.
 
+mod finish;
 mod tile;
+
+pub(in crate::cpu) use finish::{Beside, Finish, Finisher};
 
 use crate::cpu::ahead::Ahead;
 use crate::cpu::cost::Registers;
@@ -66,6 +69,14 @@ impl<T: Real> Product<'_, T> {
     /// Every element that the fields describe is valid, and nothing else uses `c`. `panel_width` is a whole number of
     /// vectors, and no more than [`Registers::panel_width`] can give.
     pub unsafe fn run<V: Vector<Real = T>>(&self) {
+        // SAFETY: the contract is the same.
+        unsafe { self.run_and_finish::<V>(None) }
+    }
+
+    /// # Safety
+    /// As for `run`. With a `finish`, the columns are whole vectors, `alpha` is 1 and `beta` is 0 or 1. Its bias has an
+    /// element for each column, and its residual one at each of `c`'s offsets.
+    pub unsafe fn run_and_finish<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>) {
         let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
         let panels = self.columns.div_ceil(self.panel_width);
@@ -81,6 +92,7 @@ impl<T: Real> Product<'_, T> {
                 let vectors = columns.div_ceil(V::LANES);
                 let (b, c) =
                     (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(panel * self.panel_width));
+                let finish = finish.map(|finish| finish.after_columns(panel * self.panel_width));
                 // Tiles of two heights, so that none is too short to hide the latency of its sums.
                 let pairs = (end - first).div_ceil(2);
                 let tiles = pairs.div_ceil(height / 2);
@@ -89,7 +101,7 @@ impl<T: Real> Product<'_, T> {
                 for (height, range) in [(short + 2, first..middle), (short, middle..end)] {
                     if !range.is_empty() {
                         let (a_rows, c_rows) = (&self.a_rows[range.clone()], &self.c_rows[range]);
-                        let part = tile::Panel { a_rows, c_rows, b, c, columns };
+                        let part = tile::Panel { a_rows, c_rows, b, c, columns, finish };
                         // SAFETY: the part lies within the whole.
                         unsafe { select(height, vectors)(self, &part, &mut fetcher) };
                     }

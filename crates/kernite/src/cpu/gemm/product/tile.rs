@@ -1,6 +1,7 @@
 //! The innermost loop: a tile of sums that stays in registers.
 
 use super::Product;
+use super::finish::{Finish, add};
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
 
@@ -15,6 +16,8 @@ pub(super) struct Panel<'a, T> {
     pub b: *const T,
     pub c: *mut T,
     pub columns: usize,
+    /// From the panel's first column. With it the columns are whole vectors, `alpha` is 1 and `beta` 0 or 1.
+    pub finish: Option<Finish<T>>,
 }
 
 /// Adds up the tiles of `ROWS` by `VECTORS` that cover a panel.
@@ -61,7 +64,7 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
 ) {
     vectorized!(V, {
         for (a_rows, c_rows) in panel.a_rows.chunks(ROWS).zip(panel.c_rows.chunks(ROWS)) {
-            // A short tile repeats its last row, and does not store the copy.
+            // A short tile repeats its last row.
             let mut a = [product.a; ROWS];
             for (row, a) in a.iter_mut().enumerate() {
                 *a = a.wrapping_add(a_rows[row.min(a_rows.len() - 1)]);
@@ -72,7 +75,7 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
             // SAFETY: `a` and `c_rows` are rows of the panel, whose width takes `VECTORS`.
             unsafe {
                 let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, panel.b, fetcher);
-                store(product, panel, &sums, c_rows);
+                store(product, panel, sums, c_rows);
             }
         }
     })
@@ -119,32 +122,34 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
 unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     product: &Product<'_, V::Real>,
     panel: &Panel<'_, V::Real>,
-    sums: &[[V; VECTORS]; ROWS],
+    mut sums: [[V; VECTORS]; ROWS],
     c_rows: &[usize],
 ) {
     let (Product { alpha, beta, .. }, Panel { c, columns, .. }) = (*product, *panel);
-    let is_whole = alpha == V::Real::ONE && columns == VECTORS * V::LANES && c_rows.len() == ROWS;
-    if is_whole && beta == V::Real::ONE {
-        for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
-            for (vector, &sum) in sums.iter().enumerate() {
-                let to = c.wrapping_add(row + vector * V::LANES);
-                // SAFETY: the row's `columns` fill all its vectors, and `beta` is not 0.
-                unsafe { (V::load(to) + sum).store(to) };
-            }
+    if alpha == V::Real::ONE && columns == VECTORS * V::LANES && (beta == V::Real::ZERO || beta == V::Real::ONE) {
+        // A short tile stores its last row again, with the same values.
+        let mut rows = [0; ROWS];
+        for (place, row) in rows.iter_mut().enumerate() {
+            *row = c_rows[place.min(c_rows.len() - 1)];
         }
-        return;
-    }
-    if is_whole && beta == V::Real::ZERO {
-        for (sums, &row) in sums.iter().zip(&c_rows[..ROWS]) {
-            for (vector, sum) in sums.iter().enumerate() {
-                // SAFETY: the row's `columns` fill all its vectors.
-                unsafe { sum.store(c.add(row + vector * V::LANES)) };
+        // SAFETY: each row's `columns` fill all its vectors, in `c` and in what the finish reads.
+        unsafe {
+            if beta == V::Real::ONE {
+                add(&mut sums, c, rows);
+            }
+            if let Some(finish) = &panel.finish {
+                finish.apply(&mut sums, rows);
+            }
+            for (sums, row) in sums.iter().zip(rows) {
+                for (vector, sum) in sums.iter().enumerate() {
+                    sum.store(c.add(row + vector * V::LANES));
+                }
             }
         }
         return;
     }
     // A copy, so that the loop that indexes it does not keep the sums in memory.
-    let sums = std::hint::black_box(*sums);
+    let sums = std::hint::black_box(sums);
     for (sums, &row) in sums.iter().zip(c_rows) {
         for (vector, &sum) in sums.iter().enumerate() {
             let count = if vector + 1 < VECTORS { V::LANES } else { columns - vector * V::LANES };
