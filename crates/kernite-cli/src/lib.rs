@@ -10,6 +10,7 @@ mod export;
 mod interruption;
 mod predict;
 mod profile;
+mod run;
 mod segment;
 mod simulate;
 mod time;
@@ -24,12 +25,14 @@ use clap::Parser;
 /// What a subcommand returns. An error is printed as one line.
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Convolutional networks on the CPU, CUDA and OpenCL.
+/// Neural networks on the CPU, CUDA and OpenCL.
 #[derive(Parser)]
 #[command(name = "kernite", version)]
 enum Command {
     /// List the devices, and say why a back end is missing
     Devices,
+    /// Run an ONNX model, describe it or profile it
+    Run(run::Arguments),
     /// Train a network, and write its weights, metrics and report to a folder
     Train(Box<train::Arguments>),
     /// Say what a trained network sees in pictures
@@ -63,6 +66,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     allocator::fit_to_limit();
     let outcome = match Command::parse_from(arguments) {
         Command::Devices => devices::run(),
+        Command::Run(arguments) => run::run(&arguments),
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
         Command::Predict(arguments) => predict::run(&arguments),
         Command::Eval(arguments) => eval::run(&arguments),

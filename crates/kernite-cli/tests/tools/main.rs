@@ -1,8 +1,9 @@
-//! `kernite bench` and `kernite simulate`, as a user runs them.
+//! `kernite bench`, `kernite run` and `kernite simulate`, as a user runs them.
 
 mod bench;
 #[cfg(target_os = "linux")]
 mod memory;
+mod run;
 mod simulate;
 
 use std::path::Path;
