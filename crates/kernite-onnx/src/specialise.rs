@@ -93,8 +93,10 @@ pub(crate) fn fold(t: &mut Tracer<'_>, node: &Node, given: &[Option<Symbol>]) ->
         outputs.iter().map(|output| t.known(output.array().map_err(|_| Error::pending())?.clone())).collect()
     };
     let Some(operator) = operators::find(&node.operator) else { return on_host(t) };
+    // The host reads only the rows that it gathers, however large their table is.
+    let mut read_whole = given.iter().flatten().skip(usize::from(node.operator == "Gather"));
     let is_light = matches!(node.operator.as_str(), "Concat" | "Gather" | "Slice")
-        && given.iter().flatten().all(|input| input.len() <= MAX_HOST_ELEMENTS);
+        && read_whole.all(|input| input.len() <= MAX_HOST_ELEMENTS);
     if is_light && host::find(&node.operator).is_some() {
         return on_host(t);
     }

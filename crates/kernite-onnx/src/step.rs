@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kernite::op::{Expression, Operation as CoreOperation, Pointwise};
-use kernite::{AnyPlan, DType, Device, Plan, PlanCache, PlanOptions, TensorDesc};
+use kernite::{Algorithm, AnyPlan, DType, Device, Plan, PlanCache, PlanOptions, TensorDesc};
 
 use crate::array::Array;
 use crate::error::Result;
@@ -82,6 +82,8 @@ pub(crate) struct Kernel {
     pub plan: Rc<PlanKernel>,
     pub role: Role,
     pub scalars: Vec<f64>,
+    /// Whether a convolution must be the plain sum of products, which is exact for small integers.
+    pub is_direct: bool,
     /// How many inputs are the kernel's own, and a formula of the result and the others.
     pub epilogue: Option<(usize, Formula)>,
 }
@@ -105,6 +107,7 @@ pub(crate) struct Operands<'a> {
     pub outputs: &'a [TensorDesc],
     pub epilogue: Option<(Expression, &'a [TensorDesc])>,
     planner: &'a Planner<'a>,
+    is_direct: bool,
 }
 
 pub(crate) struct Planner<'a> {
@@ -115,11 +118,11 @@ pub(crate) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    pub fn plan<O: CoreOperation + 'static>(&self, operation: &O) -> Result<AnyPlan>
+    pub fn plan<O: CoreOperation + 'static>(&self, operation: &O, options: PlanOptions) -> Result<AnyPlan>
     where
         AnyPlan: From<Plan<O>>,
     {
-        Ok(self.cache.plan_with(self.device, operation, &PlanOptions::new().packed_filter(self.packs))?.into())
+        Ok(self.cache.plan_with(self.device, operation, &options.packed_filter(self.packs))?.into())
     }
 }
 
@@ -128,7 +131,8 @@ impl Operands<'_> {
     where
         AnyPlan: From<Plan<O>>,
     {
-        self.planner.plan(&operation)
+        let options = PlanOptions::new();
+        self.planner.plan(&operation, if self.is_direct { options.algorithm(Algorithm::ImplicitGemm) } else { options })
     }
 }
 
@@ -163,7 +167,7 @@ impl Formula {
 
 impl Kernel {
     pub fn new(role: Role, plan: impl Fn(&Operands<'_>) -> Result<AnyPlan> + 'static) -> Self {
-        Self { plan: Rc::new(plan), role, scalars: Vec::new(), epilogue: None }
+        Self { plan: Rc::new(plan), role, scalars: Vec::new(), is_direct: false, epilogue: None }
     }
 }
 
@@ -188,7 +192,9 @@ impl Step {
 
     pub fn plan(&self, planner: &Planner<'_>) -> Result<AnyPlan> {
         let kernel = match &self.operation {
-            Operation::Pointwise(formula) => return planner.plan(&formula.pointwise(&self.inputs, &self.outputs[0])?),
+            Operation::Pointwise(formula) => {
+                return planner.plan(&formula.pointwise(&self.inputs, &self.outputs[0])?, PlanOptions::new());
+            }
             Operation::Kernel(kernel) => kernel,
         };
         let (all, outputs) = (descs(&self.inputs), descs(&self.outputs));
@@ -197,7 +203,7 @@ impl Step {
             let arguments = [Expression::result()].into_iter().chain((0..others.len()).map(Expression::input));
             ((formula.build)(&Vec::from_iter(arguments)), others)
         });
-        (kernel.plan)(&Operands { inputs, outputs: &outputs, epilogue, planner })
+        (kernel.plan)(&Operands { inputs, outputs: &outputs, epilogue, planner, is_direct: kernel.is_direct })
     }
 }
 

@@ -15,12 +15,9 @@ pub(super) fn range(_: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     if element.is_float() {
         let [start, limit, step] = [0, 1, 2].map(|index| inputs.required(index, Arguments::real));
         let (start, limit, step) = (start?, limit?, step?);
-        // The quotient is rounded to f32 first, as other runtimes do, or 0 to 0.3 by 0.1 would have a fourth element.
-        let steps = if element == ElementType::F64 {
-            (limit - start) / step
-        } else {
-            ((limit - start) as f32 / step as f32).into()
-        };
+        // The count must round as it does in other runtimes, which subtract in the inputs' type.
+        let span = if element == ElementType::F64 { limit - start } else { f64::from((limit - start) as f32) };
+        let steps = span / step;
         ensure!(steps.is_finite(), "the range from {start} to {limit} by {step} has no end");
         let count = steps.ceil() as usize;
         one(Array::from_reals(element, &[count], (0..count).map(|index| start + index as f64 * step)))

@@ -20,7 +20,10 @@ pub(super) fn classification(node: &Node, inputs: &Inputs) -> Result<Vec<Value>>
         let line = (0..classes).map(|class| (at / inner * classes + class) * inner + at % inner);
         if node.operator == "SoftmaxCrossEntropyLoss" {
             let greatest = line.clone().map(|at| values[at]).fold(f64::NEG_INFINITY, f64::max);
-            let log_sum = line.clone().map(|at| (values[at] - greatest).exp()).sum::<f64>().ln();
+            // The greatest term is 1. Adding it would round a small loss away.
+            let top = line.clone().find(|&at| values[at] == greatest);
+            let others = line.clone().filter(|&at| Some(at) != top);
+            let log_sum = others.map(|at| (values[at] - greatest).exp()).sum::<f64>().ln_1p();
             line.for_each(|at| values[at] = values[at] - greatest - log_sum);
         }
         if Some(label) != ignored {

@@ -73,8 +73,10 @@ pub(super) fn sum_pool(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     if let Some(power) = power {
         values.iter_mut().for_each(|value| *value = value.abs().powf(power));
     }
+    // The standard counts what `ceil_mode` adds as padding, and PyTorch, which has no dilations, does not.
+    let counts_all = counts_padding && slides.iter().any(|slide| slide.dilation > 1);
     let average = |sums: &mut [f64], slide: &Slide, window: usize| {
-        let taps = slide.taps_of(window, counts_padding);
+        let taps = if counts_all { 0..slide.taps } else { slide.taps_of(window, counts_padding) };
         let count = if power.is_some() { 1 } else { (taps.end - taps.start).max(1) };
         sums.iter_mut().for_each(|sum| *sum /= count as f64);
     };

@@ -142,6 +142,10 @@ pub(super) fn network(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
             couples_gates: node.flag("input_forget", false)?,
             resets_last: node.flag("linear_before_reset", false)?,
         };
+        if lengths[sample] == 0 {
+            state.fill(0.0);
+            memory.fill(0.0);
+        }
         for index in 0..lengths[sample] {
             let step = if way == 1 || direction == "reverse" { lengths[sample] - 1 - index } else { index };
             cell.step(&values[(step * batch + sample) * width..][..width], state, memory);

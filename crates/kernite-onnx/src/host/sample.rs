@@ -80,7 +80,8 @@ pub(super) fn resize(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     }
     ensure!(data.len() > 0, "{data} has no elements to resize to {sizes:?}");
     let mode = choice(node, "mode", &["nearest", "linear", "cubic"])?;
-    let rounding = choice(node, "nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])?;
+    let rounding =
+        choice(node, "nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "by_scale"])?;
     let mapping = choice(node, "coordinate_transformation_mode", &MAPPINGS)?;
     let crops = mapping == "tf_crop_and_resize";
     let region = if crops { inputs.sized(1, &[2 * axes.len()])? } else { None };
@@ -97,7 +98,8 @@ pub(super) fn resize(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
         let point = |at: usize| source_point(mapping, at as f64, [old as f64, new as f64], scale, span);
         let nearest = |at: usize| {
             match rounding {
-                "floor" => point(at).floor(),
+                "by_scale" if scale < 1.0 => point(at).ceil(),
+                "floor" | "by_scale" => point(at).floor(),
                 "ceil" => point(at).ceil(),
                 "round_prefer_ceil" => (point(at) + 0.5).floor(),
                 _ => (point(at) - 0.5).ceil(),

@@ -11,7 +11,7 @@ use crate::graph::Node;
 pub(super) struct Slide {
     pub taps: i64,
     stride: i64,
-    dilation: i64,
+    pub dilation: i64,
     before: i64,
     after: i64,
     input: i64,

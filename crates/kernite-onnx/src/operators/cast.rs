@@ -41,7 +41,7 @@ pub(super) fn cast(t: &mut Tracer<'_>, x: Symbol, to: ElementType) -> Result<Sym
             (x.trunc() - is_high * Expression::real(wrap)).cast(kernite::DType::I64)
         }
         _ if from.is_float() => wrapped(to, x.trunc().cast(kernite::DType::I64)),
-        // Adding 0 makes a boolean an integer.
-        _ => wrapped(to, x + Expression::integer(0)),
+        // A merged formula may hold `x` as a boolean, or as a whole real.
+        _ => wrapped(to, x.cast(kernite::DType::I64)),
     })
 }

@@ -34,7 +34,7 @@ pub(super) fn convolve(t: &mut Tracer<'_>, node: &Node, x: Symbol, w: Symbol) ->
     Ok(t.launch(kernel, &[x, w], element, desc))
 }
 
-fn biased(t: &mut Tracer<'_>, call: &Call<'_>, y: Symbol) -> Result<Vec<Symbol>> {
+pub(super) fn biased(t: &mut Tracer<'_>, call: &Call<'_>, y: Symbol) -> Result<Vec<Symbol>> {
     let Some(bias) = call.optional(2) else { return Ok(vec![y]) };
     ensure!(bias.len() == y.sizes()[1], "the bias is {bias}; expected one value for each channel of {y}");
     Ok(vec![t.add(y, bias.along(1, y.rank())?)?])

@@ -3,15 +3,20 @@
 mod activation;
 mod arithmetic;
 mod cast;
+mod composite;
 mod conv;
+mod einsum;
 mod layout;
+mod microsoft;
 mod norm;
 mod pad;
 mod pool;
 mod product;
+mod quantise;
 mod recurrent;
 mod reduce;
 mod resize;
+mod transformer;
 mod window;
 
 use std::sync::LazyLock;
@@ -26,15 +31,20 @@ const FAMILIES: &[Table] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
     cast::OPERATORS,
+    composite::OPERATORS,
     conv::OPERATORS,
+    einsum::OPERATORS,
     layout::OPERATORS,
+    microsoft::OPERATORS,
     norm::OPERATORS,
     pad::OPERATORS,
     pool::OPERATORS,
     product::OPERATORS,
+    quantise::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
     resize::OPERATORS,
+    transformer::OPERATORS,
 ];
 
 pub(crate) fn find(operator: &str) -> Option<Operator> {
@@ -49,6 +59,7 @@ pub(crate) fn inputs_that_shape(operator: &str) -> &'static [usize] {
         "ConstantOfShape" | "If" | "BlackmanWindow" | "HammingWindow" | "HannWindow" => &[0],
         "Range" => &[0, 1, 2],
         "AffineGrid" | "CenterCropPad" | "Expand" | "Reshape" | "Split" | "Squeeze" | "Tile" | "Unsqueeze" => &[1],
+        "com.microsoft.GroupQueryAttention" => &[5, 6],
         "Pad" => &[1, 3],
         "Resize" => &[1, 2, 3],
         "Slice" => &[1, 2, 3, 4],

@@ -24,7 +24,7 @@ fn epsilon(call: &Call<'_>) -> Result<f64> {
 }
 
 /// The type that statistics of `x` are kept in.
-fn wide(x: &Symbol) -> ElementType {
+pub(super) fn wide(x: &Symbol) -> ElementType {
     if x.element == ElementType::F64 { ElementType::F64 } else { ElementType::F32 }
 }
 

@@ -9,8 +9,10 @@ pub(super) const OPERATORS: Table =
 
 fn gemm(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
     let [a, b] = call.alike()?;
-    ensure!(a.rank() == 2 && b.rank() == 2, "the operands are {a} and {b}; expected two matrices");
-    let facing = |x: Symbol, name| if call.flag(name, false)? { x.transposed(0, 1) } else { Ok(x) };
+    ensure!(b.rank() == 2, "the second operand is {b}; expected a matrix");
+    let facing = |x: Symbol, name| {
+        if call.flag(name, false)? && x.rank() > 1 { x.transposed(x.rank() - 2, x.rank() - 1) } else { Ok(x) }
+    };
     let product = t.matmul(facing(a, "transA")?, facing(b, "transB")?)?;
     let (product, beta) = (t.scaled(product, call.float("alpha")?.unwrap_or(1.0))?, call.float("beta")?.unwrap_or(1.0));
     let Some(c) = call.optional(2).filter(|_| beta != 0.0) else { return Ok(vec![product]) };

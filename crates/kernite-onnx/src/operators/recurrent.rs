@@ -86,7 +86,7 @@ fn recurrent(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
     let last = [0, 1].map(|state| state < states && call.has_output(1 + state));
     let mut fresh = |sizes: &[usize]| row_major(x.dtype(), sizes).map(|desc| t.fresh(x.element, desc));
     let (y, state_sizes) = (fresh(&[steps, batch, directions, hidden])?, [directions, batch, hidden]);
-    let finals = [fresh(&state_sizes)?, fresh(&state_sizes)?];
+    let mut finals = [fresh(&state_sizes)?, fresh(&state_sizes)?];
     let outputs = Vec::from_iter([y].into_iter().chain((0..2).filter(|&state| last[state]).map(|state| finals[state])));
 
     let rnn = Rnn::new(cell, features, hidden).direction(direction).biases(parts.len() > 2, parts.len() > 2);
@@ -99,6 +99,13 @@ fn recurrent(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
         it.plan(rnn.initial(h, c).last(last_h, last_c).inference(&it.inputs[0])?.with_output(&it.outputs[0])?)
     });
     t.emit(Operation::Kernel(kernel), &inputs, &outputs);
+    // An empty sequence ends in zeros, as in ONNX Runtime, and not in its initial state.
+    for state in (0..2).filter(|&state| last[state] && initial[state].is_some()) {
+        if let Some(lengths) = lengths {
+            let inputs = [lengths.along(1, 3)?, finals[state]];
+            finals[state] = t.map(x.element, inputs, |[length, last]| length.select(last, Expression::real(0.0)))?;
+        }
+    }
     let y = if is_batch_first { y.transposed(0, 1)? } else { y.transposed(1, 2)? };
     Ok(vec![y, by_layout(finals[0])?, by_layout(finals[1])?])
 }

@@ -1,9 +1,11 @@
 //! Reductions and softmax.
 
+use kernite::DType;
 use kernite::op::{Expression, Reduction};
 
 use super::Table;
 use super::layout::{listed_axes, without_axes};
+use super::norm::wide;
 use crate::error::{Result, ensure};
 use crate::graph::axis_among;
 use crate::trace::{Call, Symbol, Tracer};
@@ -45,7 +47,8 @@ fn sum_of_squares(t: &mut Tracer<'_>, x: Symbol, axes: &[usize]) -> Result<Symbo
 }
 
 fn log_of_sum(t: &mut Tracer<'_>, x: Symbol, axes: &[usize]) -> Result<Symbol> {
-    let sum = t.reduce(Reduction::Sum, x, axes)?;
+    let terms = Symbol { element: wide(&x), ..x };
+    let sum = t.reduce(Reduction::Sum, terms, axes)?;
     t.map(x.element, [sum], |[sum]| sum.ln())
 }
 
@@ -54,9 +57,9 @@ fn log_of_sum_of_exponentials(t: &mut Tracer<'_>, x: Symbol, axes: &[usize]) -> 
     let shift = t.map(x.element, [greatest], |[greatest]| {
         greatest.clone().abs().less(Expression::real(f64::INFINITY)).select(greatest, Expression::real(0.0))
     })?;
-    let powers = t.map(x.element, [x, shift], |[x, shift]| (x - shift).exp())?;
+    let powers = t.map(wide(&x), [x, shift], |[x, shift]| (x - shift).exp())?;
     let log = log_of_sum(t, powers, axes)?;
-    t.add(log, shift)
+    t.map(x.element, [log, shift], |[log, shift]| log + shift)
 }
 
 fn search(t: &mut Tracer<'_>, call: &Call<'_>, reduction: Reduction) -> Result<Vec<Symbol>> {
@@ -71,5 +74,18 @@ fn softmax(t: &mut Tracer<'_>, call: &Call<'_>, log: bool) -> Result<Vec<Symbol>
     // Before opset 13 it was over all the axes from that one on.
     let (x, is_old) = (call.input(0)?, call.opset < 13);
     let axis = axis_among(call.int("axis")?.unwrap_or(if is_old { 1 } else { -1 }), x.rank())?;
-    Ok(vec![t.softmax(x, &Vec::from_iter(axis..if is_old { x.rank() } else { axis + 1 }), log)?])
+    let axes = Vec::from_iter(axis..if is_old { x.rank() } else { axis + 1 });
+    let y = t.softmax(x, &axes, log)?;
+    Ok(vec![if log && matches!(y.dtype(), DType::F32 | DType::F64) { exact_near_zero(t, y, &axes)? } else { y }])
+}
+
+/// Recomputes the logarithm of a probability near 1 from the other probabilities, so that a small loss is not 0.
+fn exact_near_zero(t: &mut Tracer<'_>, logs: Symbol, axes: &[usize]) -> Result<Symbol> {
+    // No two probabilities are above this together.
+    let is_dominant = |log: Expression| Expression::real(-0.5).less(log);
+    let others = move |[log]: [Expression; 1]| is_dominant(log.clone()).select(Expression::real(0.0), log.exp());
+    let others = t.map(logs.element, [logs], others)?;
+    let rest = t.reduce(Reduction::Sum, others, axes)?;
+    let top = t.map(logs.element, [rest], |[rest]| (-rest).ln_1p())?;
+    t.map(logs.element, [logs, top], move |[log, top]| is_dominant(log.clone()).select(top, log))
 }

@@ -75,7 +75,7 @@ fn method(call: &Call<'_>) -> Result<Resize> {
                 "round_prefer_ceil" => Rounding::HalfUp,
                 "floor" => Rounding::Down,
                 "ceil" => Rounding::Up,
-                other => return Err(error!("nearest_mode is {other:?}")),
+                other => return Err(error!(Unsupported: "nearest_mode is {other:?}")),
             }));
         }
         "linear" | "bilinear" => Resize::linear(),

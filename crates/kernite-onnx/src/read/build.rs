@@ -3,6 +3,7 @@
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use super::contrib::spell_out;
 use super::functions::Functions;
 use super::sort::sorted;
 use super::survey::MAX_NESTING;
@@ -190,8 +191,7 @@ impl<'a> Builder<'a, '_> {
             "Loop" | "Scan" => node.attributes.extend(empty_outputs(proto)),
             _ => upgrade(&mut node, &mut self.model)?,
         }
-        nodes.push(node);
-        Ok(())
+        spell_out(node, &mut self.model, nodes)
     }
 
     fn expand(

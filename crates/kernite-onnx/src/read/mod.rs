@@ -1,6 +1,7 @@
 //! Reads an ONNX file into a [`Model`].
 
 mod build;
+mod contrib;
 mod files;
 mod functions;
 mod sort;

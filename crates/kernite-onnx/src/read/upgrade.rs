@@ -94,11 +94,15 @@ fn upsample_to_resize(node: &mut Node, model: &Model) -> Result<()> {
     let scales = node.input(1).ok_or_else(|| error!("it has no scales"))?;
     // The old operators round up where they shrink.
     let known = model.constants.get(&scales).map(Array::reals).unwrap_or_default();
-    let shrinks = known.iter().any(|&scale| scale < 1.0) && known.iter().all(|&scale| scale <= 1.0);
+    let rounding = match (known.iter().any(|&scale| scale < 1.0), known.iter().any(|&scale| scale > 1.0)) {
+        (false, _) => "floor",
+        (true, false) => "ceil",
+        (true, true) => "by_scale",
+    };
     node.operator = "Resize".into();
     node.inputs = vec![node.input(0), None, Some(scales)];
     rename_mode(node);
     set_default(node, "coordinate_transformation_mode", text("asymmetric"));
-    set_default(node, "nearest_mode", text(if shrinks { "ceil" } else { "floor" }));
+    set_default(node, "nearest_mode", text(rounding));
     Ok(())
 }
