@@ -47,6 +47,7 @@ SMALL_MODELS: list[tuple[str, dict]] = [
 WHOLE_MODELS = [
     *["resnet18d", "resnext50_32x4d", "mobilenetv2_100", "mobilenetv2_120d"],
     *["mobilenetv3_small_100", "mobilenetv3_large_100", "efficientnet_b2", "tf_efficientnetv2_b0", "efficientnet_b0"],
+    "mobilenetv3_large_150d",
     *["convnext_atto", "convnext_tiny", "vit_tiny_patch16_224", "deit_small_distilled_patch16_224"],
 ]
 

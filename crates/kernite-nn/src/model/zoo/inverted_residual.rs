@@ -96,7 +96,9 @@ impl Design {
                 let block = Blocks { channels, stride: if place == 0 { block.stride } else { 1 }, ..block };
                 let activation = if block.has_relu { Layer::relu() } else { activation.clone() };
                 let mut body = style.block(&format!("blocks.{stage}.{place}."), block, inputs, &activation);
-                if block.stride == 1 && inputs == channels {
+                // MobileNetV3's last stage has no shortcut, however deep it is.
+                let may_skip = !self.is_v3 || block.form != Form::Plain;
+                if may_skip && block.stride == 1 && inputs == channels {
                     body.extend(stochastic_depth(number));
                     body = vec![Layer::sum([Vec::new(), body])];
                 }
