@@ -135,18 +135,18 @@ def compare_gradients(name: str, folder: Path, model: nn.Module, batch: tuple, *
     """They are read off one step of SGD. Each array's error is relative to its norm, or to a hundredth of the whole.
 
     In f32 a few values fall on the other side of a ReLU's corner, which costs PyTorch itself about 1% beside f64. So
-    only a model without corners is held closely.
+    a model with corners takes its step in f64.
     """
     rate, start = 2**-6, {key: array.detach().double().clone() for key, array in model.named_parameters()}
     F.cross_entropy(model.double().train()(batch[0]), batch[1]).backward()
     expected = {key: model.get_parameter(key).grad for key in start}
     floor = torch.cat([gradient.flatten() for gradient in expected.values()]).norm() / 100
     run = ["--data", folder, "--out", folder / "run", "--overwrite", "--epochs", 1, "--optimizer", "sgd"]
-    kernite("train", *run, "--rate", rate, *options)
+    has_corners = any(isinstance(layer, (nn.ReLU, nn.ReLU6)) for layer in model.modules())
+    kernite("train", *run, "--rate", rate, "--precision", "f64" if has_corners else "f32", *options)
     moved = load_file(folder / "run/model.safetensors")
     errors = (((start[k] - moved[k]) / rate - expected[k]).norm() / max(expected[k].norm(), floor) for k in start)
-    has_corners = any(isinstance(layer, (nn.ReLU, nn.ReLU6)) for layer in model.modules())
-    expect(f"{name} gradients", max(errors).item(), 0.1 if has_corners else 2e-3)
+    expect(f"{name} gradients", max(errors).item(), 2e-3)
 
 
 def compare_family(architecture: str, folder: Path, side: int, **model_args: object) -> None:

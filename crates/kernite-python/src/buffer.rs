@@ -19,10 +19,10 @@ unsafe impl Send for Buffer {}
 
 impl AsRef<[u8]> for Buffer {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: a simple buffer is `len` bytes, which its exporter keeps until it is released.
         if self.0.len == 0 {
             &[]
         } else {
+            // SAFETY: a simple buffer is `len` bytes, which its exporter keeps until it is released.
             unsafe { std::slice::from_raw_parts(self.0.buf.cast(), self.0.len as usize) }
         }
     }
