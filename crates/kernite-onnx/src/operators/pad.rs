@@ -17,13 +17,19 @@ fn pad(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
         Some(value) => cast(t, value.viewed(&[])?, x.element)?,
         None => t.filled(x.element, 0.0, &[])?,
     };
+    let mode = call.text("mode")?.unwrap_or("constant");
     for (place, &axis) in axes.iter().enumerate().rev() {
-        let amounts = [pads[place], pads[place + axes.len()]];
+        let mut amounts = [pads[place], pads[place + axes.len()]];
+        // A cut past the data goes on into a constant border on the other side.
+        for side in (0..2).filter(|_| mode == "constant") {
+            let excess = amounts[side].saturating_add(x.sizes()[axis] as i64).min(0);
+            (amounts[side], amounts[1 - side]) = (amounts[side] - excess, amounts[1 - side].saturating_add(excess));
+        }
         let [first, last] = amounts.map(|amount| amount.min(0).unsigned_abs() as usize);
         let size = x.sizes()[axis].checked_sub(first.saturating_add(last));
         x = x.narrowed(axis, first, size.ok_or_else(|| error!("pads is {pads:?}, which cuts more than {x} has"))?)?;
         let amounts = amounts.map(|amount| amount.max(0) as usize);
-        x = match call.text("mode")?.unwrap_or("constant") {
+        x = match mode {
             "constant" => with_borders(t, x, axis, amounts, value)?,
             "edge" => with_repeats(t, x, axis, amounts, |place, size| place.clamp(0, size - 1))?,
             "wrap" => with_repeats(t, x, axis, amounts, i64::rem_euclid)?,

@@ -67,7 +67,7 @@ fn stretches(t: &mut Tracer<'_>, call: &Call<'_>, x: &Symbol) -> Result<Vec<Stre
     Ok(all)
 }
 
-fn method(call: &Call<'_>) -> Result<Resize> {
+fn method(call: &Call<'_>, stretches: &[Stretch]) -> Result<Resize> {
     let method = match call.text("mode")?.unwrap_or("nearest") {
         "nearest" => {
             return Ok(Resize::nearest(match call.text("nearest_mode")?.unwrap_or("round_prefer_floor") {
@@ -75,6 +75,8 @@ fn method(call: &Call<'_>) -> Result<Resize> {
                 "round_prefer_ceil" => Rounding::HalfUp,
                 "floor" => Rounding::Down,
                 "ceil" => Rounding::Up,
+                "by_scale" if stretches.iter().all(|stretch| stretch.scale >= 1.0) => Rounding::Down,
+                "by_scale" if stretches.iter().all(|stretch| stretch.scale <= 1.0) => Rounding::Up,
                 other => return Err(error!(Unsupported: "nearest_mode is {other:?}")),
             }));
         }
@@ -108,7 +110,7 @@ fn resize(t: &mut Tracer<'_>, call: &Call<'_>) -> Result<Vec<Symbol>> {
     ensure!(Unsupported: spatial.len() <= 3, "resizing {x} to {sizes:?} takes more than three spatial axes");
     let y = t.fresh(x.element, x.layout_for(x.dtype(), &sizes)?);
     let as_image = |it: Symbol| it.permuted(&[outer, &spatial].concat())?.raised_to(spatial.len() + 2);
-    let resize = method(call)?.coordinates(Vec::from_iter(spatial.iter().map(|&axis| coordinates[axis])));
+    let resize = method(call, &all)?.coordinates(Vec::from_iter(spatial.iter().map(|&axis| coordinates[axis])));
     let kernel = Kernel::new(Role::Other, move |it| {
         it.plan(resize.forward(&it.inputs[0], &it.outputs[0].sizes()[2..])?.with_output(&it.outputs[0])?)
     });

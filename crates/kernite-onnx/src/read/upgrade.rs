@@ -32,7 +32,7 @@ pub(super) fn upgrade(node: &mut Node, model: &mut Model) -> Result<()> {
         move_to_input(node, model, name, index)?;
     }
     match (&*node.operator, node.opset) {
-        ("Upsample", _) | ("Resize", ..11) => upsample_to_resize(node, model)?,
+        ("Upsample", _) | ("Resize", ..11) => upsample_to_resize(node)?,
         // Before opset 13 an unused input of Resize had to be given, as an empty tensor.
         ("Resize", _) => {
             for input in node.inputs.iter_mut().skip(1) {
@@ -90,19 +90,13 @@ fn rename_mode(node: &mut Node) {
     }
 }
 
-fn upsample_to_resize(node: &mut Node, model: &Model) -> Result<()> {
+fn upsample_to_resize(node: &mut Node) -> Result<()> {
     let scales = node.input(1).ok_or_else(|| error!("it has no scales"))?;
-    // The old operators round up where they shrink.
-    let known = model.constants.get(&scales).map(Array::reals).unwrap_or_default();
-    let rounding = match (known.iter().any(|&scale| scale < 1.0), known.iter().any(|&scale| scale > 1.0)) {
-        (false, _) => "floor",
-        (true, false) => "ceil",
-        (true, true) => "by_scale",
-    };
     node.operator = "Resize".into();
     node.inputs = vec![node.input(0), None, Some(scales)];
     rename_mode(node);
     set_default(node, "coordinate_transformation_mode", text("asymmetric"));
-    set_default(node, "nearest_mode", text(rounding));
+    // The old operators round up along an axis that shrinks, and otherwise down.
+    set_default(node, "nearest_mode", text("by_scale"));
     Ok(())
 }

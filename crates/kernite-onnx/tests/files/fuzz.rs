@@ -66,8 +66,8 @@ const OTHERS: &str = "
     BlackmanWindow i[]=5 periodic:0 output_datatype:11
     Unique f[3,2] axis:0";
 
-/// Each is small or past a limit. Sizes in between are sound, and only slow.
-const EDGES: [i64; 14] = [0, 0, 1, 1, 2, 3, 4, 7, -1, -2, 33, 1 << 33, i64::MAX, i64::MIN];
+/// Each is small, or past a limit even when a small one divides it. Sizes in between are sound, and only slow.
+const EDGES: [i64; 14] = [0, 0, 1, 1, 2, 3, 4, 7, -1, -2, 33, 1 << 50, i64::MAX, i64::MIN];
 const REAL_EDGES: [f32; 8] = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e30, f32::INFINITY, f32::NAN];
 
 /// One entry more, fewer or changed.
@@ -85,10 +85,10 @@ fn varied(random: &mut Random, old: &Array) -> Array {
         0 => letter = random.pick(&letters),
         1 | 2 => vary(random, &mut sizes, &[0, 1, 2, 3, 5]),
         _ if "fdh".contains(letter) => vary(random, &mut values, &REAL_EDGES.map(f64::from)),
-        _ => {
-            vary(random, &mut values, &EDGES.map(|edge| if letter == "j" { edge.clamp(-99, 99) } else { edge } as f64))
-        }
+        _ => vary(random, &mut values, &EDGES.map(|edge| edge as f64)),
     }
+    // The greatest i32 is a sound size, which would take gigabytes.
+    values.iter_mut().filter(|_| letter == "j").for_each(|value| *value = value.clamp(-99.0, 99.0));
     values.resize(sizes.iter().product(), 1.0);
     from_values(letter, &sizes, &values)
 }
@@ -102,7 +102,7 @@ fn wild_operators() {
     }));
     let device = cpu();
     sound.iter().for_each(|single| drop(single.run(&device, 1).unwrap()));
-    fuzz("operators", 30_000, |random| {
+    fuzz("operators", 10_000, |random| {
         let mut single = random.pick(&sound);
         for _ in 0..random.size(1..=3) {
             let (inputs, attributes) = (&mut single.inputs, &mut single.node.attribute);

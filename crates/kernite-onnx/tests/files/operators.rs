@@ -103,6 +103,7 @@ pub const COMPOSED: &str = "
     Einsum f[2,2]=1,2,3,4 equation:ii => f[]=5
     Einsum f[2,1,2]=1,2,3,4 f[2,2]=1,0,1,1 f=1,10 equation:...i,ji,j->j... => f[2,2,1]=1,3,30,70
     Einsum f[1,2]=1,2 f[2,2]=1,2,3,4 equation:bi,bi->b => f=5,11
+    Pad j=1,2,3 i=-4,2 j[]=7 => j=7
     Gemm f[2,2,1]=1,2,3,4 f[2,1]=1,10 transA:1 => f[2,1,1]=21,43
     ReduceLogSumExp h[256,256] => h[1,1]=11.5381
     RNN f[1,1,1]=1 f[1,1,1]=1 f[1,1,1]=1 - j=0 f[1,1,1]=5 => f[1,1,1,1]=0 f[1,1,1]=0
