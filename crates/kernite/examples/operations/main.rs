@@ -5,6 +5,7 @@
 //! Each empty line that follows is answered with the seconds of a run.
 
 mod attention;
+mod recurrent;
 mod request;
 #[expect(dead_code, reason = "the inputs come from files")]
 #[path = "../timing/mod.rs"]
@@ -13,29 +14,40 @@ mod timing;
 use std::path::Path;
 use std::time::Instant;
 
-use kernite::{AnyPlan, Device, Recording, Tensor};
+use kernite::{AnyPlan, Device, Recording, Tensor, TensorDesc};
 use request::{Described, Outcome, Request};
 use serde_json::json;
 
 fn plan(device: &Device, request: &Request) -> Outcome<AnyPlan> {
     match request.operation.as_str() {
         "attention" => attention::plan(device, request),
+        "ctc" => recurrent::plan_ctc(device, request),
+        "rnn" => recurrent::plan(device, request),
         other => Err(format!("there is no operation named {other}").into()),
     }
 }
 
 /// Runs the request once, and gives its answer and a recording of it.
 fn serve(device: &Device, folder: &Path, request: &Request) -> Outcome<(serde_json::Value, Recording)> {
-    let (plan, mut inputs) = (plan(device, request)?, Vec::new());
-    for (name, desc) in plan.inputs() {
+    let (plan, packs) = (plan(device, request)?, request.setting::<Option<bool>>("pack")? == Some(true));
+    let load = |(name, desc): (&str, &TensorDesc)| -> Outcome<Tensor> {
         let mut tensor = Tensor::zeros(device, desc)?;
         let bytes = std::fs::read(folder.join(name)).map_err(|error| format!("input {name}: {error}"))?;
         tensor.view_mut().write_bytes(device.stream(), &bytes)?;
-        inputs.push(tensor);
-    }
-    let mut outputs = plan.outputs().map(|(_, desc)| Tensor::zeros(device, desc)).collect::<Result<Vec<_>, _>>()?;
+        Ok(tensor)
+    };
+    let inputs = plan.inputs().map(load).collect::<Outcome<Vec<_>>>()?;
+    let constants = plan.constants().filter_map(|position| plan.inputs().nth(position)).map(load);
+    let packed = if packs { plan.pack(constants.collect::<Outcome<_>>()?)? } else { Vec::new() };
+    // An output that the request has too starts with those values.
+    let start = |(name, desc)| match request.optional(name)? {
+        Some(_) => load((name, desc)),
+        None => Ok(Tensor::zeros(device, desc)?),
+    };
+    let mut outputs = plan.outputs().map(start).collect::<Outcome<Vec<_>>>()?;
     let scalars = plan.scalars().map(|name| request.setting(name)).collect::<Outcome<Vec<f64>>>()?;
-    let inputs = Vec::from_iter(inputs.iter().map(Tensor::view));
+    let mut inputs = Vec::from_iter(inputs.iter().map(Tensor::view));
+    plan.constants().zip(&packed).for_each(|(position, constant)| inputs[position] = constant.view());
     let recording = timing::recorded(device, || {
         plan.run(&inputs, &mut Vec::from_iter(outputs.iter_mut().map(Tensor::view_mut)), &scalars)
     })?;

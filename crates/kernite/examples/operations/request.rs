@@ -26,7 +26,7 @@ impl Described {
 pub struct Request {
     pub operation: String,
     tensors: HashMap<String, Described>,
-    /// The operation's own, its run-time scalars by their names in the plan, and perhaps an `engine`.
+    /// The operation's own, its run-time scalars by their names in the plan, and perhaps an `engine`, and `pack`.
     settings: HashMap<String, serde_json::Value>,
 }
 

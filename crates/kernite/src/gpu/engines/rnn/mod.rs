@@ -7,6 +7,8 @@ mod layers;
 mod persistent;
 mod rows;
 mod stepped;
+#[cfg(all(test, feature = "cuda"))]
+mod tests;
 
 use super::{Bid, Context};
 use crate::op::rnn::{Pass, RnnProblem};

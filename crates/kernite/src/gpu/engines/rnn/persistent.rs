@@ -10,11 +10,10 @@ use crate::op::rnn::{Pass, RnnProblem};
 
 const MOST_THREADS: usize = 512;
 
-/// The registers of a thread in a block of the most threads, and those of them that a step needs besides its weights.
-const REGISTERS: usize = 128;
-const WORKING_REGISTERS: [usize; 2] = [32, 56];
-
-/// What weights may take where the number of registers is not known.
+/// The registers that a thread of the largest block has for weights: if they hold all of them in inference, and where a
+/// step needs more for itself. f64 needs most, and OpenCL does not say how many there are.
+const ALL_REGISTERS: usize = 96;
+const SOME_REGISTERS: usize = 64;
 const MODEST_REGISTERS: usize = 16;
 
 /// A shorter part of the depth costs more to add to the others than it saves.
@@ -47,10 +46,10 @@ impl Persistent {
         let parts = (most / units).min(network.hidden.div_ceil(LEAST_SPAN));
         let (span, words) =
             (network.hidden.div_ceil(parts).next_multiple_of(4), problem.dtype.accumulator().size() / 4);
-        let is_plain = problem.pass == Pass::Inference && words == 1;
-        let registers = match device.level {
-            Level::OpenCl => MODEST_REGISTERS,
-            _ => REGISTERS - WORKING_REGISTERS[usize::from(!is_plain || span * network.gates() > 96)] * words,
+        let registers = match (device.level, words) {
+            (Level::OpenCl, _) | (_, 2) => MODEST_REGISTERS,
+            _ if problem.pass == Pass::Inference && span * network.gates() <= ALL_REGISTERS => ALL_REGISTERS,
+            _ => SOME_REGISTERS,
         };
         Ok(Self { units, parts, span, held: (registers / words / network.gates() / 4 * 4).clamp(4, span) })
     }
