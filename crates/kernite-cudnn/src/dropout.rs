@@ -29,7 +29,11 @@ impl Dropout {
         Ok(Self { probability, states, seed })
     }
 
-    fn state(&self) -> Result<Operand> {
+    pub fn probability(&self) -> f64 {
+        self.probability.into()
+    }
+
+    pub fn state(&self) -> Result<Operand> {
         let desc = TensorDesc::strided(DType::I64, &[2], &[1])?;
         Operand::new("the dropout descriptor's states", &desc, self.states.aligned_up(STATES_ALIGNMENT))
     }

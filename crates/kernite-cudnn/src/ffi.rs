@@ -39,6 +39,12 @@ impl<T> Owned<T> {
         self.change(|old| *old = value)
     }
 
+    pub fn set_if_wanted(self, value: T) {
+        if !self.0.is_null() {
+            drop(self.set(value));
+        }
+    }
+
     pub fn destroy(self) -> Result {
         // SAFETY: it came from `create`, and the caller gives it up.
         drop((!self.0.is_null()).then(|| unsafe { Box::from_raw(self.0) }));
@@ -51,6 +57,10 @@ impl<T> Owned<T> {
 pub struct Out<T>(*mut T);
 
 impl<T> Out<T> {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     pub fn check(&self, name: &str) -> Result {
         require!(!self.0.is_null(), "{name} is null");
         Ok(())
@@ -103,6 +113,11 @@ pub(crate) use {lifecycle, store};
 pub struct Ints(*const c_int);
 
 impl Ints {
+    /// For an array that is in the device's memory.
+    pub fn data(&self) -> Data {
+        Data(self.0.cast_mut().cast())
+    }
+
     /// `len` is the length that the caller gave.
     pub fn get(&self, name: &str, len: usize) -> Result<&[c_int]> {
         require!(!self.0.is_null(), "{name} is null");
@@ -116,6 +131,10 @@ impl Ints {
 pub struct Scalar(*const c_void);
 
 impl Scalar {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     /// An alpha or a beta: a double beside double tensors, and a float beside all others.
     pub fn factor(&self, name: &str, tensors: DType) -> Result<f64> {
         self.value(name, if tensors == DType::F64 { DType::F64 } else { DType::F32 })

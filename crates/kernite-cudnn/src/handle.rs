@@ -6,10 +6,10 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernite::op::Operation;
-use kernite::{Device, DeviceKind, Plan, PlanCache, Stream, log};
+use kernite::{DType, Device, DeviceKind, Plan, PlanCache, Stream, TensorDesc, log};
 
 use crate::ffi::{In, Out, Owned, store, variant};
-use crate::operands::{Lane, Operands};
+use crate::operands::{Lane, Operand, Operands, Workspace};
 use crate::status::{Result, SUCCESS, Status, guard};
 use crate::version;
 
@@ -91,6 +91,14 @@ impl Handle {
         build: impl FnOnce(&K) -> Result<O> + 'static,
     ) -> Result<Plan<O>> {
         self.cached(key, |handle, key| Ok(handle.device.plan(&build(key)?)?))
+    }
+
+    /// Copies numbers from the host to the start of `workspace`, which is left with the rest.
+    pub fn upload(&self, workspace: &mut Workspace, name: &'static str, values: &[c_int]) -> Result<Operand> {
+        let operand = workspace.take(name, &TensorDesc::new(DType::I32, &[values.len()])?)?;
+        let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_ne_bytes()));
+        self.run(|io| Ok(io.output(&operand, (1.0, 0.0))?.write_bytes(&io.lane.stream, &bytes)?))?;
+        Ok(operand)
     }
 
     /// Lends `work` the caller's memory as views on the current stream.

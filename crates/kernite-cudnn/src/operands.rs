@@ -52,6 +52,21 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    const ALIGNMENT: usize = 16;
+
+    /// What [`take`](Self::take) uses of it for a tensor of `bytes`.
+    pub fn room(bytes: usize) -> usize {
+        bytes + Self::ALIGNMENT
+    }
+
+    /// Takes a tensor from its start.
+    pub fn take(&mut self, name: &'static str, desc: &TensorDesc) -> Result<Operand> {
+        let (room, start) = (Self::room(desc.span_bytes()), self.data);
+        self.require(&format!("the workspace that is left for {name}"), room)?;
+        *self = Self { data: start.plus(room), bytes: self.bytes - room };
+        Operand::new(name, desc, start.aligned_up(Self::ALIGNMENT))
+    }
+
     pub fn require(&self, name: &str, needed: usize) -> Result {
         require!(self.bytes >= needed, "{name} has {} bytes, but {needed} are needed", self.bytes);
         require!(needed == 0 || !self.data.is_null(), "{name} is null, but {needed} bytes are needed");

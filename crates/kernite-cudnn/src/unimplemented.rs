@@ -15,14 +15,8 @@ macro_rules! not_implemented {
 // No engine has the note that would have clients build CUDA graphs this way. They capture the stream instead.
 not_implemented!(cudnnBackendPopulateCudaGraph cudnnBackendUpdateCudaGraph);
 
-// Recurrent networks.
-not_implemented! {
-    cudnnBuildRNNDynamic cudnnCreateRNNDataDescriptor cudnnCreateRNNDescriptor cudnnDestroyRNNDataDescriptor
-    cudnnDestroyRNNDescriptor cudnnGetRNNDataDescriptor cudnnGetRNNDescriptor_v8 cudnnGetRNNDropoutLocationsInternal
-    cudnnGetRNNTempSpaceSizes cudnnGetRNNWeightParams cudnnGetRNNWeightSpaceSize cudnnRNNBackwardData_v8
-    cudnnRNNBackwardWeights_v8 cudnnRNNForward cudnnRNNGetClip_v8 cudnnRNNGetClip_v9 cudnnRNNSetClip_v8
-    cudnnRNNSetClip_v9 cudnnSetRNNDataDescriptor cudnnSetRNNDescriptor_v8
-}
+// A private hook of NVIDIA's recurrent networks.
+not_implemented!(cudnnGetRNNDropoutLocationsInternal);
 
 // Attention.
 not_implemented! {
@@ -30,14 +24,6 @@ not_implemented! {
     cudnnGetAttnDescriptor cudnnGetMultiHeadAttnBuffers cudnnGetMultiHeadAttnWeights cudnnGetSeqDataDescriptor
     cudnnMultiHeadAttnBackwardData cudnnMultiHeadAttnBackwardWeights cudnnMultiHeadAttnForward cudnnSetAttnDescriptor
     cudnnSetSeqDataDescriptor
-}
-
-// CTC loss.
-not_implemented! {
-    cudnnCTCLoss cudnnCTCLoss_v8 cudnnCreateCTCLossDescriptor cudnnDestroyCTCLossDescriptor cudnnGetCTCLossDescriptor
-    cudnnGetCTCLossDescriptorEx cudnnGetCTCLossDescriptor_v8 cudnnGetCTCLossDescriptor_v9 cudnnGetCTCLossWorkspaceSize
-    cudnnGetCTCLossWorkspaceSize_v8 cudnnSetCTCLossDescriptor cudnnSetCTCLossDescriptorEx cudnnSetCTCLossDescriptor_v8
-    cudnnSetCTCLossDescriptor_v9
 }
 
 // Fused-operation plans.

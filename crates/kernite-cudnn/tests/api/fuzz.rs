@@ -11,6 +11,11 @@ fn took(status: i32) -> bool {
     status == 0
 }
 
+/// Whether each call succeeded, stopping at the first that did not.
+macro_rules! all {
+    ($($name:ident $arguments:tt),+ $(,)?) => { $(took(raw!($name $arguments -> i32)))&&+ };
+}
+
 #[test]
 fn fuzz_c_descriptors() {
     let (handle, conv, pool) = (open("cpu"), convolution(0, 1), pooling(0, 1));
@@ -22,9 +27,6 @@ fn fuzz_c_descriptors() {
         let ([kind, mode, algorithm, ..], [format, flip, ..]) = (eight(0, 2), eight(0, 1));
         (sizes[1], window[0]) = (window[1].wrapping_mul(groups), window[0].wrapping_mul(groups));
         let (spatial, mut output, mut bytes) = (axes.wrapping_sub(2), [0i32; 8], 0usize);
-        macro_rules! all {
-            ($($name:ident $arguments:tt),+ $(,)?) => { $(took(raw!($name $arguments -> i32)))&&+ };
-        }
         let has_input =
             all!(SetTensorNdDescriptor(x, kind, axes, &sizes, &strides), GetTensorSizeInBytes(x, &raw mut bytes),);
         let pools = all!(
@@ -123,5 +125,60 @@ fn fuzz_stored_plans() {
         let is_taken = took(raw!(BackendFinalize(plan) -> i32));
         call!(BackendDestroyDescriptor(plan));
         is_taken
+    });
+}
+
+#[test]
+fn fuzz_c_sequences() {
+    let (handle, rnn, ctc) =
+        (open("cpu"), ask!(CreateRNNDescriptor() -> Opaque), ask!(CreateCTCLossDescriptor() -> Opaque));
+    let ([x, y], part) = ([(); 2].map(|()| ask!(CreateRNNDataDescriptor() -> Opaque)), tensor(&[1, 1]));
+    testkit::fuzz("C sequences", 1500, |random| {
+        let mut four = |least, most| [(); 4].map(|()| random.wild(least..=most, 0.03) as i32);
+        let ([inputs, hidden, layers, steps], [algorithm, cell, bias, id]) = (four(1, 5), four(0, 3));
+        let ([both, mode, layer, projects], [kind, layout, ..], [batch, ..]) = (four(0, 1), four(0, 2), four(1, 4));
+        let (mut lengths, counts, labels) = (four(0, 2), four(0, 1), four(1, 2));
+        // The arrays are as long as the call says.
+        let (batch, outputs) = (batch.min(4), if cell == 2 { hidden.wrapping_sub(projects) } else { hidden });
+        lengths.sort_by(|a, b| b.cmp(a));
+        let (mut size, mut work, mut kept, mut address) = (0usize, 0usize, 0usize, NULL);
+        let recurs = all!(
+            SetRNNDescriptor_v8(
+                rnn, algorithm, cell, bias, both, 0, kind, kind, 0, inputs, hidden, outputs, layers, NULL, 1
+            ),
+            GetRNNWeightSpaceSize(handle, rnn, &raw mut size),
+            SetRNNDataDescriptor(x, kind, layout, steps, batch, inputs, &lengths, NULL),
+            SetRNNDataDescriptor(
+                y,
+                kind,
+                layout,
+                steps,
+                batch,
+                outputs.wrapping_mul(both.wrapping_add(1)),
+                &lengths,
+                NULL
+            ),
+            GetRNNTempSpaceSizes(handle, rnn, mode, x, &raw mut work, &raw mut kept),
+        );
+        all!(GetRNNWeightParams(handle, rnn, layer, size, 64usize, id, part, &raw mut address, NULL, NULL));
+        let mut memory = [(); 5].map(|()| vec![0f64; 1 << 13]);
+        let [a, b, w, ws, rs] = memory.each_mut().map(|block| block.as_mut_ptr());
+        let is_small = [inputs, hidden, outputs, steps].iter().all(|size| (0..=5).contains(size));
+        if recurs && is_small && size.max(work).max(kept) <= 1 << 16 {
+            call!(RNNForward(
+                handle, rnn, mode, NULL, x, a, y, b, NULL, NULL, NULL, NULL, NULL, NULL, size, w, work, ws, kept, rs
+            ));
+        }
+        let spells = all!(
+            SetCTCLossDescriptor_v9(ctc, kind, mode, both, layers),
+            SetTensorNdDescriptorEx(part, NCHW, kind, 3, &[steps, batch, hidden]),
+            GetCTCLossWorkspaceSize_v8(handle, both, ctc, part, part, &raw mut work),
+            GetCTCLossWorkspaceSize(handle, part, part, &labels, &counts, &lengths, both, ctc, &raw mut work),
+        );
+        if spells && is_small && counts.iter().all(|&count| count <= 1) {
+            all!(CTCLoss(handle, part, a, &labels, &counts, &lengths, b, part, w, both, ctc, ws, 1usize << 16));
+            all!(CTCLoss_v8(handle, both, ctc, part, a, &labels, &counts, &lengths, b, part, w, 1usize << 16, ws));
+        }
+        recurs || spells
     });
 }

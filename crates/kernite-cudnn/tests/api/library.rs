@@ -16,7 +16,7 @@ fn every_symbol_of_cudnn_9_is_exported() {
 fn the_other_functions_say_that_they_are_not_implemented() {
     let mut place = 7usize;
     refuse!(NOT_SUPPORTED, "cudnnCreateFusedOpsPlan", CreateFusedOpsPlan(&raw mut place, 0));
-    refuse!(NOT_SUPPORTED, "does not implement", CreateRNNDescriptor(&raw mut place));
+    refuse!(NOT_SUPPORTED, "does not implement", CreateAttnDescriptor(&raw mut place));
     assert_eq!(place, 7);
 }
 

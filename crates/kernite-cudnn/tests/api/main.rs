@@ -15,4 +15,5 @@ mod graph;
 mod layers;
 mod library;
 mod load;
+mod rnn;
 mod tensors;
