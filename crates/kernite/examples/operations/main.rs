@@ -5,8 +5,10 @@
 //! Each empty line that follows is answered with the seconds of a run.
 
 mod attention;
+mod norm;
 mod recurrent;
 mod request;
+mod resampling;
 #[expect(dead_code, reason = "the inputs come from files")]
 #[path = "../timing/mod.rs"]
 mod timing;
@@ -23,6 +25,10 @@ fn plan(device: &Device, request: &Request) -> Outcome<AnyPlan> {
         "attention" => attention::plan(device, request),
         "ctc" => recurrent::plan_ctc(device, request),
         "rnn" => recurrent::plan(device, request),
+        "norm" => norm::plan(device, request),
+        "resize" => resampling::resize(device, request),
+        "grid sample" => resampling::grid_sample(device, request),
+        "affine grid" => resampling::affine_grid(device, request),
         other => Err(format!("there is no operation named {other}").into()),
     }
 }
