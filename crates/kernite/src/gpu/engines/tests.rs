@@ -4,9 +4,10 @@ use super::compile_tests::Compiler;
 use crate::gpu::capabilities::Level;
 use crate::op::Operation;
 use crate::op::{
-    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Expression, Fill, Gather, Lrn,
-    Optimizer, Pointwise, Pool, Reduce, Reduction, Softmax,
+    Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, CrossEntropy, Dropout, Expression, Fill, Gather, Lrn, Norm,
+    Optimizer, Pointwise, Pool, Reduce, Reduction, Resize, Softmax,
 };
+use crate::op::{AffineGrid, AffineGridBackward, GridSample};
 use crate::{DType, Result, TensorDesc};
 
 /// A batch of 128 square images in three common pairs of type and layout.
@@ -41,6 +42,53 @@ fn normalisation_compiles() -> Result<()> {
             compiler.check_best(&norm.backward(&x, &x)?, Level::Sm90);
         }
         compiler.check_best(&Softmax::over([1]).forward(&x)?, Level::Sm90);
+    }
+    Ok(())
+}
+
+#[test]
+fn norms_of_rows_stay_in_registers() -> Result<()> {
+    let mut compiler = Compiler::new();
+    for (dtype, width) in [(DType::BF16, 768), (DType::F32, 96), (DType::F16, 8192)] {
+        let x = TensorDesc::new(dtype, &[16384, width])?;
+        let norm = Norm::layer([1]).scale(DType::F32).bias(DType::F32).residual(&x);
+        let (forward, backward) = (norm.training(&x)?.with_sum(&x)?, norm.backward(&x, &x)?);
+        for ranked in [Compiler::ranked(&forward, Level::Sm90), Compiler::ranked(&backward, Level::Sm90)] {
+            assert_eq!(ranked[0].0, "norm-rows");
+            compiler.check(&ranked[0].1, Level::Sm90);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn norms_and_resizing_of_images_compile() -> Result<()> {
+    let mut compiler = Compiler::new();
+    let silu = Expression::result().activate(Activation::silu());
+    for (x, resize) in images(320, 64)?.into_iter().zip([Resize::linear(), Resize::cubic(-0.75)]) {
+        for norm in [Norm::group(32), Norm::layer([1])] {
+            let norm = norm.scale(x.dtype()).bias(x.dtype());
+            compiler.check_best(&norm.forward(&x)?.then(&silu, &[])?, Level::Sm90);
+            compiler.check_best(&norm.backward(&x, &x)?, Level::Sm90);
+        }
+        let forward = resize.forward(&x, [128, 128])?;
+        compiler.check_best(&forward, Level::Sm90);
+        compiler.check_best(&resize.backward(&x, forward.output())?, Level::Sm90);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_sampler_compiles() -> Result<()> {
+    let mut compiler = Compiler::new();
+    for x in &images(64, 128)?[..2] {
+        let affine = AffineGrid::new(&TensorDesc::new(x.dtype(), &[128, 2, 3])?, [96, 96], true)?;
+        let (sampler, grid) = (GridSample::new().align_corners(true), affine.output());
+        let forward = sampler.forward(x, grid)?;
+        compiler.check_best(&affine, Level::Sm90);
+        compiler.check_best(&AffineGridBackward::new(grid, true)?, Level::Sm90);
+        compiler.check_best(&forward, Level::Sm90);
+        compiler.check_best(&sampler.backward(x, grid, forward.output())?, Level::Sm90);
     }
     Ok(())
 }
