@@ -12,6 +12,7 @@ PyTorch gives the sampler to cuDNN unless the type is bf16.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import statistics
 from collections import defaultdict
@@ -121,7 +122,8 @@ def timed_cases(dtype: torch.dtype, device: str) -> dict[str, Callable[[], Case]
         return torch.eye(2, 3, dtype=dtype, device=device) + 0.2 * plain(32, 2, 3)
 
     def warp(make: Maker) -> Case:
-        return grid_sample(make(32, 64, 128, 128), affine_grid(theta(), [96, 96]).peer())
+        """The grid's gradient jumps at each pixel, so the points are ones that both sides locate exactly."""
+        return grid_sample(make(32, 64, 128, 128), (affine_grid(theta(), [96, 96]).peer() * 1024).round() / 1024)
 
     return {
         "norm/layer-768": lambda: norm(plain, [104, 197, 768], "layer", [2]),
@@ -199,6 +201,13 @@ def compare_all(kernite: Kernite) -> None:
     print(f"{len(errors)} passes agree with PyTorch to {max(errors):.1e} of the largest value")
 
 
+def keep_freed_memory() -> None:
+    """Has glibc reuse large blocks, or PyTorch's time would mostly be page faults in each new result."""
+    most_mappings, trim_threshold, mallopt = -4, -1, ctypes.CDLL("libc.so.6").mallopt
+    mallopt(most_mappings, 0)
+    mallopt(trim_threshold, -1)
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--type", default="f32", choices=["bf16", "f16", "f32", "f64"])
@@ -208,6 +217,7 @@ def main() -> None:
     with started(args) as kernite:
         if args.agreement:
             return compare_all(kernite)
+        keep_freed_memory()
         time_all(kernite, TYPES[args.type], args.only)
 
 

@@ -18,17 +18,23 @@ use crate::op::nest::Axis;
 use crate::op::window::ImageStrides;
 
 /// The most points that are located at a time.
-const RUN: usize = 128;
+const RUN: usize = 512;
 
 pub(super) fn propose(isa: Isa, problem: &GridSampleProblem) -> Proposal {
-    let GridSampleProblem { dtype, batch, channels, input, output, dx, .. } = *problem;
+    let GridSampleProblem { dtype, batch, channels, input, mut output, grid, y, dx, dgrid, .. } = *problem;
+    // Long runs use more of each line that a channel fetches, so rows that follow on from each other become one.
+    let follows_on = |image: ImageStrides| image.spatial[1] == output[1] * image.spatial[2];
+    if follows_on(grid) && follows_on(y) && dgrid.is_none_or(follows_on) {
+        output = [1, output[0] * output[1]];
+    }
+    let problem = GridSampleProblem { output, ..*problem };
     let block = Cut::at_most(channels, (batch * channels).div_ceil(threads::count()).min(MAX_LANES), 1);
     let (mut scratch, bytes) = (Scratch::default(), block.size * dtype.accumulator().size());
     let parts = [input[0] * input[1], RUN].map(|pixels| scratch.reserve(pixels * bytes));
     let workers = if dx.is_some() { threads::count().min(batch * block.count()) } else { 0 };
     let seconds = split::seconds(4 * batch * channels * output[0] * output[1]);
     dispatch!(isa, dtype, V, S => {
-        let engine = Engine::<V, S> { problem: *problem, block, scratch, parts, types: PhantomData };
+        let engine = Engine::<V, S> { problem, block, scratch, parts, types: PhantomData };
         // SAFETY: the call matches the problem, and has that workspace.
         proposal(seconds, workers.saturating_mul(scratch.bytes), move |call| unsafe { engine.run(call) })
     })

@@ -55,9 +55,9 @@ impl<V: Vector, const K: usize> Entries<V, K> {
     unsafe fn of(table: Table<V, K>, is_per_lane: bool, row: usize) -> Self {
         let mut held = [V::zero(); K];
         if !is_per_lane {
-            for (held, entries) in held.iter_mut().zip(&table) {
+            for (place, held) in held.iter_mut().enumerate() {
                 // SAFETY: the table has an entry for each row.
-                *held = V::splat(unsafe { *entries.add(row) });
+                *held = V::splat(unsafe { *table[place].add(row) });
             }
         }
         Self { table, is_per_lane, held }
@@ -66,9 +66,9 @@ impl<V: Vector, const K: usize> Entries<V, K> {
     #[inline(always)]
     unsafe fn at(mut self, lane: usize, count: usize) -> [V; K] {
         if self.is_per_lane {
-            for (held, entries) in self.held.iter_mut().zip(&self.table) {
+            for (place, held) in self.held.iter_mut().enumerate() {
                 // SAFETY: the table has an entry for each lane.
-                *held = unsafe { Stored::load_first(entries.add(lane), count) };
+                *held = unsafe { Stored::load_first(self.table[place].add(lane), count) };
             }
         }
         self.held

@@ -25,8 +25,8 @@ unsafe fn weigh<V: Vector, const K: usize>(
     store: Store,
 ) {
     let mut splats = [V::zero(); K];
-    for (splat, &weight) in splats.iter_mut().zip(&weights[..K]) {
-        *splat = V::splat(weight * factor);
+    for (tap, splat) in splats.iter_mut().enumerate() {
+        *splat = V::splat(weights[tap] * factor);
     }
     macro_rules! vector {
         ($lane:expr, $count:expr, $store:expr) => {
@@ -34,8 +34,8 @@ unsafe fn weigh<V: Vector, const K: usize>(
             unsafe {
                 let (from, pitch, to) = (from.start.add($lane), from.pitch, to.add($lane));
                 let mut sum = splats[0] * Stored::load_first(from, $count);
-                for (tap, splat) in splats.iter().enumerate().skip(1) {
-                    sum = splat.mul_add(Stored::load_first(from.add(tap * pitch), $count), sum);
+                for (tap, splat) in splats[1..].iter().enumerate() {
+                    sum = splat.mul_add(Stored::load_first(from.add((tap + 1) * pitch), $count), sum);
                 }
                 match $store {
                     Store::Plain => Stored::store_first(sum, to, $count),
