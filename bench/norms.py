@@ -150,10 +150,13 @@ def timed_cases(dtype: torch.dtype, device: str) -> dict[str, Callable[[], Case]
 
 
 def time_all(kernite: Kernite, dtype: torch.dtype, only: str) -> None:
-    families, copying = defaultdict(list), max(copying_speed(kernite.peer_device) for _ in range(3))
+    families: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    copying = max(copying_speed(kernite.peer_device) for _ in range(3))
     print(f"PyTorch copies {copying / 1e9:.0f} GB/s")
     for label, case in timed_cases(dtype, kernite.peer_device).items():
-        for direction, inputs, outputs, peer in passes(kernite, case()) if only in label else []:
+        if only not in label:
+            continue
+        for direction, inputs, outputs, peer in passes(kernite, case()):
             check(name := f"{label} {direction}", outputs, peer())
             ours, theirs = kernite.contest(peer, turns=1)
             share = sum(tensor.nbytes for tensor in [*inputs.values(), *outputs.values()]) / ours / copying
