@@ -99,7 +99,7 @@ fn gapless(desc: &TensorDesc, channels_last: bool) -> TensorDesc {
 
 /// Plans an operation with its main output in one of the two gapless layouts.
 macro_rules! plan_into {
-    ($planner:ident, $operation:expr, $channels_last:ident) => {{
+    ($planner:ident, $operation:expr, $channels_last:expr) => {{
         let operation = $operation;
         let output = gapless(operation.output(), $channels_last);
         $planner.plan(operation.with_output(&output)?)
@@ -144,20 +144,16 @@ impl Planner {
         self.plan(Reduce::new(Reduction::Sum, &dy.0, &TensorDesc::new(dy.0.dtype(), &Vec::from_iter(sizes))?)?)
     }
 
-    fn pool(&self, settings: PoolSettings, x: Layout, last: bool) -> Result<Layer> {
-        plan_into!(self, settings.pool().forward(&x.0)?, last)
+    fn pool(&self, settings: PoolSettings, x: Layout) -> Result<Layer> {
+        plan_into!(self, settings.pool().forward(&x.0)?, false)
     }
 
-    fn pool_gradient(&self, settings: PoolSettings, x: Layout, dy: Layout, last: bool) -> Result<Layer> {
-        plan_into!(self, settings.pool().backward(&x.0, &dy.0)?, last)
+    fn pool_gradient(&self, settings: PoolSettings, x: Layout, dy: Layout) -> Result<Layer> {
+        plan_into!(self, settings.pool().backward(&x.0, &dy.0)?, false)
     }
 
-    fn pool_with_indices(&self, settings: PoolSettings, x: Layout, last: bool) -> Result<Layer> {
-        plan_into!(self, settings.pool().with_indices(&x.0)?, last)
-    }
-
-    fn unpool(&self, settings: PoolSettings, dy: Layout, indices: Layout, x: Layout, last: bool) -> Result<Layer> {
-        self.plan(settings.pool().unpool(&dy.0, &indices.0, &gapless(&x.0, last))?)
+    fn pool_with_indices(&self, settings: PoolSettings, x: Layout) -> Result<Layer> {
+        plan_into!(self, settings.pool().with_indices(&x.0)?, false)
     }
 
     fn norm(&self, epsilon: f64, x: Layout, training: bool, tracks: bool, last: bool) -> Result<Layer> {

@@ -16,7 +16,7 @@ Run = Callable[..., Any]
 # Takes a planner and the arguments, of which only layouts and settings may matter. None leaves them to PyTorch.
 Prepare = Callable[..., Run | None]
 
-TYPES = {torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16", torch.int32: "i32"}
+TYPES = {torch.float32: "f32", torch.float64: "f64", torch.float16: "f16", torch.bfloat16: "bf16"}
 HALVES = (torch.float16, torch.bfloat16)
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 CPU = torch.device("cpu")

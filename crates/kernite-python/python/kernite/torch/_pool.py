@@ -1,4 +1,8 @@
-"""Max and average pooling, and their gradients. PyTorch runs the 1-D ones as 2-D."""
+"""Max and average pooling. PyTorch runs the 1-D ones as 2-D.
+
+Its channels-last kernels are vectorised, and its gradient of a maximum only follows the indices. Those are as fast as
+Kernite's or faster, so they stay.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -22,13 +26,10 @@ def settings_of(rank: int, x: Tensor, lists: tuple[list[int], ...], ceil_mode: b
     window, stride, padding = (each * rank if len(each) == 1 else each for each in lists)
     if x.ndim != rank + 2 or any(2 * pad > size for pad, size in zip(padding, window)):
         raise NotImplementedError
+    # A 3-D average has no channels-last kernel.
+    if is_channels_last(x) and (rank == 2 or counts is None):
+        raise NotImplementedError
     return Settings(window, stride or window, padding, ceil_mode, counts)
-
-
-def maximum_settings(rank: int, x: Tensor, *values: Any) -> Settings:
-    if set(values[3]) != {1} or len(values[3]) not in (1, rank):
-        raise NotImplementedError("dilation")
-    return settings_of(rank, x, values[:3], values[4], None)
 
 
 def average_settings(rank: int, x: Tensor, *values: Any) -> Settings:
@@ -39,10 +40,11 @@ def average_settings(rank: int, x: Tensor, *values: Any) -> Settings:
     return settings
 
 
-def maximum(rank: int, planner: Planner, x: Tensor, *values: Any) -> Run:
-    last = is_channels_last(x)
-    layer = planner.pool_with_indices(maximum_settings(rank, x, *values), layout(x), last)
-    make, make_indices = maker(layer, x.dtype, last), maker(layer, torch.int64, last)
+def maximum(rank: int, planner: Planner, x: Tensor, *values: Any) -> Run | None:
+    if values[3] not in ([1], [1] * rank):
+        return None
+    layer = planner.pool_with_indices(settings_of(rank, x, values[:3], values[4], None), layout(x))
+    make, make_indices = maker(layer, x.dtype, False), maker(layer, torch.int64, False)
     make_narrow = functools.partial(torch.empty_strided, *layer.outputs()[1], dtype=torch.int32, device=CPU)
 
     def run(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -53,27 +55,15 @@ def maximum(rank: int, planner: Planner, x: Tensor, *values: Any) -> Run:
     return run
 
 
-def maximum_backward(rank: int, planner: Planner, dy: Tensor, x: Tensor, *values: Any) -> Run | None:
-    if values[5].dtype != torch.int64:
-        return None
-    last, narrow = is_channels_last(x), layout(torch.empty_like(values[5], dtype=torch.int32))
-    layer = planner.unpool(maximum_settings(rank, x, *values), layout(dy), narrow, layout(x), last)
-    produce = producer(layer, maker(layer, x.dtype, last))
-    make_narrow = functools.partial(torch.empty_strided, *narrow[1:], dtype=torch.int32, device=CPU)
-    return lambda dy, *rest: produce(dy, make_narrow().copy_(rest[-1]))
-
-
 def average(rank: int, planner: Planner, x: Tensor, *values: Any) -> Run:
-    last = rank == 2 and is_channels_last(x)
-    layer = planner.pool(average_settings(rank, x, *values), layout(x), last)
-    produce = producer(layer, maker(layer, x.dtype, last))
+    layer = planner.pool(average_settings(rank, x, *values), layout(x))
+    produce = producer(layer, maker(layer, x.dtype, False))
     return lambda x, *_: produce(x)
 
 
 def average_backward(rank: int, planner: Planner, dy: Tensor, x: Tensor, *values: Any) -> Run:
-    last = rank == 2 and is_channels_last(x)
-    layer = planner.pool_gradient(average_settings(rank, x, *values), layout(x), layout(dy), last)
-    produce = producer(layer, maker(layer, x.dtype, last))
+    layer = planner.pool_gradient(average_settings(rank, x, *values), layout(x), layout(dy))
+    produce = producer(layer, maker(layer, x.dtype, False))
     return lambda dy, x, *_: produce(x, dy)
 
 
@@ -83,7 +73,6 @@ OPERATORS: dict[str, Prepare] = {
     for name, prepare in list[tuple[str, Prepare]](
         [
             (f"max_pool{rank}d_with_indices", maximum),
-            (f"max_pool{rank}d_with_indices_backward", maximum_backward),
             (f"avg_pool{rank}d", average),
             (f"avg_pool{rank}d_backward", average_backward),
         ]
