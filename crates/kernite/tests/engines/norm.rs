@@ -1,9 +1,9 @@
 //! Layer, RMS, group and instance norm.
 
 use kernite::op::Norm;
-use kernite::{DType, Result, TensorDesc};
+use kernite::{AnyPlan, DType, PlanOptions, Result, Tensor, TensorDesc};
 use testkit::reference::{self, Statistics};
-use testkit::{Accuracy, Array, Layout, Operand, Trial, check};
+use testkit::{Accuracy, Array, Layout, Operand, Random, Trial, check, devices};
 
 use crate::formulas::Operands;
 use crate::shapes;
@@ -210,4 +210,47 @@ fn a_large_output() {
         });
         Ok(())
     });
+}
+
+/// Runs `plan` on random inputs, and again with each pair of an output and an input in the same memory.
+#[allow(unsafe_code)]
+fn assert_same_in_place(plan: &AnyPlan, pairs: &[(usize, usize)]) -> Result<()> {
+    let results = |pairs: &[(usize, usize)]| {
+        let (device, mut random) = (plan.device(), Random::new(0));
+        let mut filled = |(_, desc): (&str, &TensorDesc)| {
+            Tensor::from_slice(device, desc, &Vec::from_iter((0..desc.len()).map(|_| random.real(0.5, 1.5) as f32)))
+        };
+        let inputs = plan.inputs().map(&mut filled).collect::<Result<Vec<_>>>()?;
+        let mut outputs = plan.outputs().map(filled).collect::<Result<Vec<_>>>()?;
+        for &(output, input) in pairs {
+            // SAFETY: a norm may write exactly over its inputs, and nothing else uses them.
+            outputs[output] = unsafe { inputs[input].alias(inputs[input].desc(), 0)? };
+        }
+        let inputs = Vec::from_iter(inputs.iter().map(Tensor::view));
+        plan.run(&inputs, &mut Vec::from_iter(outputs.iter_mut().map(Tensor::view_mut)), &[])?;
+        outputs.iter().map(Tensor::to_vec::<f32>).collect::<Result<Vec<_>>>()
+    };
+    assert!(results(&[])? == results(pairs)?, "{plan:?} differs in place");
+    Ok(())
+}
+
+#[test]
+fn results_may_replace_inputs() -> Result<()> {
+    let rows = (Norm::layer([1]), TensorDesc::new(DType::F32, &[70, 200])?);
+    let image = (Norm::group(2), TensorDesc::new(DType::F32, &[1, 8, 60, 60])?.channels_last());
+    for (device, (norm, x)) in devices().iter().flat_map(|device| [(device, &rows), (device, &image)]) {
+        let (norm, any) = (norm.clone().scale(DType::F32).residual(x), PlanOptions::new());
+        let (forward, backward) = (norm.forward(x)?.with_sum(x)?, norm.backward(x, x)?);
+        let willing = |all: Vec<kernite::Candidate>| {
+            let willing = all.into_iter().filter(|candidate| candidate.refusal().is_none());
+            willing.map(|candidate| PlanOptions::new().engine(candidate.engine()))
+        };
+        for options in willing(device.candidates(&forward, &any)) {
+            assert_same_in_place(&device.plan_with(&forward, &options)?.into(), &[(0, 0), (1, 1)])?;
+        }
+        for options in willing(device.candidates(&backward, &any)) {
+            assert_same_in_place(&device.plan_with(&backward, &options)?.into(), &[(0, 1)])?;
+        }
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ use kernite::op::{
     Activation, BatchNorm, Binary, BinaryFn, Conv, Convert, Lrn, MatMul, Operation, Pool, Reduce, Reduction, Softmax,
     Upsample, UpsampleBackward,
 };
+use kernite::op::{GridPadding, GridSample, Norm, Resize, Rounding};
 use kernite::{DType, Device, DeviceKind, Plan, PlanOptions, Result, TensorDesc, View, ViewMut};
 use testkit::{DTYPES, Random, devices, fuzz};
 
@@ -105,6 +106,51 @@ impl Case<'_> {
         self.run(&MatMul::new(&a, &b)?.with_output(&c)?, ([&a, &b], &c), |plan, [a, b], c| plan.run(a, b, c))
     }
 
+    fn norm(&mut self) -> Result<()> {
+        let rank = self.random.size(1..=5);
+        let (x, groups, axes) = (self.any_tensor(rank)?, self.random.wild(1..=3, WILDNESS), self.numbers(2, 0..=rank));
+        let norm =
+            self.random.pick(&[Norm::layer(&axes), Norm::rms(&axes[..1]), Norm::group(groups), Norm::instance()]);
+        let (other, y, saved) = (self.tensor(x.sizes())?, self.tensor(x.sizes())?, norm.statistics(&x)?);
+        self.device.candidates(&norm.clone().scale(self.dtype).backward(&x, &other)?, &PlanOptions::new());
+        self.run(
+            &norm.backward(&x, &other)?.with_output(&y)?,
+            ([&x, &other, &saved], &y),
+            |plan, [x, dy, saved], dx| plan.run((x, dy), None, (saved, saved), dx, (None, None)),
+        )?;
+        self.run(&norm.residual(&other).forward(&x)?.with_output(&y)?, ([&x, &other], &y), |plan, [x, other], y| {
+            plan.run(x, Some(other), (None, None), y, None, None)
+        })
+    }
+
+    fn resizing(&mut self) -> Result<()> {
+        let rank = self.random.size(1..=3);
+        let (x, sizes) = (self.any_tensor(rank + 2)?, self.numbers(rank, 1..=9));
+        let mut resize = self.random.pick(&[Resize::nearest(Rounding::Up), Resize::linear(), Resize::cubic(-3.0)]);
+        if self.random.chance(0.5) {
+            let mut any = || self.random.real(-2.0, 2.0) * self.random.pick(&[0.0, 1.0, 1.0, 1.0, 1.0, 1e7, 1e300]);
+            resize = resize.coordinates(Vec::from_iter((0..rank).map(|_| (any(), any()))));
+        }
+        let resize = resize.antialias(self.random.chance(0.5)).exclude_outside(self.random.chance(0.5));
+        let (forward, y) = (resize.forward(&x, &sizes)?, self.tensor(&[&x.sizes()[..2], &sizes].concat())?);
+        let backward = resize.backward(&x, &y)?;
+        self.run(&forward, ([&x], forward.output()), |plan, [x], y| plan.run(x, y))?;
+        self.run(&backward, ([&y], backward.output()), |plan, [dy], dx| plan.run(dy, dx))
+    }
+
+    fn sampling(&mut self) -> Result<()> {
+        let (x, sides) = (self.any_tensor(4)?, self.numbers(2, 0..=9));
+        let grid = self.tensor(&[x.sizes()[0], sides[0], sides[1], 2])?;
+        let sampler = GridSample::new().padding(self.random.pick(&[GridPadding::Zeros, GridPadding::Reflection]));
+        let forward = sampler.forward(&x, &grid)?;
+        self.run(&forward, ([&x, &grid], forward.output()), |plan, [x, grid], y| plan.run(x, grid, y))?;
+        let dy = self.tensor(forward.output().sizes())?;
+        let backward = sampler.backward(&x, &grid, &dy)?.without_grid_gradient();
+        self.run(&backward, ([&x, &grid, &dy], backward.output()), |plan, [x, grid, dy], dx| {
+            plan.run(x, grid, dy, dx, None)
+        })
+    }
+
     fn elements(&mut self) -> Result<()> {
         let rank = self.random.size(0..=5);
         let x = self.any_tensor(rank)?;
@@ -147,6 +193,15 @@ fn fuzz_operations() {
         let builders = [Case::convolution, Case::convolution, Case::pooling, Case::product, Case::elements];
         let build = random.pick(&builders);
         build(&mut Case { random, dtype, device }).is_ok()
+    });
+}
+
+#[test]
+fn fuzz_norms_and_resampling() {
+    fuzz("norms and resampling", 2000, |random| {
+        let device = &devices()[random.size(0..=devices().len() - 1)];
+        let build = random.pick(&[Case::norm, Case::resizing, Case::sampling]);
+        build(&mut Case { random, dtype: DType::F32, device }).is_ok()
     });
 }
 
