@@ -4,7 +4,8 @@
     against_pytorch.py target/release/kernite [--device cuda] [CHECK...]
 
 Every check needs torch, timm, safetensors and onnxruntime. `photographs` also needs scikit-image and the Hugging Face
-hub. `sizes`, which takes two whole models of each of timm's families, runs only if it is named.
+hub. `sizes`, which takes two whole models of each of timm's families, runs only if it is named. It and `families` need the
+example `step_in_f64` of kernite-nn, built beside the command.
 """
 
 import argparse
@@ -70,8 +71,9 @@ def expect(name: str, error: float, limit: float) -> None:
 
 
 def normalised(pixels: torch.Tensor, mean: list[float], std: list[float]) -> torch.Tensor:
-    """Channels-last bytes as a model's input, in f64."""
-    return ((pixels.double() / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2)
+    """Channels-last bytes as a model's input, in f64, from statistics that are rounded to f32 as the trainer's are."""
+    center, spread = (torch.tensor([255 * value for value in values]) for values in (mean, std))
+    return ((pixels.double() - center) / spread.square().double().sqrt()).permute(0, 3, 1, 2)
 
 
 def noise(count: int, side: int) -> torch.Tensor:
@@ -131,19 +133,22 @@ def seeded(architecture: str, x: torch.Tensor, **model_args: object) -> nn.Modul
     return model
 
 
-def compare_gradients(name: str, folder: Path, model: nn.Module, batch: tuple, *options: object) -> None:
+def compare_gradients(name: str, folder: Path, model: nn.Module, batch: tuple) -> None:
     """They are read off one step of SGD. Each array's error is relative to its norm, or to a hundredth of the whole.
 
     In f32 a few values fall on the other side of a ReLU's corner, which costs PyTorch itself about 1% beside f64. So
     a model with corners takes its step in f64.
     """
-    rate, start = 2**-6, {key: array.detach().double().clone() for key, array in model.named_parameters()}
+    rate, start = 1.0, {key: array.detach().double().clone() for key, array in model.named_parameters()}
     F.cross_entropy(model.double().train()(batch[0]), batch[1]).backward()
     expected = {key: model.get_parameter(key).grad for key in start}
     floor = torch.cat([gradient.flatten() for gradient in expected.values()]).norm() / 100
-    run = ["--data", folder, "--out", folder / "run", "--overwrite", "--epochs", 1, "--optimizer", "sgd"]
-    has_corners = any(isinstance(layer, (nn.ReLU, nn.ReLU6)) for layer in model.modules())
-    kernite("train", *run, "--rate", rate, "--precision", "f64" if has_corners else "f32", *options)
+    if any(isinstance(layer, (nn.ReLU, nn.ReLU6)) for layer in model.modules()):
+        example = Path(arguments.kernite).with_name("examples") / "step_in_f64"
+        subprocess.run([example, folder, folder, str(rate), folder / "run", arguments.device], check=True)
+    else:
+        run = ["--data", folder, "--out", folder / "run", "--overwrite", "--epochs", 1, "--optimizer", "sgd"]
+        kernite("train", *run, "--rate", rate, "--model", folder)
     moved = load_file(folder / "run/model.safetensors")
     errors = (((start[k] - moved[k]) / rate - expected[k]).norm() / max(expected[k].norm(), floor) for k in start)
     expect(f"{name} gradients", max(errors).item(), 2e-3)
@@ -155,7 +160,7 @@ def compare_family(architecture: str, folder: Path, side: int, **model_args: obj
     model = seeded(architecture, x, num_classes=4, **model_args)
     compare_logits(architecture, folder, model, architecture, pixels[:1], **model_args)
     compare_export(architecture, folder, folder, model, x)
-    compare_gradients(architecture, folder, model, (x, labels), "--model", folder)
+    compare_gradients(architecture, folder, model, (x, labels))
     again, stored = timm.create_model(f"local-dir:{folder}/run", pretrained=True), folder / "run/model.safetensors"
     differing = sum(not torch.equal(again.state_dict()[key], array) for key, array in load_file(stored).items())
     expect(f"{architecture} arrays that differ once timm has loaded the run", differing, 0)

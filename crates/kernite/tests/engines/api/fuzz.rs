@@ -200,7 +200,8 @@ fn fuzz_operations() {
 fn fuzz_norms_and_resampling() {
     fuzz("norms and resampling", 2000, |random| {
         let device = &devices()[random.size(0..=devices().len() - 1)];
-        let build = random.pick(&[Case::norm, Case::resizing, Case::sampling]);
+        let builders = [Case::norm, Case::resizing, Case::sampling];
+        let build = builders[random.size(0..=2)];
         build(&mut Case { random, dtype: DType::F32, device }).is_ok()
     });
 }
