@@ -4,8 +4,8 @@
     against_pytorch.py target/release/kernite [--device cuda] [CHECK...]
 
 Every check needs torch, timm, safetensors and onnxruntime. `photographs` also needs scikit-image and the Hugging Face
-hub. `sizes`, which takes two whole models of each of timm's families, runs only if it is named. It and `families` need the
-example `step_in_f64` of kernite-nn, built beside the command.
+hub. `sizes`, which takes two whole models of each of timm's families, runs only if it is named. It and `families`
+need the example `step_in_f64` of kernite-nn, built beside the command.
 """
 
 import argparse
