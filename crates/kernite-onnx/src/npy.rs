@@ -24,9 +24,10 @@ const CODES: [(&str, ElementType); 12] = [
 impl Array {
     /// Reads the bytes of a `.npy` file, in C or Fortran order and in either byte order.
     pub fn from_npy(file: &[u8]) -> Result<Self> {
-        let (Header { code, sizes, is_fortran, is_swapped }, payload) = Header::read(file)?;
-        let known = CODES.iter().find(|(known, _)| *known == code);
-        let &(_, element) = known.ok_or_else(|| error!(Unsupported: "the .npy type is {code:?}; expected numbers"))?;
+        let (header, payload) = Header::read(file)?;
+        let (known, is_swapped) = (CODES.iter().find(|(known, _)| header.code() == Some(known)), header.is_swapped());
+        let Header { descr, sizes, is_fortran } = header;
+        let &(_, element) = known.ok_or_else(|| error!(Unsupported: "the .npy type is {descr:?}; expected numbers"))?;
         let given = Self::from_bytes(element, &sizes, payload.to_vec())?;
         if !is_fortran && !is_swapped {
             return Ok(given);

@@ -22,26 +22,34 @@ const CODES: [(&str, DType); 6] = [
 /// What comes before a file's payload, for types that a [`Tensor`] cannot hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// NumPy's code for the type, without the byte order: `f4`, `b1`.
-    pub code: String,
+    /// The byte order and the type, as NumPy writes them: `<f4`, `|b1`.
+    pub descr: String,
     /// The size of each axis.
     pub sizes: Vec<usize>,
     /// Whether the first axis is innermost.
     pub is_fortran: bool,
-    /// Whether the byte order is not the host's.
-    pub is_swapped: bool,
 }
 
 impl Header {
     /// For a row-major payload in the host's byte order.
     pub fn new(code: &str, sizes: &[usize]) -> Self {
-        Self { code: code.into(), sizes: sizes.into(), is_fortran: false, is_swapped: false }
+        Self { descr: format!("{NATIVE_ORDER}{code}"), sizes: sizes.into(), is_fortran: false }
+    }
+
+    /// The type without the byte order, such as `f4`.
+    pub fn code(&self) -> Option<&str> {
+        self.descr.strip_prefix(['<', '>', '|', '='])
+    }
+
+    /// Whether the byte order is not the host's.
+    pub fn is_swapped(&self) -> bool {
+        self.descr.starts_with(['<', '>']) && !self.descr.starts_with(NATIVE_ORDER)
     }
 
     /// The header of a file, and the rest of it.
     pub fn read(file: &[u8]) -> Result<(Self, &[u8])> {
         let (header, payload) = split(file)?;
-        let code = field(header, "descr", &[',', '}'])?.trim_matches(QUOTES);
+        let descr = field(header, "descr", &[',', '}'])?.trim_matches(QUOTES).into();
         let shape = field(header, "shape", &[')'])?.trim_start_matches('(');
         let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
         let sizes: Vec<usize> = (sizes.map(|size| size.trim_end_matches('L').parse()).collect::<Result<_, _>>())
@@ -51,17 +59,14 @@ impl Header {
             "True" => true,
             _ => return Err(error!(InvalidArgument, "the .npy header's fortran_order is neither True nor False")),
         };
-        let is_swapped = code.starts_with(['<', '>']) && !code.starts_with(NATIVE_ORDER);
-        let code = code.strip_prefix(['<', '>', '|', '=']).unwrap_or(code).into();
-        Ok((Self { code, sizes, is_fortran, is_swapped }, payload))
+        Ok((Self { descr, sizes, is_fortran }, payload))
     }
 
     /// As it starts a file.
     pub fn to_bytes(&self) -> Vec<u8> {
         let shape: String = self.sizes.iter().map(|size| format!("{size}, ")).collect();
-        let bytes = if (NATIVE_ORDER == '<') == self.is_swapped { '>' } else { '<' };
-        let (code, order) = (&self.code, if self.is_fortran { "True" } else { "False" });
-        let header = format!("{{'descr': '{bytes}{code}', 'fortran_order': {order}, 'shape': ({shape})}}");
+        let (descr, order) = (&self.descr, if self.is_fortran { "True" } else { "False" });
+        let header = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape})}}");
         // The payload starts on a multiple of 64 bytes, after the magic, the version, this length and a line feed.
         let length = (MAGIC.len() + 4 + header.len() + 1).next_multiple_of(64) - MAGIC.len() - 4;
         let header = format!("{header:<0$}\n", length - 1);
@@ -74,13 +79,14 @@ impl Tensor {
     ///
     /// The payload must have exactly the length that the header implies, which is checked before any allocation.
     pub fn from_npy(device: &Device, file: &[u8]) -> Result<Self> {
-        let (Header { code, sizes, is_fortran, is_swapped }, payload) = Header::read(file)?;
-        let &(_, dtype) = CODES.iter().find(|(known, _)| *known == code).ok_or_else(|| {
-            error!(Unsupported, "the .npy type is {code:?}; expected float16, float32, float64, uint8, int32 or int64")
+        let (header, payload) = Header::read(file)?;
+        let Header { descr, sizes, is_fortran } = &header;
+        let &(_, dtype) = CODES.iter().find(|(known, _)| header.code() == Some(known)).ok_or_else(|| {
+            error!(Unsupported, "the .npy type is {descr:?}; expected float16, float32, float64, uint8, int32 or int64")
         })?;
-        let desc = TensorDesc::new(dtype, &sizes)?;
-        let desc = if is_fortran { reversed(&reversed(&desc)?.contiguous())? } else { desc };
-        Self::from_payload(device, &desc, payload, is_swapped)
+        let desc = TensorDesc::new(dtype, sizes)?;
+        let desc = if *is_fortran { reversed(&reversed(&desc)?.contiguous())? } else { desc };
+        Self::from_payload(device, &desc, payload, header.is_swapped())
     }
 
     /// A gapless tensor from its bytes in memory order, which `is_swapped` if each element's are to be reversed.
