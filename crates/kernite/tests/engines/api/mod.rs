@@ -2,8 +2,8 @@
 
 mod allocation;
 mod cache;
-#[cfg(target_arch = "x86_64")]
 mod cliffs;
+#[cfg(target_arch = "x86_64")]
 mod denormals;
 mod descriptors;
 mod erased;
