@@ -139,7 +139,7 @@ def compare_gradients(name: str, folder: Path, model: nn.Module, batch: tuple) -
     In f32 a few values fall on the other side of a ReLU's corner, which costs PyTorch itself about 1% beside f64. So
     a model with corners takes its step in f64.
     """
-    rate, start = 1.0, {key: array.detach().double().clone() for key, array in model.named_parameters()}
+    rate, start = 2**-5, {key: array.detach().double().clone() for key, array in model.named_parameters()}
     F.cross_entropy(model.double().train()(batch[0]), batch[1]).backward()
     expected = {key: model.get_parameter(key).grad for key in start}
     floor = torch.cat([gradient.flatten() for gradient in expected.values()]).norm() / 100
