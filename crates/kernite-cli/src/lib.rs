@@ -10,6 +10,7 @@ mod export;
 mod interruption;
 mod predict;
 mod profile;
+mod progress;
 mod run;
 mod segment;
 mod simulate;
@@ -64,7 +65,8 @@ struct ForPython {
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     allocator::fit_to_limit();
-    let outcome = match Command::parse_from(arguments) {
+    let (command, compilations) = (Command::parse_from(arguments), progress::Compilations::watch());
+    let outcome = match command {
         Command::Devices => devices::run(),
         Command::Run(arguments) => run::run(&arguments),
         Command::Train(arguments) => cluster::join(|cluster| train::run(*arguments, cluster)),
@@ -78,6 +80,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
             Err("only the Python package's `kernite` has this subcommand; see docs/python.md".into())
         }
     };
+    drop(compilations);
     let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     match outcome {
         Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanCount, ProgressStyle};
 use kernite::Device;
 use kernite_cells::{Config, Folder, Model, Run};
 
@@ -61,7 +61,7 @@ pub fn run(arguments: &Arguments) -> crate::Result {
     let (start, name, model) = (run.summary(), device.name(), device.model());
     say(format!("Simulating {} cells with {} synapses on {name} ({model})", count(start.cells), count(start.synapses)));
     let style = ProgressStyle::with_template("[{bar:30}] {human_pos}/{human_len} steps  {eta} left")?;
-    let bar = ProgressBar::new(steps as u64).with_style(style.progress_chars("=> "));
+    let bar = crate::progress::bar(steps).with_style(style.progress_chars("=> "));
     while bar.position() < steps as u64 {
         bar.inc(run.advance(STRIDE)? as u64);
     }

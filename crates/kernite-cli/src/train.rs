@@ -10,7 +10,7 @@ use kernite_nn::{Loss, Optimizer, Precision, Progress, Schedule};
 
 use crate::cluster::{self, Cluster};
 use crate::interruption::Interruption;
-use crate::profile;
+use crate::{profile, progress};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -175,7 +175,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> crate::Result {
     while let (done, epochs) = run.epochs()
         && done < epochs
     {
-        let bar = if speaks { ProgressBar::new(run.data().train().len() as u64) } else { ProgressBar::hidden() };
+        let bar = if speaks { progress::bar(run.data().train().len()) } else { ProgressBar::hidden() };
         let bar = bar.with_style(style.clone()).with_prefix(format!("epoch {}/{epochs}", done + 1));
         let mut shown = f64::NAN;
         let outcome = run.epoch(&mut |&Progress { done, loss, .. }| {

@@ -70,6 +70,11 @@ pub(crate) trait PlannedKernel: Send + Sync {
         Ok(())
     }
 
+    /// Whether [`prepare`](Self::prepare) has nothing left to do.
+    fn is_prepared(&self) -> bool {
+        true
+    }
+
     /// Describes what `pack` makes, if other problems' kernels may make the same of equal constants.
     ///
     /// On the CPU it is also a promise that `run` reads the constants only through `call.packed`.

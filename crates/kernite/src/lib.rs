@@ -53,6 +53,7 @@ pub use desc::TensorDesc;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use gpu::compilations;
 pub use half::{bf16, f16};
 pub use log::log;
 pub use matrix::{Matrix, Order, Product};

@@ -29,6 +29,7 @@ pub(crate) use cuda::{count as count_cuda, current_index as current_cuda_index, 
 pub(crate) use engines::custom::check_cuda;
 #[cfg(feature = "opencl")]
 pub(crate) use opencl::{count as count_opencl, fastest_gpu as fastest_opencl_gpu, open as open_opencl};
+pub use program::compilations;
 
 use self::capabilities::Capabilities;
 use self::engines::{Bid, Context};

@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use xxhash_rust::xxh3::xxh3_128;
@@ -15,6 +17,15 @@ use crate::backend::{Address, Call, PlannedKernel, Queue};
 use crate::{DType, Result};
 
 type Loaded = Mutex<Option<Arc<dyn Function>>>;
+
+static BEGUN: AtomicUsize = AtomicUsize::new(0);
+static ENDED: AtomicUsize = AtomicUsize::new(0);
+
+/// For showing progress: from how many GPU kernels this process has compiled or read from the cache, to how many it
+/// has begun. The range is empty unless one is being compiled now.
+pub fn compilations() -> Range<usize> {
+    ENDED.load(Ordering::Acquire)..BEGUN.load(Ordering::Relaxed)
+}
 
 /// A runtime and every kernel loaded on it. None is ever unloaded, since a caller's CUDA graph may hold it.
 pub(super) struct Compiler {
@@ -39,7 +50,12 @@ impl Compiler {
         let mut loaded = entry.lock().unwrap_or_else(PoisonError::into_inner);
         match &*loaded {
             Some(function) => Ok(function.clone()),
-            None => Ok(loaded.insert(self.runtime.load(&source::kernel_name(launch), &text)?.into()).clone()),
+            None => {
+                BEGUN.fetch_add(1, Ordering::Relaxed);
+                let function = self.runtime.load(&source::kernel_name(launch), &text);
+                ENDED.fetch_add(1, Ordering::Release);
+                Ok(loaded.insert(function?.into()).clone())
+            }
         }
     }
 }
@@ -92,6 +108,10 @@ impl Program {
 impl PlannedKernel for Program {
     fn prepare(&self) -> Result<()> {
         self.compiled().map(|_| ())
+    }
+
+    fn is_prepared(&self) -> bool {
+        self.compiled.get().is_some()
     }
 
     fn packed_form(&self) -> Option<String> {

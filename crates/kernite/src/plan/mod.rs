@@ -219,7 +219,6 @@ impl Core {
         };
         self.announce(&choice.engine);
         let Proposal { kernel, packed, .. } = &choice.proposal;
-        kernel.prepare()?;
 
         let packing = if *packed > 0 { operands.packing() } else { None };
         let packing = packing.filter(|packing| Arc::ptr_eq(&packing.kernel, kernel)).map(|packing| &packing.allocation);
@@ -258,7 +257,6 @@ fn fill(
     slot: usize,
     kernel: &Arc<dyn PlannedKernel>,
 ) -> Result<()> {
-    kernel.prepare()?;
     let mut call = Call::default();
     call.args[map::slot::OUT] = outer.args[slot];
     let step = Step { kernel, phases: Phases::Run, scratch: Scratch::default() };

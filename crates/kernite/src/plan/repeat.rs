@@ -52,6 +52,10 @@ impl PlannedKernel for Repeated {
         self.inner.prepare()
     }
 
+    fn is_prepared(&self) -> bool {
+        self.inner.is_prepared()
+    }
+
     unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {
         // SAFETY: each point's constants lie within the whole's, and it has a part of the packed memory of its own.
         for_each_point(&self.loops, true, call, &|call| unsafe { self.inner.pack(queue, call) })

@@ -92,7 +92,7 @@ impl Stream {
     ///
     /// The recording keeps the tensors that it uses alive, and each replay sees their contents at that time. So
     /// whatever changes between replays must live in a tensor. Borrowed slices cannot be recorded, and raw pointers
-    /// must stay valid for every replay.
+    /// must stay valid for every replay. A GPU's kernels are compiled together when `work` ends, on all cores.
     ///
     /// ```
     /// use kernite::{DType, Device, Tensor, TensorDesc, op::Fill};
@@ -110,6 +110,7 @@ impl Stream {
         let recorder = Recorder::begin(self)?;
         work()?;
         let tape = recorder.take_tape();
+        tape.prepare()?;
         if tape.has_raw_pointers() {
             self.0.raw_memory.mark_recorded();
         }
@@ -157,6 +158,10 @@ impl Stream {
     ) -> Result<()> {
         let bytes = step.scratch.bytes();
         if !self.is_host() {
+            // A recording compiles all its kernels at its end. Otherwise the stream must not be locked meanwhile.
+            if !step.kernel.is_prepared() && self.state().tape().is_none() {
+                step.kernel.prepare()?;
+            }
             uses.clone().try_for_each(|one| one.owner.lend_to(self))?;
             let mut state = self.state();
             let scratch = (bytes > 0).then(|| self.scratch(&mut state, bytes)).transpose()?;

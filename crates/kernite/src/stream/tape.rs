@@ -1,7 +1,8 @@
 //! The steps of a recording, and the memory that they keep alive.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 
 use super::step::{Phases, Scratch, Step, Use};
 use crate::access::{Access, Mode};
@@ -49,6 +50,26 @@ impl Tape {
     pub fn keep(&mut self, allocation: &Arc<Allocation>, is_written: bool) {
         allocation.access.mark_recorded();
         self.kept.entry(Arc::as_ptr(allocation).addr()).or_insert_with(|| (allocation.clone(), false)).1 |= is_written;
+    }
+
+    /// Compiles the kernels on all cores.
+    pub fn prepare(&self) -> Result<()> {
+        let mut seen = HashSet::new();
+        let kernels = self.steps.iter().map(|step| &step.kernel).filter(|kernel| !kernel.is_prepared());
+        let kernels = Vec::from_iter(kernels.filter(|kernel| seen.insert(Arc::as_ptr(kernel).addr())));
+        if kernels.len() > 1 {
+            let waiting = Mutex::new(kernels.iter());
+            let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+            let work = || std::iter::from_fn(next).try_for_each(|kernel| kernel.prepare());
+            thread::scope(|scope| {
+                let helpers = 1..thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
+                // Without a helper this thread does it all.
+                helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+                drop(work());
+            });
+        }
+        // The earliest failure shows again here, whichever thread met it.
+        kernels.iter().try_for_each(|kernel| kernel.prepare())
     }
 
     pub fn has_raw_pointers(&self) -> bool {
