@@ -65,13 +65,13 @@ pub(crate) struct Queue(pub usize);
 
 /// One problem, solved by one engine.
 pub(crate) trait PlannedKernel: Send + Sync {
-    /// Compiles and loads whatever `pack` and `run` need. Cheap after the first call.
-    fn prepare(&self) -> Result<()> {
+    /// Compiles and loads whatever `pack` and `run` need for the factors of `call`. Cheap after the first time.
+    fn prepare(&self, _call: &Call) -> Result<()> {
         Ok(())
     }
 
     /// Whether [`prepare`](Self::prepare) has nothing left to do.
-    fn is_prepared(&self) -> bool {
+    fn is_prepared(&self, _call: &Call) -> bool {
         true
     }
 

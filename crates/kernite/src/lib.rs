@@ -26,6 +26,7 @@ mod algorithm;
 pub mod arena;
 mod backend;
 mod cache;
+mod cores;
 mod cpu;
 pub mod custom;
 mod desc;

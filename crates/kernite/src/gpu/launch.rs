@@ -67,6 +67,8 @@ pub(super) enum Argument {
     Divisor(usize),
     Bits(u64),
     Scalar(Factor),
+    /// A `real` that is compiled in as 0.
+    Zero,
     TensorMap(Box<TensorMap>, Place),
 }
 
@@ -89,6 +91,8 @@ pub(super) struct KernelLaunch {
     pub resident_blocks: usize,
     pub dynamic_shared: usize,
     pub starts_early: bool,
+    /// The position among the arguments of a blend's beta that is compiled in while it is 0.
+    pub rare_beta: Option<usize>,
     /// This many launches, from this one on, go round so many times.
     pub loops: (usize, usize),
 }
@@ -109,6 +113,7 @@ impl KernelLaunch {
             resident_blocks: 0,
             dynamic_shared: 0,
             starts_early: true,
+            rare_beta: None,
             loops: (1, 1),
         }
     }
@@ -218,6 +223,24 @@ impl KernelLaunch {
     /// Waits for the kernel before it to end. Blocks that start beside that one go wherever there is room, unevenly.
     pub fn starts_late(self) -> Self {
         Self { starts_early: false, ..self }
+    }
+
+    /// Leaves the code that reads the old values of the output `name` to a second kernel, which is compiled when a beta
+    /// first arrives. Unrolled over a tile, that code takes as long to compile as all the rest.
+    pub fn rarely_blends(self, name: &str) -> Self {
+        let rare_beta = self.arguments.iter().position(|(argument, _)| argument.strip_suffix("_beta") == Some(name));
+        Self { rare_beta, ..self }
+    }
+
+    /// Compiles the rare beta in if it is 0, as every beta of a run is unless the run `blends`.
+    pub fn settle_beta(&mut self, blends: bool) {
+        let Some(position) = self.rare_beta else { return };
+        let (_, beta) = &mut self.arguments[position];
+        match beta {
+            Argument::Scalar(Factor::Constant(0.0)) => *beta = Argument::Zero,
+            Argument::Scalar(Factor::Beta(_)) if !blends => *beta = Argument::Zero,
+            _ => {}
+        }
     }
 
     /// Applies `add` if `condition` holds.

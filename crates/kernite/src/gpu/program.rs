@@ -14,6 +14,7 @@ use super::recipe::Recipe;
 use super::runtime::{Function, Runtime, Value};
 use super::source;
 use crate::backend::{Address, Call, PlannedKernel, Queue};
+use crate::cores::map_on_all_cores;
 use crate::{DType, Result};
 
 type Loaded = Mutex<Option<Arc<dyn Function>>>;
@@ -42,17 +43,26 @@ impl Compiler {
         &*self.runtime
     }
 
-    fn function(&self, launch: &KernelLaunch) -> Result<Arc<dyn Function>> {
-        let text = source::assemble(launch, self.runtime.capabilities().level);
-        let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
-        let entry = functions.entry(xxh3_128(text.as_bytes())).or_default().clone();
-        drop(functions);
+    /// One for each launch. Those that are new are compiled side by side.
+    fn functions(&self, recipe: &Recipe) -> Result<Vec<Arc<dyn Function>>> {
+        let kernels = Vec::from_iter(recipe.launches().map(|launch| {
+            let text = source::assemble(launch, self.runtime.capabilities().level);
+            let mut functions = self.functions.lock().unwrap_or_else(PoisonError::into_inner);
+            (launch, functions.entry(xxh3_128(text.as_bytes())).or_default().clone(), text)
+        }));
+        let new = Vec::from_iter(kernels.iter().filter(|(_, entry, _)| entry.try_lock().is_ok_and(|it| it.is_none())));
+        let loads = map_on_all_cores(&new, |(launch, entry, text)| self.load(launch, entry, text).map(drop));
+        loads.into_iter().collect::<Result<()>>()?;
+        kernels.iter().map(|(launch, entry, text)| self.load(launch, entry, text)).collect()
+    }
+
+    fn load(&self, launch: &KernelLaunch, entry: &Loaded, text: &str) -> Result<Arc<dyn Function>> {
         let mut loaded = entry.lock().unwrap_or_else(PoisonError::into_inner);
         match &*loaded {
             Some(function) => Ok(function.clone()),
             None => {
                 BEGUN.fetch_add(1, Ordering::Relaxed);
-                let function = self.runtime.load(&source::kernel_name(launch), &text);
+                let function = self.runtime.load(&source::kernel_name(launch), text);
                 ENDED.fetch_add(1, Ordering::Release);
                 Ok(loaded.insert(function?.into()).clone())
             }
@@ -67,67 +77,71 @@ pub(super) struct Program {
     compiler: Arc<Compiler>,
     recipe: Recipe,
     replan: Replan,
-    compiled: OnceLock<Compiled>,
+    /// For runs that overwrite their outputs, and for those that need a kernel's rare beta.
+    compiled: [OnceLock<Compiled>; 2],
 }
 
 struct Compiled {
-    /// What runs instead, if a kernel turned out to allow fewer threads than the device does.
-    substitute: Option<Recipe>,
+    /// Another engine's, if a kernel turned out to allow fewer threads than the device does.
+    recipe: Recipe,
     /// One for each launch, those of `pack` first.
     functions: Vec<Arc<dyn Function>>,
 }
 
 impl Program {
     pub fn new(compiler: &Arc<Compiler>, recipe: Recipe, replan: Replan) -> Arc<Self> {
-        Arc::new(Self { compiler: compiler.clone(), recipe, replan, compiled: OnceLock::new() })
+        Arc::new(Self { compiler: compiler.clone(), recipe, replan, compiled: Default::default() })
     }
 
-    fn compiled(&self) -> Result<(&Recipe, &[Arc<dyn Function>])> {
-        let compiled = match self.compiled.get() {
-            Some(compiled) => compiled,
-            None => self.compile(None).map(|compiled| self.compiled.get_or_init(|| compiled))?,
-        };
-        Ok((compiled.substitute.as_ref().unwrap_or(&self.recipe), &compiled.functions))
+    fn blends(&self, call: &Call) -> bool {
+        call.args.iter().any(|arg| arg.beta != 0.0) && self.recipe.launches().any(|launch| launch.rare_beta.is_some())
     }
 
-    fn compile(&self, substitute: Option<Recipe>) -> Result<Compiled> {
-        let recipe = substitute.as_ref().unwrap_or(&self.recipe);
-        let functions: Vec<_> =
-            recipe.launches().map(|launch| self.compiler.function(launch)).collect::<Result<_>>()?;
+    fn compiled(&self, blends: bool) -> Result<&Compiled> {
+        let place = &self.compiled[usize::from(blends)];
+        match place.get() {
+            Some(compiled) => Ok(compiled),
+            None => self.compile(self.recipe.clone(), blends).map(|compiled| place.get_or_init(|| compiled)),
+        }
+    }
+
+    fn compile(&self, mut recipe: Recipe, blends: bool) -> Result<Compiled> {
+        recipe.launches_mut().for_each(|launch| launch.settle_beta(blends));
+        let functions = self.compiler.functions(&recipe)?;
         let limits =
             recipe.launches().zip(&functions).map(|(launch, function)| (launch.threads, function.max_threads()));
         let exceeded = limits.filter(|(threads, limit)| threads > limit).map(|(_, limit)| limit).min();
         // With nothing else to run the launch is tried, since some drivers state a lower limit than they enforce.
         match exceeded.and_then(&self.replan) {
-            Some(smaller) => self.compile(Some(smaller)),
-            None => Ok(Compiled { substitute, functions }),
+            Some(smaller) => self.compile(smaller, blends),
+            None => Ok(Compiled { recipe, functions }),
         }
     }
 }
 
 impl PlannedKernel for Program {
-    fn prepare(&self) -> Result<()> {
-        self.compiled().map(|_| ())
+    fn prepare(&self, call: &Call) -> Result<()> {
+        self.compiled(self.blends(call)).map(|_| ())
     }
 
-    fn is_prepared(&self) -> bool {
-        self.compiled.get().is_some()
+    fn is_prepared(&self, call: &Call) -> bool {
+        self.compiled[usize::from(self.blends(call))].get().is_some()
     }
 
     fn packed_form(&self) -> Option<String> {
-        let (recipe, _) = self.compiled().ok()?;
+        let recipe = &self.compiled(false).ok()?.recipe;
         let each = recipe.pack.launches.iter().map(|it| (&it.name, &it.defines, &it.arguments, it.blocks * it.threads));
         Some(format!("{:?}", Vec::from_iter(each)))
     }
 
     unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {
-        let (recipe, functions) = self.compiled()?;
+        let Compiled { recipe, functions } = self.compiled(self.blends(call))?;
         // SAFETY: these launches read the filter alone, and write no more packed bytes than were proposed.
         unsafe { issue(&recipe.pack.launches, functions, queue, call) }
     }
 
     unsafe fn run(&self, queue: Queue, call: &Call) -> Result<()> {
-        let (recipe, functions) = self.compiled()?;
+        let Compiled { recipe, functions } = self.compiled(self.blends(call))?;
         // SAFETY: the recipe is for the problem that `call` is valid for, and needs no more memory than was proposed.
         unsafe { issue(&recipe.run.launches, &functions[recipe.pack.launches.len()..], queue, call) }
     }
@@ -157,6 +171,7 @@ fn values<'a>(argument: &'a Argument, launch: &KernelLaunch, call: &Call, turn: 
         Argument::Pointer { place, .. } => Value::Pointer(resolve(place, call)),
         Argument::TensorMap(ref map, place) => Value::TensorMap(map, resolve(place, call)),
         Argument::Index(value) => index(value),
+        Argument::Zero => return [None, None, None],
         Argument::Turn => index(turn as i64),
         Argument::Bits(bits) => Value::Bits64(bits),
         Argument::Divisor(divisor) => {

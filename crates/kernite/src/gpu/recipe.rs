@@ -161,7 +161,7 @@ impl Recipe {
         self.pack.seconds + self.run.seconds
     }
 
-    fn launches_mut(&mut self) -> impl Iterator<Item = &mut KernelLaunch> {
+    pub fn launches_mut(&mut self) -> impl Iterator<Item = &mut KernelLaunch> {
         self.pack.launches.iter_mut().chain(&mut self.run.launches)
     }
 
@@ -182,7 +182,7 @@ impl Recipe {
                     Factor::Beta(slot) => *factor = bound(slot).map_or(*factor, |binding| binding.beta),
                     Factor::Constant(_) => {}
                 },
-                Argument::Index(_) | Argument::Turn | Argument::Divisor(_) | Argument::Bits(_) => {}
+                Argument::Index(_) | Argument::Turn | Argument::Divisor(_) | Argument::Bits(_) | Argument::Zero => {}
             }
         }
     }

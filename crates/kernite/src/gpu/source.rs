@@ -44,6 +44,9 @@ pub(super) fn assemble(launch: &KernelLaunch, level: Level) -> String {
             Argument::Index(_) | Argument::Turn => parameters.push(format!("const index_t {name}")),
             Argument::Bits(_) => parameters.push(format!("const u64 {name}")),
             Argument::Scalar(_) => parameters.push(format!("const real {name}")),
+            Argument::Zero => {
+                let _ = write!(prologue, " const real {name} = 0;");
+            }
             Argument::TensorMap(..) => parameters.push(format!("const __grid_constant__ TensorMap {name}")),
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Bind, Core, Launch, Operands, PackedConstants, PackedFilter, Plan};
+use crate::backend::Call;
 use crate::op::spec::Operand;
 use crate::{Device, Result, Tensor, TensorDesc, View, ViewMut};
 
@@ -106,7 +107,7 @@ impl AnyPlan {
 
     /// Compiles its kernels now, so that the first run need not. Threads can prepare several plans at once.
     pub fn prepare(&self) -> Result<()> {
-        self.core.choice().map_or(Ok(()), |choice| choice.proposal.kernel.prepare())
+        self.core.choice().map_or(Ok(()), |choice| choice.proposal.kernel.prepare(&Call::default()))
     }
 
     /// Runs on the device's default stream.

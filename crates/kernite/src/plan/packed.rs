@@ -113,7 +113,7 @@ impl Core {
         let mut call = Call::default();
         operands.check(Operand::is_constant, &self.device, &mut call)?;
         let Some(Proposal { kernel, packed: bytes, .. }) = self.packer() else { return Ok(None) };
-        kernel.prepare()?;
+        kernel.prepare(&call)?;
         let allocation = Allocation::lasting(self.device.stream(), *bytes)?;
         call.packed = allocation.address;
         let (stream, step) = (self.device.stream(), Step { kernel, phases: Phases::Pack, scratch: Scratch::default() });

@@ -48,12 +48,12 @@ fn for_each_point(loops: &[Loop], packs: bool, call: &Call, visit: &dyn Fn(&Call
 }
 
 impl PlannedKernel for Repeated {
-    fn prepare(&self) -> Result<()> {
-        self.inner.prepare()
+    fn prepare(&self, call: &Call) -> Result<()> {
+        self.inner.prepare(call)
     }
 
-    fn is_prepared(&self) -> bool {
-        self.inner.is_prepared()
+    fn is_prepared(&self, call: &Call) -> bool {
+        self.inner.is_prepared(call)
     }
 
     unsafe fn pack(&self, queue: Queue, call: &Call) -> Result<()> {

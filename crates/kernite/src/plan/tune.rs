@@ -106,7 +106,7 @@ impl<'a> Bench<'a> {
         const BURST: Duration = Duration::from_micros(400);
         const BUDGET: Duration = Duration::from_millis(20);
 
-        proposal.kernel.prepare()?;
+        proposal.kernel.prepare(&self.call)?;
         let packed = Allocation::zeroed(self.device.backend(), proposal.packed)?;
         let issue = |phases| {
             let uses = self.operands.iter().chain([&packed]).map(|memory| Owner::Tensor(self.device, memory).written());

@@ -159,8 +159,8 @@ impl Stream {
         let bytes = step.scratch.bytes();
         if !self.is_host() {
             // A recording compiles all its kernels at its end. Otherwise the stream must not be locked meanwhile.
-            if !step.kernel.is_prepared() && self.state().tape().is_none() {
-                step.kernel.prepare()?;
+            if !step.kernel.is_prepared(call) && self.state().tape().is_none() {
+                step.kernel.prepare(call)?;
             }
             uses.clone().try_for_each(|one| one.owner.lend_to(self))?;
             let mut state = self.state();

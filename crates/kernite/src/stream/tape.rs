@@ -1,12 +1,12 @@
 //! The steps of a recording, and the memory that they keep alive.
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::step::{Phases, Scratch, Step, Use};
 use crate::access::{Access, Mode};
 use crate::backend::{Address, Call, PlannedKernel, Queue};
+use crate::cores::map_on_all_cores;
 use crate::error::{Result, ensure};
 use crate::memory::{Allocation, Owner};
 
@@ -54,22 +54,8 @@ impl Tape {
 
     /// Compiles the kernels on all cores.
     pub fn prepare(&self) -> Result<()> {
-        let mut seen = HashSet::new();
-        let kernels = self.steps.iter().map(|step| &step.kernel).filter(|kernel| !kernel.is_prepared());
-        let kernels = Vec::from_iter(kernels.filter(|kernel| seen.insert(Arc::as_ptr(kernel).addr())));
-        if kernels.len() > 1 {
-            let waiting = Mutex::new(kernels.iter());
-            let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
-            let work = || std::iter::from_fn(next).try_for_each(|kernel| kernel.prepare());
-            thread::scope(|scope| {
-                let helpers = 1..thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
-                // Without a helper this thread does it all.
-                helpers.for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
-                drop(work());
-            });
-        }
-        // The earliest failure shows again here, whichever thread met it.
-        kernels.iter().try_for_each(|kernel| kernel.prepare())
+        let waiting = Vec::from_iter(self.steps.iter().filter(|step| !step.kernel.is_prepared(&step.call)));
+        map_on_all_cores(&waiting, |step| step.kernel.prepare(&step.call)).into_iter().collect()
     }
 
     pub fn has_raw_pointers(&self) -> bool {

@@ -83,7 +83,10 @@ impl Nvrtc {
         let (file, source) = (c_string(name)?, c_string(source)?);
         let target = c_string(&format!("--gpu-architecture={architecture}"))?;
         let options = [&target, c"--std=c++17", c"--ptxas-options=-warn-spills", c"--diag-suppress=177,550"];
-        let options = options.map(|option| option.as_ptr());
+        // Kernels need none of the runtime's declarations, and Kernite has a cache of its own.
+        let quicker = [((12, 4), c"--minimal"), ((12, 9), c"--no-cache")].into_iter();
+        let quicker = quicker.filter_map(|(since, option)| (self.version >= since).then_some(option));
+        let options = Vec::from_iter(options.into_iter().chain(quicker).map(|option| option.as_ptr()));
         let (api, mut program) = (&self.functions, null_mut());
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asked for, and the program is
         // destroyed last.

@@ -84,6 +84,7 @@ pub(in crate::gpu) fn with_fragments(launch: KernelLaunch, output: &Output) -> K
     };
     output
         .bind(launch, access)
+        .rarely_blends("out")
         .header(include_str!("../../kernels/sm80/fragments.h"))
         .when(output.epilogue.is_some(), |launch| {
             let launch = launch.header(include_str!("../../kernels/sm80/fused_vectors.h"));

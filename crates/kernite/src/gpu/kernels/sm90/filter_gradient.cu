@@ -38,8 +38,8 @@ KERNEL {
           load_tile(buffer + lane * GRADIENT_PANEL_BYTES, gradient, ring.full(), first_filter + 64 * lane,
                     step * PIXELS, group);
         if (lane < PANELS)
-          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), corner, channel, group,
-                      group_channels, OFFSETS_OF(tap));
+          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), spatial_rank, corner, channel,
+                      group, group_channels, OFFSETS_OF(tap));
       }
     }
   } else {

@@ -11,12 +11,14 @@ constexpr int OWN_PHASES = SPREADS_PHASES ? 1 : PHASES;
 struct Phase {
   int first[3], taps[3], offset[3], tap;
 };
+#if PHASES > 1
 __constant__ Phase phases[PHASES] = PHASE_TABLE;
-
-DEVICE Phase phase_numbered(int number) {
-  constexpr Phase FIRST[PHASES] = PHASE_TABLE;
-  return PHASES == 1 ? FIRST[0] : phases[number];
-}
+#define PHASE_NUMBERED(number) phases[number]
+#else
+// As arguments, so that one kernel serves every window.
+#define PHASE_NUMBERED(number) \
+  Phase { {}, {(int)taps_d, (int)taps_h, (int)taps_w}, {(int)offset_d, (int)offset_h, (int)offset_w}, (int)first_tap }
+#endif
 
 struct Job {
   index_t row, column, group;
@@ -29,14 +31,14 @@ STATIC_ASSERT(CONSUMERS % TEAMS == 0 && TEAMS <= 2, "one team, or two alike");
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, TEAM_SIZE, source, filter);
+  Ring<MOST_STAGES> ring = begin_block<MOST_STAGES>(buffers + stages * STAGE_BYTES, TEAM_SIZE, source, filter, stages);
 
   const int jobs = (tiles - BLOCK_ID + BLOCKS - 1) / BLOCKS * OWN_PHASES, warpgroup = own_warpgroup();
   auto job_numbered = [&](u32 number) {
     index_t tile = BLOCK_ID + number / OWN_PHASES * BLOCKS;
     const index_t column = take_digit(&tile, column_tiles), row = take_digit(&tile, row_tiles);
     const int phase = SPREADS_PHASES ? tile % PHASES : number % PHASES;
-    return Job{row * TILE_M, column * TILE_N, SPREADS_PHASES ? tile / PHASES : tile, phase_numbered(phase)};
+    return Job{row * TILE_M, column * TILE_N, SPREADS_PHASES ? tile / PHASES : tile, PHASE_NUMBERED(phase)};
   };
 
   if (warpgroup == CONSUMERS) {
@@ -48,17 +50,17 @@ KERNEL {
         const Corner corner = CORNER_OF(job.row);
         const bool loads_filter = number < filter_jobs;
         ROLLED_FOR(int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
-          ROLLED_FOR(int d = 0; d < (SPATIAL_RANK == 3 ? phase.taps[0] : phase.taps[0] > 0); ++d)
+          ROLLED_FOR(int d = 0; d < phase.taps[0]; ++d)
             ROLLED_FOR(int h = 0; h < phase.taps[1]; ++h)
               ROLLED_FOR(int w = 0; w < phase.taps[2]; ++w, ring.advance()) {
                 const u32 buffer = buffers + ring.stage * STAGE_BYTES;
                 ring.claim(PIXEL_BYTES + (loads_filter ? RIGHT_BYTES : 0));
-                load_pixels(buffer, source, ring.full(), corner, channel, job.group, group_channels,
-                            phase.offset[0] + d * SOURCE_STEP_D, phase.offset[1] + h * SOURCE_STEP_H,
-                            phase.offset[2] + w * SOURCE_STEP_W);
+                load_pixels(buffer, source, ring.full(), spatial_rank, corner, channel, job.group, group_channels,
+                            phase.offset[0] + d * source_step_d, phase.offset[1] + h * source_step_h,
+                            phase.offset[2] + w * source_step_w);
                 if (loads_filter)
                   load_right(buffer + PIXEL_BYTES, filter, ring.full(), job.column, channel,
-                             phase.tap + d * TAP_STEP_D + h * TAP_STEP_H + w * TAP_STEP_W, job.group);
+                             phase.tap + d * tap_step_d + h * tap_step_h + w * tap_step_w, job.group);
               }
       }
   } else {

@@ -20,17 +20,17 @@ DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" :
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// One thread's place in a ring of SIZE buffers, each with a "full" and an "empty" barrier.
+// One thread's place in a ring of SIZE buffers or fewer, each with a "full" and an "empty" barrier.
 template <int SIZE> struct Ring {
   static constexpr int BARRIER_BYTES = 16 * SIZE;
   STATIC_ASSERT(SIZE >= 1 && SIZE <= 64, "the barriers of a block have 1024 bytes");
-  u32 barriers, stage = 0, parity = 0;
+  u32 barriers, size = SIZE, stage = 0, parity = 0;
 
   DEVICE u32 full() const { return barriers + 16 * stage; }
 
   // `readers` warpgroups release each buffer, and `writers` threads fill it.
   DEVICE void create(int readers, int writers = 1) const {
-    if (THREAD_ID >= SIZE) return;
+    if (THREAD_ID >= size) return;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %2; mbarrier.init.shared::cta.b64 [%0 + 8], %1;" ::"r"(
                      barriers + 16 * THREAD_ID),
                  "r"(readers), "r"(writers));
@@ -38,13 +38,13 @@ template <int SIZE> struct Ring {
   }
 
   DEVICE void advance() {
-    if (++stage == SIZE) stage = 0, parity ^= 1;
+    if (++stage == size) stage = 0, parity ^= 1;
   }
 
   DEVICE void skip(u32 steps) {
     stage += steps;
-    parity ^= stage / SIZE & 1;
-    stage %= SIZE;
+    parity ^= stage / size & 1;
+    stage %= size;
   }
 
   // The producer waits for the buffer, and announces the bytes that will fill it.
@@ -60,15 +60,15 @@ template <int SIZE> struct Ring {
 
   // A warpgroup has read the buffer before this one.
   DEVICE void release_previous() const {
-    const u32 empty = barriers + 16 * (stage ? stage - 1 : SIZE - 1) + 8;
+    const u32 empty = barriers + 16 * (stage ? stage - 1 : size - 1) + 8;
     if (THREAD_ID % 128 == 0) arrive(empty);
   }
 };
 
 // Sets up a ring whose barriers are at `barriers`, while the kernel before this one may still be running.
-template <int SIZE>
-DEVICE Ring<SIZE> begin_block(u32 barriers, int readers, const TensorMap& left, const TensorMap& right) {
-  const Ring<SIZE> ring = {barriers};
+template <int SIZE> DEVICE Ring<SIZE> begin_block(u32 barriers, int readers, const TensorMap& left,
+                                                  const TensorMap& right, u32 size = SIZE) {
+  const Ring<SIZE> ring = {barriers, size};
   ring.create(readers);
   if (THREAD_ID == 128 * CONSUMERS) prefetch_map(left), prefetch_map(right);
   BARRIER();

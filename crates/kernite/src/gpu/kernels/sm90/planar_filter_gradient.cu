@@ -57,8 +57,8 @@ KERNEL {
         }
         __syncwarp();
         if (lane < PANELS)
-          load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), corner, channel, group, group_channels,
-                      OFFSETS_OF(tap));
+          load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), spatial_rank, corner, channel, group,
+                      group_channels, OFFSETS_OF(tap));
         if (TURNS && lane < GRADIENT_PANELS)
           load_tile(buffer + SOURCE_BYTES + lane * PLANAR_BYTES, gradient, ring.full(), first_filter + 32 * lane,
                     step * 32, group);

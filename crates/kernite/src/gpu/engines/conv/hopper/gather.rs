@@ -1,7 +1,7 @@
 //! The forward pass and the data gradient, with TMA gathering each tap's pixels.
 
 use super::maps::{Filter, Image, Windows};
-use super::{AXES, row_widths};
+use super::{AXES, LOWERCASE_AXES, row_widths};
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::conv::phase::{Gather, Phase};
 use crate::gpu::engines::product::output::Output;
@@ -11,6 +11,8 @@ use crate::gpu::engines::shortlist::{declined, quickest};
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::recipe::Recipe;
 use crate::op::conv::ConvProblem;
+
+const MOST_STAGES: usize = 16;
 
 struct Operands {
     gather: Gather,
@@ -79,7 +81,7 @@ impl Operands {
     /// The ring's stages, and whether a block's filter can stay in them. It can if all of its tiles have the same
     /// columns, and each lap of the ring takes whole tiles, which is worth up to a third of the stages.
     fn ring(&self, tiling: Tiling, device: &Capabilities) -> (usize, bool) {
-        let most = stages(tiling.stage_bytes(), 0, device).min(16);
+        let most = stages(tiling.stage_bytes(), 0, device).min(MOST_STAGES);
         let whole = most - most % self.steps(tiling).max(1);
         let has_own_columns = self.output.groups == 1 && device.units.is_multiple_of(self.tiles(tiling)[1]);
         let has_all_phases = self.own_phases(tiling, device) == self.phases.len();
@@ -123,28 +125,38 @@ impl Operands {
         let filter_tiles = if keeps_filter { stages / self.steps(tiling).max(1) } else { tiles.div_ceil(device.units) };
         let window = self.gather.window;
         let tap_pitches = [window[1] * window[2], window[2], 1];
+        let first_tap = |phases: &[Phase; 3]| (0..3).map(|i| phases[i].tap * tap_pitches[i]).sum::<usize>();
         let entry = |phases: &[Phase; 3]| {
             let list = |value: &dyn Fn(usize) -> isize| format!("{{{}, {}, {}}}", value(0), value(1), value(2));
             let (first, taps) = (list(&|i| phases[i].first as isize), list(&|i| phases[i].taps as isize));
-            let tap: usize = (0..3).map(|i| phases[i].tap * tap_pitches[i]).sum();
-            format!("{{{first}, {taps}, {}, {tap}}}", list(&|i| self.windows.offset(i, &phases[i])))
+            format!("{{{first}, {taps}, {}, {}}}", list(&|i| self.windows.offset(i, &phases[i])), first_tap(phases))
         };
 
         let text = include_str!("../../../kernels/sm90/gather.cu");
         let mut launch = warpgroups.launch("wgmma_gather", text, &self.output);
         launch =
             self.filter.bind(self.windows.bind(launch, row_bytes, tiling.teams.rows()), row_bytes, warpgroups.columns);
-        for ((name, axis), pitch) in AXES.iter().zip(&self.gather.axes).zip(tap_pitches) {
+        for (i, axis) in self.gather.axes.iter().enumerate() {
             launch = launch
-                .define(format!("SPACING_{name}"), axis.spacing)
-                .define(format!("TAP_STEP_{name}"), axis.tap_step * pitch);
+                .define(format!("SPACING_{}", AXES[i]), axis.spacing)
+                .index(format!("tap_step_{}", LOWERCASE_AXES[i]), axis.tap_step * tap_pitches[i]);
         }
+        launch = match &self.phases[..] {
+            [only] => (0..3).fold(launch.index("first_tap", first_tap(only)), |launch, i| {
+                launch
+                    .index(format!("taps_{}", LOWERCASE_AXES[i]), only[i].taps)
+                    .signed(format!("offset_{}", LOWERCASE_AXES[i]), self.windows.offset(i, &only[i]))
+            }),
+            several => {
+                launch.define("PHASE_TABLE", format!("{{{}}}", Vec::from_iter(several.iter().map(entry)).join(", ")))
+            }
+        };
         let launch = launch
             .define("TEAMS", teams.count)
             .flag("SPREADS_PHASES", own_phases < self.phases.len())
-            .define("STAGES", stages)
+            .define("MOST_STAGES", MOST_STAGES)
             .define("PHASES", self.phases.len())
-            .define("PHASE_TABLE", format!("{{{}}}", self.phases.iter().map(entry).collect::<Vec<_>>().join(", ")))
+            .index("stages", stages)
             .index("batch", self.output.row_sizes[0])
             .index("chunks", self.chunks(tiling))
             .index("tiles", tiles)

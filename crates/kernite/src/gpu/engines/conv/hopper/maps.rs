@@ -1,6 +1,6 @@
 //! A convolution's operands as TMA addresses them, or the reason that it cannot.
 
-use super::{AXES, LOWERCASE_AXES};
+use super::LOWERCASE_AXES;
 use crate::DType;
 use crate::gpu::engines::conv::phase::{Gather, GatherAxis, Phase, forward_axis};
 use crate::gpu::engines::product::output::{flat_stride, prefixed};
@@ -164,8 +164,8 @@ impl Windows {
         (0..3).fold(self.bind(launch, row_bytes, pixels), |launch, i| {
             let offset = self.offset(i, &forward_axis(problem, i).phases[0]);
             launch
-                .define(format!("WINDOW_{}", AXES[i]), problem.geometry.window[i])
-                .define(format!("OFFSET_{}", AXES[i]), offset)
+                .divisor(format!("window_{}", LOWERCASE_AXES[i]), problem.geometry.window[i])
+                .signed(format!("offset_{}", LOWERCASE_AXES[i]), offset)
         })
     }
 
@@ -181,15 +181,15 @@ impl Windows {
         }
         let per_axis = |launch: KernelLaunch, i: usize| {
             launch
-                .define(format!("STRIDE_{}", AXES[i]), self.stride[i])
-                .define(format!("SOURCE_STEP_{}", AXES[i]), format!("({})", self.source_step[i]))
+                .index(format!("stride_{}", LOWERCASE_AXES[i]), self.stride[i])
+                .signed(format!("source_step_{}", LOWERCASE_AXES[i]), self.source_step[i])
                 .divisor(format!("grid_{}", LOWERCASE_AXES[i]), self.grid[i])
                 .signed(format!("lower_{}", LOWERCASE_AXES[i]), self.lower[i])
         };
         (0..3)
             .fold(launch, per_axis)
             .header(include_str!("../../../kernels/sm90/im2col.h"))
-            .define("SPATIAL_RANK", self.rank)
+            .index("spatial_rank", self.rank)
             .define("ROW_BYTES", row_bytes)
             .tensor_map("source", map, self.image.slot)
             .index("group_channels", self.image.channels)
