@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kernite::Device;
+use kernite::{Device, log};
 
 use super::attribute::Attribute::*;
 use super::descriptor::{Descriptor, Value};
@@ -108,6 +108,7 @@ fn heuristics(heuristics: &mut Descriptor) -> Result {
     let engines = engines_of(graph).unwrap_or_else(|refusal| {
         // The call succeeds with an empty list, and leaves the reason as the last error.
         report("cudnnBackendFinalize", refusal);
+        log(format_args!("the refused graph is {}", stored::Listing(graph)));
         &[]
     });
     let listed = engines::recommended(engines, heuristics.number(ENGINEHEUR_MODE) == Some(FALLBACK_MODE));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -82,6 +83,15 @@ pub fn text(plan: &Descriptor) -> Result<Vec<u8>> {
         graph: Record::of(engine.link(ENGINE_OPERATION_GRAPH)?),
     };
     serde_json::to_vec(&stored).map_err(|error| failure!(INTERNAL_ERROR, "cannot write the plan: {error}"))
+}
+
+/// A graph as a stored plan would hold it, for the log.
+pub struct Listing<'a>(pub &'a Descriptor);
+
+impl fmt::Display for Listing<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string(&Record::of(self.0)).map_err(|_| fmt::Error)?)
+    }
 }
 
 pub struct Loaded {
