@@ -30,6 +30,7 @@ class Problem:
     sink: Any = None
     dropout: float = 0
     seed: tuple[int, Any, bool] = (1234, INT64, False)  # its value and type, and whether it is passed by value
+    mask: Any = None  # where dropout's mask is written
     ragged: bool = False
     cumulative: bool = False
     page: int = 0
@@ -108,6 +109,8 @@ class Problem:
             value, dtype, by_value = self.seed
             counters = (g.input(Memory(np.full([1] * 4, each), dtype), by_value) for each in (value, 77))
             settings["dropout"] = (self.dropout, *counters)
+        if self.mask is not None:
+            settings["rng_dump"] = g.input(self.mask)
         return settings
 
     def paged(self, g, values):
@@ -240,6 +243,11 @@ class Attention(Case):
         np.testing.assert_array_equal(stored, by_value)
         self.assertLess(abs((stored == 0).mean() - 0.25), 0.03)
         self.assertGreater((stored != other).mean(), 0.3)
+
+    def test_the_mask_of_dropout_as_an_output(self):
+        p = Problem(dropout=0.25, seed=(-5, INT32, False), mask=Memory(np.full((BATCH, HEADS, 19, 24), 7), FLOAT))
+        self.check(dropout=p.dropout, seed=p.seed, mask=p.mask)
+        np.testing.assert_array_equal(p.mask.values(), p.dropped() > 0)
 
     def test_ragged(self):
         self.check(ragged=True, lengths=LENGTHS)

@@ -82,7 +82,8 @@ pub fn composite<'a>(flow: &'a Flow<'a>) -> Result<Program> {
     }
     let [dq, dk, dv] = [dq.c, dk.c, dv.c].map(|first| [first, last_form(flow, first)]);
     // The frontend gives D, and the gradients before their last step, places in its own workspace.
-    let written = [dq, dk, dv].into_iter().flatten().chain([d]).map(Some).chain([dbias, sink.map(|[_, dsink]| dsink)]);
+    let optional = [dbias, sink.map(|[_, dsink]| dsink), dropout.and_then(|dropout| dropout.mask)];
+    let written = [dq, dk, dv].into_iter().flatten().chain([d]).map(Some).chain(optional);
     flow.writes_only(&Vec::from_iter(written))?;
     core.backward(Backward { out, dout, statistics, gradients: [dq[1], dk[1], dv[1]], dbias, sink })
 }

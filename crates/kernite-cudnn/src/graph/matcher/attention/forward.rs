@@ -40,11 +40,13 @@ pub fn fused(flow: &Flow<'_>, node: Node<'_>) -> Result<Program> {
     let dropout = node.0.real(SDPA_FWD_DROPOUT_PROBABILITY).filter(|&dropped| dropped != 0.0).map(|dropped| {
         let offset = node.optional(SDPA_FWD_DROPOUT_OFFSET_DESC).map_or(Counter::Fixed(0), Counter::Tensor);
         let seed = node.tensor(SDPA_FWD_DROPOUT_SEED_DESC);
-        seed.map(|seed| Dropout { keep: 1.0 - dropped as f32, counters: [Counter::Tensor(seed), offset] })
+        let mask = node.optional(SDPA_FWD_DROPOUT_RNG_DUMP_DESC).filter(|mask| !mask.is_virtual());
+        seed.map(|seed| Dropout { keep: 1.0 - dropped as f32, counters: [Counter::Tensor(seed), offset], mask })
     });
+    let dropout = dropout.transpose()?;
 
     let (out, statistics) = (node.tensor(SDPA_FWD_ODESC)?, node.optional(SDPA_FWD_STATSDESC));
-    flow.writes_only(&[Some(out), statistics])?;
+    flow.writes_only(&[Some(out), statistics, dropout.and_then(|dropout| dropout.mask)])?;
     let forward = match node.0.links(SDPA_FWD_SOFTMAX_DESC).first() {
         Some(softmax) => {
             require!(statistics.is_none(), "it has statistics both of its own and on its softmax");
@@ -52,7 +54,7 @@ pub fn fused(flow: &Flow<'_>, node: Node<'_>) -> Result<Program> {
         }
         None => Forward { out, statistics: statistics.filter(|it| !it.is_virtual()), sink: None, is_base_2: false },
     };
-    let (q, dropout) = (Rows::new(node.tensor(SDPA_FWD_QDESC)?)?, dropout.transpose()?);
+    let q = Rows::new(node.tensor(SDPA_FWD_QDESC)?)?;
     Core { flow: &subgraph, q, k, v, keys, scores, dropout, unit_factors: Vec::new() }.forward(forward)
 }
 
@@ -88,7 +90,8 @@ pub fn composite<'a>(flow: &'a Flow<'a>) -> Result<Program> {
         Some(softmax) => (softmax.tensor(SOFTMAX_XDESC)?, of_softmax(out, softmax)?),
         None => found(spelled_softmax(flow, out, probabilities), "a softmax before its second product")?,
     };
-    flow.writes_only(&[Some(out), forward.statistics])?;
+    let dropout = factors.generator.map(Dropout::of).transpose()?;
+    flow.writes_only(&[Some(out), forward.statistics, dropout.and_then(|dropout| dropout.mask)])?;
 
     let (mut scores, [q, k]) = Scores::of_product(flow, input, false)?;
     scores.mask.limit([MATMUL_GEMM_M_OVERRIDE_DESC, MATMUL_GEMM_K_OVERRIDE_DESC].map(|one| last.optional(one)))?;
@@ -97,7 +100,7 @@ pub fn composite<'a>(flow: &'a Flow<'a>) -> Result<Program> {
         None => unpaged(tensor),
     };
     let (k, v) = (rows(k, Rows::transposed)?, rows(last.tensor(MATMUL_BDESC)?, Rows::new)?);
-    let (keys, dropout) = (Rows::new(input)?.sizes[3], factors.generator.map(Dropout::of).transpose()?);
+    let keys = Rows::new(input)?.sizes[3];
     let mut core = Core { flow, q: Rows::new(q)?, k, v, keys, scores, dropout, unit_factors: Vec::new() };
     core.unit_factors.push(factors.number()? * core.keep());
     core.forward(forward)

@@ -3,12 +3,14 @@
 use kernite::op::{Activation, Attention, Expression, Reduce, Reduction};
 use kernite::{DType, TensorDesc};
 
+use super::kept;
 use super::operands::{Rows, Side, list};
 use super::scores::Scores;
 use crate::graph::attribute::Attribute::*;
 use crate::graph::flow::{Flow, Node, Tensor};
 use crate::graph::matcher::formula::Formula;
 use crate::graph::program::{Binding, Expectation, Number, Program, Step};
+use crate::shape::same_sizes;
 use crate::status::{Result, failure, require};
 
 /// A mask's fill of this or less counts as minus infinity.
@@ -29,6 +31,8 @@ pub struct Dropout<'a> {
     /// An f32, so that the forms agree to the bit.
     pub keep: f32,
     pub counters: [Counter<'a>; 2],
+    /// Where the mask is to be written, if it is an output.
+    pub mask: Option<Tensor<'a>>,
 }
 
 impl<'a> Dropout<'a> {
@@ -40,7 +44,8 @@ impl<'a> Dropout<'a> {
             Some(tensor) => Counter::Tensor(tensor),
             None => Counter::Fixed(generator.0.number(attribute).unwrap_or(0)),
         };
-        Ok(Self { keep: keep as f32, counters: [RNG_SEED, RNG_OFFSET_DESC].map(counter) })
+        let mask = generator.optional(RNG_YDESC).filter(|mask| !mask.is_virtual());
+        Ok(Self { keep: keep as f32, counters: [RNG_SEED, RNG_OFFSET_DESC].map(counter), mask })
     }
 }
 
@@ -193,7 +198,13 @@ impl<'a> Core<'a> {
             }
             None => {}
         }
-        if let Some(Dropout { keep, counters }) = self.dropout.filter(|dropout| dropout.keep != 1.0) {
+        if let Some(Dropout { keep, counters, mask: Some(mask) }) = self.dropout {
+            let ([batch, heads, rows, _], mask) = (self.q.sizes, Binding::of(mask)?);
+            same_sizes("dropout's mask", &mask.desc, &[batch, heads, rows, self.keys])?;
+            let counters = [on_device(counters[0], program)?, on_device(counters[1], program)?];
+            kept::write(program, counters, keep, mask)?;
+        }
+        if let Some(Dropout { keep, counters, .. }) = self.dropout.filter(|dropout| dropout.keep != 1.0) {
             require!(keep > 0.0 && keep < 1.0, "dropout keeps with a probability of {keep}");
             let [seed, offset] = [on_device(counters[0], program)?, on_device(counters[1], program)?];
             attention = attention.dropout(&seed.desc, &offset.desc);
