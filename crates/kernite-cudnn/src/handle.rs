@@ -6,12 +6,12 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kernite::op::Operation;
-use kernite::{DType, Device, DeviceKind, Plan, PlanCache, Stream, TensorDesc, log};
+use kernite::{AnyPlan, DType, Device, DeviceKind, Plan, PlanCache, Stream, TensorDesc, log};
 
 use crate::ffi::{In, Out, Owned, store, variant};
 use crate::operands::{Lane, Operand, Operands, Workspace};
 use crate::status::{Result, SUCCESS, Status, guard};
-use crate::version;
+use crate::{ahead, version};
 
 /// Streams whose scratch a handle keeps, since a graph captured on one may still use it.
 const KEPT_STREAMS: usize = 256;
@@ -91,6 +91,19 @@ impl Handle {
         build: impl FnOnce(&K) -> Result<O> + 'static,
     ) -> Result<Plan<O>> {
         self.cached(key, |handle, key| Ok(handle.device.plan(&build(key)?)?))
+    }
+
+    /// As [`plan`](Self::plan), for a backward pass whose size is asked for before it runs.
+    pub fn gradient<O: Operation + Key>(&self, operation: &O) -> Result<Plan<O>>
+    where
+        Plan<O>: Into<AnyPlan>,
+    {
+        self.cached(operation, |handle, operation| {
+            let plan = handle.device.plan(operation)?;
+            let erased: AnyPlan = plan.clone().into();
+            ahead::if_training(&handle.device, move || Ok(erased.prepare()?));
+            Ok(plan)
+        })
     }
 
     /// Copies numbers from the host to the start of `workspace`, which is left with the rest.

@@ -6,6 +6,7 @@
 #![allow(clippy::too_many_arguments, reason = "cuDNN fixes the signatures")]
 
 mod activation;
+mod ahead;
 mod arithmetic;
 mod batch_norm;
 mod callback;

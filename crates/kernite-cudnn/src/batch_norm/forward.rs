@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 
 use kernite::op::BatchNormTraining;
-use kernite::{Plan, TensorDesc, ViewMut};
+use kernite::{AnyPlan, Plan, TensorDesc, ViewMut};
 
 use super::{Fusion, Norm, SAVED, USUAL_EPSILON};
 use crate::activation::Activation;
+use crate::ahead;
 use crate::ffi::{Data, In, Out, Scalar, store};
 use crate::handle::Handle;
 use crate::operands::{Operand, Operands, Workspace};
@@ -20,10 +21,16 @@ pub fn planned(
     saves: bool,
     tracks: bool,
 ) -> Result<Plan<BatchNormTraining>> {
-    handle.plan(&(*norm, *y, saves, tracks), |&(norm, y, saves, tracks)| {
+    handle.cached(&(*norm, *y, saves, tracks), |handle, &(norm, y, saves, tracks)| {
         let training = norm.operation()?.training(&norm.x)?.with_output(&y)?;
         let training = if saves { training } else { training.without_saved_statistics() };
-        Ok(if tracks { training.with_running_statistics() } else { training })
+        let training = if tracks { training.with_running_statistics() } else { training };
+        let device = handle.device.clone();
+        ahead::if_training(&handle.device, move || {
+            let backward = norm.operation()?.backward(&norm.x, &y)?.with_output(&norm.x)?;
+            Ok(AnyPlan::from(device.plan(&backward)?).prepare()?)
+        });
+        Ok(handle.device.plan(&training)?)
     })
 }
 
@@ -46,6 +53,7 @@ impl Training {
         let running = norm.pair(["the running mean", "the running variance"], self.running)?;
         let (saved, z) = (norm.pair(SAVED, self.saved)?, norm.fusion.residual_at("z", self.z)?);
         let plan = planned(handle, norm, &y.desc, saved.is_some(), running.is_some())?;
+        ahead::sign_of_training();
         handle.run(|io| {
             Ok(plan.run_with(
                 io.launch_in(workspace, plan.workspace_size())?,

@@ -1,6 +1,7 @@
 //! The engines that a graph lists: a few of Kernite's for its main operation, each with an index and notes.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kernite::{Algorithm, AnyPlan, Candidate, DType, Device, DeviceKind, PlanOptions};
@@ -9,6 +10,7 @@ use super::execute::Executable;
 use super::flow::Flow;
 use super::matcher;
 use super::program::Program;
+use crate::ahead;
 use crate::status::{Result, failure, require};
 
 /// The indices of strict engines, and of those on TF32. They leave out 5 and the others that clients ban.
@@ -25,6 +27,7 @@ const NOTE_TENSOR_CORE: i64 = 0;
 const NOTE_FFT: i64 = 3;
 const NOTE_WINOGRAD: i64 = 5;
 
+#[derive(Clone)]
 pub struct Engine {
     pub index: i64,
     /// The bytes that the caller brings.
@@ -36,6 +39,7 @@ pub struct Engine {
     offer: Option<Offer>,
     program: Arc<Program>,
     device: Device,
+    is_built: Arc<AtomicBool>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -83,7 +87,8 @@ fn listed(program: Program, device: &Device, is_tf32: bool) -> Result<Vec<Engine
     let engine = |((offer, is_last_resort), index): ((Option<Offer>, bool), i64)| {
         let steps = others.max(offer.as_ref().map_or(0, |offer| offer.workspace));
         let workspace = program.reserved().saturating_add(steps).min(i64::MAX as usize);
-        Engine { index, workspace, is_last_resort, is_tf32, offer, program: program.clone(), device: device.clone() }
+        let (program, device, is_built) = (program.clone(), device.clone(), Arc::default());
+        Engine { index, workspace, is_last_resort, is_tf32, offer, program, device, is_built }
     };
     Ok(offers.into_iter().zip(INDICES[usize::from(is_tf32)]).map(engine).collect())
 }
@@ -124,6 +129,32 @@ impl Engine {
             _ => None,
         });
         self.is_tf32.then_some(NOTE_TENSOR_CORE).into_iter().chain(family).collect()
+    }
+
+    /// Has other cores compile what a client that builds this one of `engines` is likely to build next.
+    pub fn foresee(&self, engines: &[Self]) {
+        let is_built = |engine: &Self| engine.is_built.load(Ordering::Relaxed);
+        let is_first = !engines.iter().any(is_built);
+        if self.is_built.swap(true, Ordering::Relaxed) {
+            return;
+        }
+        if !is_first {
+            // Only a search builds a second, and it goes on to build them all.
+            for other in engines.iter().filter(|other| !other.is_built.swap(true, Ordering::Relaxed)).cloned() {
+                ahead::now(&self.device, move || other.build().map(drop));
+            }
+            return;
+        }
+        if self.program.is_gradient {
+            ahead::sign_of_training();
+        }
+        for gradient in self.program.gradients.iter().cloned() {
+            let (device, dtype) = (self.device.clone(), self.program.product_type);
+            ahead::if_training(&self.device, move || {
+                let (contenders, _) = shortlist(&gradient.candidates(&device), &device, dtype)?;
+                Ok(gradient.plan(&device, &PlanOptions::new().engine(&contenders[0].name))?.prepare()?)
+            });
+        }
     }
 
     /// Plans every step and compiles its kernels.

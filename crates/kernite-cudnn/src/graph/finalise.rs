@@ -126,13 +126,15 @@ fn plan(plan: &mut Descriptor) -> Result {
         plan.put(EXECUTION_PLAN_ENGINE_CONFIG, &configuration);
         promised = Some(workspace);
     }
-    let engine = engine(plan.link(EXECUTION_PLAN_ENGINE_CONFIG)?.link(ENGINECFG_ENGINE)?)?;
+    let chosen = plan.link(EXECUTION_PLAN_ENGINE_CONFIG)?.link(ENGINECFG_ENGINE)?;
+    let engine = engine(chosen)?;
     // A client sizes its buffers when it stores the plan.
     let (workspace, needed) = (promised.unwrap_or(engine.workspace), engine.workspace);
     require!(
         NOT_SUPPORTED: needed <= workspace,
         "the stored plan has {workspace} bytes of workspace, but this device and release need {needed}; build it again"
     );
+    engine.foresee(engines_of(chosen.link(ENGINE_OPERATION_GRAPH)?)?);
     let executable = Executable { workspace, ..engine.build()? };
     plan.put(EXECUTION_PLAN_WORKSPACE_SIZE, workspace as i64);
     plan.conclude(executable);

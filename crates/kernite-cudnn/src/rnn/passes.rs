@@ -7,6 +7,7 @@ use kernite::{DType, TensorDesc, View, ViewMut};
 
 use super::data::{Batch, Sequences};
 use super::descriptor::{Network, Settings};
+use crate::ahead;
 use crate::ffi::{Data, In, Out, flag};
 use crate::handle::Handle;
 use crate::operands::{Operand, Operands, Workspace};
@@ -88,12 +89,11 @@ impl<'a> Problem<'a> {
     }
 
     fn backward_data(&self, rnn: op::Rnn) -> Result<kernite::Plan<RnnBackwardData>> {
-        let operation = rnn.padding(0.0).backward_data(&self.x, &self.y)?.with_output(&self.x)?;
-        self.handle.plan(&operation, |operation| Ok(operation.clone()))
+        self.handle.gradient(&rnn.padding(0.0).backward_data(&self.x, &self.y)?.with_output(&self.x)?)
     }
 
     fn backward_weights(&self) -> Result<kernite::Plan<RnnBackwardWeights>> {
-        self.handle.plan(&self.rnn.padding(0.0).backward_weights(&self.x)?, |operation| Ok(operation.clone()))
+        self.handle.gradient(&self.rnn.padding(0.0).backward_weights(&self.x)?)
     }
 
     fn reserve(&self, data: Data, bytes: usize) -> Result<Operand> {
@@ -184,6 +184,7 @@ extern "C" fn cudnnRNNForward(
                 Ok(plan.run_with(launch, x, weights, lengths, initial, io.output(&y, PLAIN)?, last.outputs(io)?)?)
             });
         }
+        ahead::sign_of_training();
         let (reserve, state) =
             (problem.reserve(reserve, reserve_size)?, settings.dropout.map(|it| it.state()).transpose()?);
         let (plan, (lengths, workspace)) = (problem.training(rnn)?, problem.lengths(workspace)?);

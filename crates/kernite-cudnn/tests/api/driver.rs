@@ -117,6 +117,35 @@ fn a_card_lists_tf32_first_and_strict_engines_too_and_executes_without_loading_a
 }
 
 #[test]
+fn gradients_are_compiled_ahead_only_once_the_client_trains() {
+    let logs = with_driver(&[&[], &[("TRAINS", "1")]], || {
+        let (handle, image, filter) = (open("cuda"), |id| floats(id, &[8, 64, 32, 32]), floats(b'w', &[64, 64, 3, 3]));
+        let forward = convolve(image(b'x'), filter, image(b'y'));
+        let build = |pass| plan(configurations(graph(handle, &[pass]).done(), 0)[0]);
+        let gradient = |kind, first: i32| {
+            let settings = read_links(forward, 702, 1)[0];
+            let links = [(first, settings), (first + 1, filter), (first + 2, image(b'x')), (first + 3, image(b'y'))];
+            backend::Open::new(kind).links(&links).done()
+        };
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let before = threads();
+        build(forward);
+        if std::env::var("TRAINS").is_ok() {
+            build(gradient(12, 708));
+        }
+        while threads() > before {
+            std::thread::yield_now();
+        }
+        eprintln!("the last pass");
+        build(gradient(11, 714));
+    });
+    let has_spare_core = std::thread::available_parallelism().unwrap().get() > 1;
+    for (log, is_ahead) in logs.iter().zip([false, has_spare_core]) {
+        assert_eq!(!log.split_once("the last pass").unwrap().1.contains("driver: load"), is_ahead, "{log}");
+    }
+}
+
+#[test]
 fn opening_one_card_touches_no_other() {
     for log in with_driver(&[&[("CARD", "auto")], &[("CARD", "cuda:2")]], || {
         assert_eq!(Device::count(DeviceKind::Cuda).unwrap(), 4);

@@ -39,7 +39,8 @@ typedef struct {
 } Event;
 
 static int context_id = 1;
-static size_t current, used;
+static _Thread_local size_t current;
+static size_t used;
 static Stream legacy;
 
 static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }

@@ -2,6 +2,8 @@
 //!
 //! What follows a forward convolution or a product is its epilogue. Any other chain is a step of its own.
 
+use std::sync::Arc;
+
 use kernite::op::{Conv, Expression, MatMul, Reduce};
 use kernite::{DType, TensorDesc};
 
@@ -9,7 +11,7 @@ use super::formula::Formula;
 use crate::graph::attribute::Attribute::{self, *};
 use crate::graph::flow::{Flow, Node, Tensor};
 use crate::graph::kind::Kind;
-use crate::graph::program::{Binding, Program, Step, descs};
+use crate::graph::program::{Binding, Plannable, Program, Step, descs};
 use crate::reduce;
 use crate::shape::same_sizes;
 use crate::status::{Result, failure, require};
@@ -235,6 +237,16 @@ impl<'a> Matcher<'a> {
             }
         };
         self.program.push_main(main.step(&inputs, output, None, self.tf32)?);
+        match (main.node.kind(), &descs(&inputs)[..]) {
+            (Kind::ConvolutionForward, [x, w]) => {
+                let (conv, y) = (main.convolution(x, w, self.tf32)?, &output.desc);
+                let gradients = &mut self.program.gradients;
+                gradients.extend(conv.backward_filter(x, y, w).map(|pass| Arc::new(pass) as Arc<dyn Plannable>));
+                gradients.extend(conv.backward_data(y, w, x).map(|pass| Arc::new(pass) as Arc<dyn Plannable>));
+            }
+            (Kind::ConvolutionBackwardData | Kind::ConvolutionBackwardFilter, _) => self.program.is_gradient = true,
+            _ => {}
+        }
         if result.is_virtual() {
             self.held = Some((result.id(), output));
         } else if !is_direct {
