@@ -1,14 +1,17 @@
 //! Resizing, as a weighted sum of source rows for each row of the result, and then of that sum's columns.
 //!
 //! The gradient is the same work with transposed tables. While columns are mixed, lanes go across channels where those
-//! are neighbours. Otherwise they go across several rows, which are transposed there and back.
+//! are neighbours. Otherwise they go along a row, if a few shuffles bring each lane its taps, or else across several
+//! rows, which are transposed there and back.
 
 mod kernels;
+mod shuffles;
 mod table;
 
 use std::array::from_fn;
 
 use kernels::{Store, mix_columns, mix_rows};
+use shuffles::Shuffles;
 use table::{Run, Table};
 
 use super::blocks::{Cut, Part, Scratch, unravel};
@@ -25,6 +28,14 @@ use crate::{Element, TensorDesc};
 const BUFFERED: usize = 4096;
 const CHANNELS: usize = 512;
 
+/// The shuffled terms that take as long as transposing and mixing a vector of results, and transposing one of pixels.
+const TERMS_PER_RESULTS: usize = 5;
+const TERMS_PER_PIXELS: usize = 2;
+
+/// Narrower vectors have no shuffle of their own, and the terms of longer rows would not stay in the cache.
+const LEAST_SHUFFLED_LANES: usize = 8;
+const MOST_SHUFFLED_RESULTS: usize = 1 << 13;
+
 pub(super) fn propose(isa: Isa, problem: &ResizeProblem) -> Proposal {
     dispatch!(isa, problem.dtype, V => {
         let engine = Engine::<V>::new(problem);
@@ -39,6 +50,8 @@ struct Engine<V: Vector> {
     problem: ResizeProblem,
     tables: [Table<V::Real>; 3],
     runs: Vec<Run>,
+    /// For each run, unless its rows are transposed.
+    shuffles: Vec<Option<Shuffles<V::Real>>>,
     /// Whether lanes go across channels.
     is_packed: bool,
     /// The result's rows, with a row for each channel unless it is packed.
@@ -67,12 +80,17 @@ impl<V: Vector> Engine<V> {
         };
         let tables: [_; 3] = from_fn(|axis| Table::new(&problem.axes[axis], problem.is_backward));
         let runs = tables[2].runs(BUFFERED / lanes.size);
+        let may_shuffle = !is_packed && V::LANES >= LEAST_SHUFFLED_LANES && sizes[2] <= MOST_SHUFFLED_RESULTS;
+        let shuffles = Vec::from_iter(runs.iter().map(|run| {
+            let most = (TERMS_PER_RESULTS * run.results.len() + TERMS_PER_PIXELS * run.pixels.len()).div_ceil(V::LANES);
+            may_shuffle.then(|| Shuffles::new(&tables[2], run, V::LANES, most)).flatten()
+        }));
         let longest = runs.iter().map(|run| run.pixels.len().max(run.results.len())).max().unwrap_or(0);
         let mut scratch = Scratch::default();
         let buffers = from_fn(|_| scratch.reserve(longest * lanes.size * size_of::<V::Real>()));
         let elements =
             [source_sizes, sizes].iter().map(|sizes| batch * channels * sizes.iter().product::<usize>()).sum();
-        Self { problem: *problem, tables, runs, is_packed, rows, lanes, elements, scratch, buffers }
+        Self { problem: *problem, tables, runs, shuffles, is_packed, rows, lanes, elements, scratch, buffers }
     }
 
     unsafe fn run(&self, call: &Call) {
@@ -83,11 +101,11 @@ impl<V: Vector> Engine<V> {
             let buffers = self.buffers.each_ref().map(|part| part.reals(self.scratch.of(worker, call.workspace)));
             for item in threads::share(items, tasks.min(items), task) {
                 let [stretch, piece, run] = unravel(item, counts);
-                let (lanes, run) = (self.lanes.get(piece), &self.runs[run]);
+                let lanes = self.lanes.get(piece);
                 // SAFETY: each item has results of its own, and each worker its buffers.
                 unsafe {
                     match self.is_packed {
-                        true => self.packed(call, buffers, stretch, (lanes.start, lanes.len()), run),
+                        true => self.packed(call, buffers, stretch, (lanes.start, lanes.len()), &self.runs[run]),
                         false => self.planar(call, buffers, (stretch * self.lanes.len + lanes.start, lanes.len()), run),
                     }
                 }
@@ -100,6 +118,13 @@ impl<V: Vector> Engine<V> {
     fn direct(&self, call: &Call, offset: usize, step: usize) -> Option<*mut V::Real> {
         let start = call.args[slot::SOURCE].address.pointer::<V::Real>().wrapping_add(offset);
         (self.problem.dtype == V::Real::DTYPE && step == 1).then_some(start)
+    }
+
+    /// As [`direct`](Self::direct), for the source row that the result's slice `d` and row `h` copy, if they do.
+    fn lone_row(&self, call: &Call, (offset, [d, h]): (usize, [usize; 2]), step: usize) -> Option<*mut V::Real> {
+        let ((slice, &[a]), (row, &[b])) = (self.tables[0].taps(d), self.tables[1].taps(h)) else { return None };
+        let [slice_step, row_step, _] = self.problem.source.spatial;
+        self.direct(call, offset + slice * slice_step + row * row_step, step).filter(|_| a * b == V::Real::ONE)
     }
 
     /// Stores in `to` the mixture of source rows for the result's slice `d` and row `h`.
@@ -150,12 +175,7 @@ impl<V: Vector> Engine<V> {
         let ([image, d, h], (pitch, step)) =
             (unravel(row, [*batch, sizes[0], sizes[1]]), (source.spatial[2], source.channel));
         let offset = image * source.batch + channel * step + run.pixels.start * pitch;
-        let lone_row = match (self.tables[0].taps(d), self.tables[1].taps(h)) {
-            ((slice, &[a]), (row, &[b])) if a * b == V::Real::ONE => {
-                self.direct(call, offset + slice * source.spatial[0] + row * source.spatial[1], step)
-            }
-            _ => None,
-        };
+        let lone_row = self.lone_row(call, (offset, [d, h]), step);
         let arg = call.args[slot::OUT];
         let corner = self.rows.offsets(row)[0] + channel * out.channel + run.results.start * out.spatial[2];
         let target = Strided {
@@ -195,18 +215,26 @@ impl<V: Vector> Engine<V> {
         call: &Call,
         [mixed, turned, results]: [*mut V::Real; 3],
         (first, count): (usize, usize),
-        run: &Run,
+        run: usize,
     ) {
         let (ResizeProblem { dtype, batch, channels, source, out, .. }, [_, sizes]) =
             (&self.problem, self.problem.sizes());
+        let (shuffles, run, len) = (&self.shuffles[run], &self.runs[run], self.rows.len() * sizes[2]);
         let (sizes, pixels, step) = ([*batch, *channels, sizes[0], sizes[1]], run.pixels.len(), source.spatial[2]);
-        let mut place = unravel(first, sizes);
+        let (mut place, mut rows) = (unravel(first, sizes), [mixed; MAX_LANES]);
+        let target = Port::output(call.args[slot::OUT], *dtype, out.spatial[2]);
+        let corner = self.rows.offsets(first)[0] + run.results.start * out.spatial[2];
+        let pitch = self.rows.innermost().strides[0];
         // SAFETY: as in `packed`, with a lane for each row. The lanes past `count` are never stored.
         unsafe {
-            for row in 0..count {
+            for (row, own) in rows[..count].iter_mut().enumerate() {
                 let [image, channel, d, h] = place;
                 let offset = image * source.batch + channel * source.channel + run.pixels.start * step;
-                self.mixed_row(call, [mixed.add(row * pixels), turned], (offset, [d, h]), ([1, pixels], [0, step]));
+                let lone_row = self.lone_row(call, (offset, [d, h]), step).filter(|_| shuffles.is_some());
+                *own = lone_row.unwrap_or(mixed.add(row * pixels));
+                if lone_row.is_none() {
+                    self.mixed_row(call, [*own, turned], (offset, [d, h]), ([1, pixels], [0, step]));
+                }
                 for (index, size) in place.iter_mut().zip(sizes).rev() {
                     *index = if *index + 1 == size { 0 } else { *index + 1 };
                     if *index > 0 {
@@ -214,13 +242,17 @@ impl<V: Vector> Engine<V> {
                     }
                 }
             }
+            if let Some(shuffles) = shuffles {
+                // Streaming a part of a cache line is slow.
+                let has_whole_lines = [corner, pitch, run.results.len()].map(|it| it * dtype.size() % 64) == [0; 3];
+                let target = if has_whole_lines { target.streaming(len, &[]) } else { target };
+                return shuffles.mix::<V>(&rows[..count], &target, [corner, pitch, out.spatial[2]]);
+            }
             transpose::<V>((&Port::plain(mixed), 0, pixels), (&Port::plain(turned), 0, MAX_LANES), [count, pixels]);
             let (from, to) = (Vectors::new::<V>(turned, MAX_LANES), Vectors::new::<V>(results, MAX_LANES));
             let (results, len) = ((to, run.results.clone()), count.next_multiple_of(V::LANES));
             mix_columns::<V>((from, run.pixels.start), &self.tables[2], results, len, Store::Plain);
-            let target = Port::output(call.args[slot::OUT], *dtype, out.spatial[2]);
-            let corner = self.rows.offsets(first)[0] + run.results.start * out.spatial[2];
-            let target = (&target, corner, self.rows.innermost().strides[0]);
+            let target = (&target, corner, pitch);
             transpose::<V>((&Port::plain(to.start), 0, MAX_LANES), target, [run.results.len(), count]);
         }
     }

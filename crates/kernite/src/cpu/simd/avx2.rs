@@ -106,6 +106,8 @@ impl Vector for Singles {
             let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
             Self(_mm256_permutevar8x32_ps(self.0, _mm256_xor_si256(lanes, _mm256_set1_epi32(bits as i32))))
         };
+        fn permute(self, picks: &[u32; MAX_LANES]) -> Self =
+            Self(_mm256_permutevar8x32_ps(self.0, _mm256_loadu_si256(picks.as_ptr().cast())));
         unsafe fn load_f16(from: *const f16, count: usize) -> Self = match count {
             8 => Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))),
             _ => Self::gather(from, 1, count),

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::wrappers::{intrinsics, register};
 use super::x86::{NEAREST, features};
-use super::{Mask, Vector};
+use super::{MAX_LANES, Mask, Vector};
 
 features!("avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c", "bmi2");
 
@@ -71,6 +71,8 @@ impl Vector for Singles {
             let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
             Self(_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(bits as i32)), self.0))
         };
+        fn permute(self, picks: &[u32; MAX_LANES]) -> Self =
+            Self(_mm512_permutexvar_ps(_mm512_loadu_si512(picks.as_ptr().cast()), self.0));
         unsafe fn load_f16(from: *const f16, count: usize) -> Self =
             Self(_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(Self::first(count), from.cast())));
         unsafe fn store_f16(self, to: *mut f16, count: usize) =
@@ -122,6 +124,8 @@ impl Vector for Doubles {
             let lanes = _mm512_setr_epi64(0, 1, 2, 3, 4, 5, 6, 7);
             Self(_mm512_permutexvar_pd(_mm512_xor_si512(lanes, _mm512_set1_epi64(bits as i64)), self.0))
         };
+        fn permute(self, picks: &[u32; MAX_LANES]) -> Self =
+            Self(_mm512_permutexvar_pd(_mm512_cvtepu32_epi64(_mm256_loadu_si256(picks.as_ptr().cast())), self.0));
         fn mask(bits: u32) -> u8 = bits as u8;
         unsafe fn load_masked(from: *const f64, mask: u8) -> Self = Self(_mm512_maskz_loadu_pd(mask, from));
         unsafe fn store_masked(self, to: *mut f64, mask: u8) = _mm512_mask_storeu_pd(to, mask, self.0);

@@ -354,6 +354,13 @@ pub(super) trait Vector:
         Self::from_lanes(&std::array::from_fn(|lane| lanes[(lane ^ bits) % MAX_LANES]))
     }
 
+    /// Lane `l` takes lane `picks[l]`, which is under `LANES`.
+    #[inline(always)]
+    fn permute(self, picks: &[u32; MAX_LANES]) -> Self {
+        let lanes = self.lanes();
+        Self::from_lanes(&picks.map(|pick| lanes[pick as usize % MAX_LANES]))
+    }
+
     /// Transposes the first `LANES` rows.
     #[inline(always)]
     fn transpose(rows: &mut [Self; MAX_LANES]) {

@@ -35,6 +35,7 @@ fn check_shuffles<V: Vector>() {
     let (low, high) = even.interleave(odd);
     assert_eq!([low, high].map(V::lanes), [rows[0], rows[1]].map(V::lanes));
     (0..V::LANES).for_each(|bits| expect(rows[0].exchange(bits), |lane| (lane ^ bits) as f64));
+    expect(rows[0].permute(&from_fn(|lane| (lane / 2 * 3 % V::LANES) as u32)), |lane| (lane / 2 * 3 % V::LANES) as f64);
     V::transpose(&mut rows);
     (0..V::LANES).for_each(|row| expect(rows[row], |lane| (lane * V::LANES + row) as f64));
 }
