@@ -19,12 +19,22 @@ pub(super) struct Target<T> {
     pub streams: bool,
 }
 
-/// The rectangles of two inputs that a later tile will read: their addresses, valid or not, and their strides in bytes.
+/// The rectangles of two inputs that will be read later: their addresses, valid or not, and their strides in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Upcoming {
     pub starts: [usize; 2],
     pub pitches: [usize; 2],
     pub step: usize,
+}
+
+impl Upcoming {
+    /// Has memory fetch one cache line of each of the first `inputs`.
+    #[inline(always)]
+    fn fetch(&self, inputs: usize, row: usize, lane: usize) {
+        for input in 0..inputs {
+            prefetch_far(self.starts[input].wrapping_add(row * self.pitches[input] + lane * self.step));
+        }
+    }
 }
 
 #[inline(always)]
@@ -157,9 +167,8 @@ unsafe fn sum<V: Vector>(
 fn for_vectors<V: Vector>(row: usize, len: usize, upcoming: Option<Upcoming>, body: impl Fn(usize, usize)) {
     let (mut lane, per_line) = (0, 64 / size_of::<V>());
     while lane + per_line * V::LANES <= len {
-        if let Some(Upcoming { starts, pitches, step }) = upcoming {
-            prefetch_far(starts[0].wrapping_add(row * pitches[0] + lane * step));
-            prefetch_far(starts[1].wrapping_add(row * pitches[1] + lane * step));
+        if let Some(upcoming) = upcoming {
+            upcoming.fetch(2, row, lane);
         }
         for _ in 0..per_line {
             body(lane, V::LANES);
@@ -205,6 +214,7 @@ pub(super) unsafe fn moments<V: Vector, const ACROSS: bool>(
     x: Vectors<V::Real>,
     pivots: Table<V, 1>,
     sums: Table<V, 2>,
+    upcoming: Upcoming,
 ) {
     // SAFETY: see the module.
     vectorized!(V, unsafe {
@@ -214,6 +224,9 @@ pub(super) unsafe fn moments<V: Vector, const ACROSS: bool>(
             sums,
             #[inline(always)]
             |row, lane, count| {
+                if ACROSS {
+                    upcoming.fetch(1, row, lane);
+                }
                 let [pivot] = Entries::<V, 1>::of(pivots, ACROSS, row).at(lane, count);
                 let distance = load::<V>(x, row, lane, count) - pivot;
                 (distance, distance)
@@ -262,6 +275,7 @@ pub(super) unsafe fn slopes<V: Vector, const ACROSS: bool, const WEIGHS: bool>(
     means: Table<V, 1>,
     scales: Table<V, 1>,
     sums: Table<V, 2>,
+    upcoming: Upcoming,
 ) {
     // SAFETY: see the module. The scales are read only if it `WEIGHS`.
     vectorized!(V, unsafe {
@@ -271,6 +285,7 @@ pub(super) unsafe fn slopes<V: Vector, const ACROSS: bool, const WEIGHS: bool>(
             sums,
             #[inline(always)]
             |row, lane, count| {
+                upcoming.fetch(if ACROSS { 2 } else { 1 }, row, lane);
                 let [mean] = Entries::<V, 1>::of(means, ACROSS, row).at(lane, count);
                 let mut gradient = load::<V>(dy, row, lane, count);
                 if WEIGHS {

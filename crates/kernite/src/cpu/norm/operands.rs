@@ -23,7 +23,7 @@ pub(super) struct Operands<'a> {
     call: &'a Call,
     epilogue: Option<Evaluator<'a>>,
     sides: [[usize; N]; 2],
-    to_next_tile: [usize; N],
+    to_upcoming: [usize; N],
     /// Whether results would not stay in the cache anyway.
     streams: bool,
 }
@@ -46,7 +46,7 @@ impl<'a> Operands<'a> {
             blend_after: Blend { alpha, beta },
             streams,
         });
-        Self { problem, tiling, call, epilogue, sides: tiling.sides(), to_next_tile: tiling.to_next_tile(), streams }
+        Self { problem, tiling, call, epilogue, sides: tiling.sides(), to_upcoming: tiling.to_upcoming(), streams }
     }
 
     fn slot(&self, tensor: usize) -> usize {
@@ -142,6 +142,22 @@ impl<'a> Operands<'a> {
         }
     }
 
+    /// What to fetch during a rectangle's sums, or else during its results.
+    pub fn upcoming(&self, rectangle: &Rectangle, is_summing: bool) -> Upcoming {
+        let (bytes, is_cached) = (self.problem.x.dtype().size(), self.tiling.has_cached_tiles());
+        // The sums of a backward pass are long enough to hide the fetching of one input.
+        let (tensors, is_ahead) = match self.problem.dy {
+            Some(_) if is_cached => ([if is_summing { X } else { OTHER }; 2], true),
+            _ => ([X, OTHER], !(is_cached && is_summing)),
+        };
+        let ahead = |tensor: usize| usize::from(is_ahead) * self.to_upcoming[tensor] * bytes;
+        Upcoming {
+            starts: tensors.map(|tensor| self.corner(tensor, rectangle).address.offset + ahead(tensor)),
+            pitches: tensors.map(|tensor| self.sides[0][tensor] * bytes),
+            step: self.sides[1][X] * bytes,
+        }
+    }
+
     /// Has `compute` store the rectangle's results, in the output or on the way there in `buffer`.
     pub unsafe fn write<V: Vector>(
         &self,
@@ -149,10 +165,7 @@ impl<'a> Operands<'a> {
         buffer: *mut V::Real,
         compute: impl FnOnce(Target<V::Real>, Upcoming),
     ) {
-        let bytes = self.problem.x.dtype().size();
-        let next = |tensor| self.corner(tensor, rectangle).address.offset + self.to_next_tile[tensor] * bytes;
-        let pitches = [X, OTHER].map(|tensor| self.sides[0][tensor] * bytes);
-        let upcoming = Upcoming { starts: [X, OTHER].map(next), pitches, step: self.sides[1][X] * bytes };
+        let upcoming = self.upcoming(rectangle, false);
         if let Some(target) = self.direct_target::<V>(OUT, rectangle).filter(|_| self.epilogue.is_none()) {
             return compute(target, upcoming);
         }

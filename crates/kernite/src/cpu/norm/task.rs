@@ -150,11 +150,11 @@ impl<'a, V: Vector, const ACROSS: bool, const WEIGHS: bool> Task<'a, V, ACROSS, 
             tiling.for_rectangles(&self.tile, points.clone(), &mut |rectangle| {
                 let (inputs, shape) = (operands.read::<V>(rectangle, buffers, is_small), tiling.shape(rectangle));
                 let (cells, point) = (&rectangle.cells, rectangle.points.start);
-                let centres = from(&coefficients, cells.start);
+                let (centres, upcoming) = (from(&coefficients, cells.start), operands.upcoming(rectangle, true));
                 self.staged = is_small.then_some(inputs);
                 if problem.dy.is_some() {
                     let scales = from(&parameters.map(Address::pointer), point);
-                    kernels::slopes::<V, ACROSS, WEIGHS>(shape, inputs, centres, scales, recent);
+                    kernels::slopes::<V, ACROSS, WEIGHS>(shape, inputs, centres, scales, recent, upcoming);
                     if let Some(learnt) = learnt.filter(|_| WEIGHS) {
                         let statistics = from(&coefficients, cells.start);
                         kernels::parameter_gradients::<V, ACROSS>(shape, inputs, statistics, from(&learnt, point));
@@ -162,14 +162,14 @@ impl<'a, V: Vector, const ACROSS: bool, const WEIGHS: bool> Task<'a, V, ACROSS, 
                 } else {
                     // Sums about the mean of a cell's first points do not cancel when the data are far from zero.
                     if problem.is_centered && point == points.start {
-                        kernels::moments::<V, ACROSS>(shape, inputs[0], centres, recent);
+                        kernels::moments::<V, ACROSS>(shape, inputs[0], centres, recent, upcoming);
                         let share = V::Real::from_f64(1.0 / rectangle.points.len() as f64);
                         let [pivots, sums, squares] =
                             [centres[0], recent[0], recent[1]].map(|table| from_raw_parts_mut(table, cells.len()));
                         pivots.iter_mut().zip(sums).for_each(|(pivot, sum)| *pivot = std::mem::take(sum) * share);
                         squares.fill(V::Real::ZERO);
                     }
-                    kernels::moments::<V, ACROSS>(shape, inputs[0], centres, recent);
+                    kernels::moments::<V, ACROSS>(shape, inputs[0], centres, recent, upcoming);
                 }
                 carry::<V>(recent, &mut self.totals, cells);
             });

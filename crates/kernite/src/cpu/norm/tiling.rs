@@ -149,9 +149,15 @@ impl Tiling {
         if self.across { [points.len(), cells.len()] } else { [cells.len(), points.len()] }
     }
 
-    /// Each tensor's usual distance from one tile to the next.
-    pub fn to_next_tile(&self) -> [usize; N] {
+    /// Whether a core's own cache holds a tile beside the next.
+    pub fn has_cached_tiles(&self) -> bool {
+        self.width.size * self.points.len() / self.parts <= 2 * CACHED
+    }
+
+    /// Each tensor's usual distance to what is worth fetching ahead: the next tile if that stays, or else a rectangle.
+    pub fn to_upcoming(&self) -> [usize; N] {
         match self.width.count() {
+            _ if !self.has_cached_tiles() => stepped([0; N], self.points.innermost().strides, self.piece),
             1 => self.outer.innermost().strides,
             _ => stepped([0; N], self.cells.strides, self.width.size),
         }
