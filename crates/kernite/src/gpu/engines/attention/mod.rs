@@ -1,5 +1,6 @@
 //! Fused attention.
 
+mod fused;
 mod mma;
 mod operands;
 mod passes;
@@ -17,6 +18,7 @@ pub(super) fn bids(problem: &AttentionProblem, context: Context<'_>) -> Vec<Bid>
         Bid::new("attention", Ok(portable::recipe(problem, context))),
         Bid::new("attention-split-keys", split::recipe(problem, context)),
     ];
+    bids.extend(fused::bid(problem, context));
     bids.extend(wgmma::bids(problem, context));
     bids.extend(mma::bids(problem, context));
     bids

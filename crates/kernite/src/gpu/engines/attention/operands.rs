@@ -97,7 +97,7 @@ impl KernelLaunch {
     }
 
     /// Adds `deltas`, `shifts` and their pitch, for `SUMMARY_AT`.
-    pub(super) fn summary(self, Summary { deltas, shifts, pitch, real }: Summary) -> Self {
+    pub(super) fn summary(self, Summary { deltas, shifts, pitch, real, .. }: Summary) -> Self {
         self.input("deltas", real, deltas).input("shifts", real, shifts).index("summary_pitch", pitch)
     }
 
@@ -139,15 +139,21 @@ pub(super) struct Summary {
     pub deltas: Place,
     pub shifts: Place,
     pub pitch: usize,
+    /// Words that start as 0: one, and one more for every [`Summary::ROWS_PER_MARK`] rows.
+    pub marks: Place,
     real: DType,
 }
 
 impl Summary {
+    pub const ROWS_PER_MARK: usize = 32;
+
     /// Has `recipe` make them next, in rows that are padded to a multiple of `tile`.
     pub fn add(recipe: &mut Recipe, problem: &AttentionProblem, tile: usize, context: Context<'_>) -> Self {
         let (real, pitch) = (problem.dtype.accumulator(), problem.queries.longest.next_multiple_of(tile));
         let (items, slots) = (problem.batch * problem.heads * pitch, [slot::OUT, slot::DOUT]);
         let [deltas, shifts] = [(); 2].map(|()| recipe.workspace(items * real.size()));
+        let mark_count = 1 + items / Self::ROWS_PER_MARK;
+        let marks = recipe.workspace(mark_count * DType::I32.size());
         let (lanes, threads) = (lanes(problem, &slots, context), context.device.threads(256));
         let team = (problem.value_width / lanes).next_power_of_two().min(threads).min(8);
         let launch = kernel("attention_summary", include_str!("../../kernels/portable/attention_summary.cl"), problem)
@@ -155,6 +161,8 @@ impl Summary {
             .statistics(problem)
             .output("deltas", real, deltas)
             .output("shifts", real, shifts)
+            .output("marks", DType::I32, marks)
+            .index("mark_count", mark_count)
             .define("LANES", lanes)
             .define("TEAM", team)
             .index("items", items)
@@ -162,6 +170,6 @@ impl Summary {
             .grid(items.div_ceil(threads / team), threads);
         let bytes = items as f64 * (2 * problem.value_width * problem.dtype.size()) as f64;
         recipe.run.push(launch, context.device.memory_seconds(bytes));
-        Self { deltas, shifts, pitch, real }
+        Self { deltas, shifts, pitch, marks, real }
     }
 }

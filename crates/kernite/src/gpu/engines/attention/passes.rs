@@ -14,7 +14,7 @@ use crate::op::attention::{AttentionProblem, Mask, Strides, slot};
 const OFFERS: usize = 4;
 
 /// A unit's cycles for each score. Its exponentials take 1/16, and little else fails to hide behind them.
-const SCORE_CYCLES: f64 = 1.15 / 16.0;
+pub(super) const SCORE_CYCLES: f64 = 1.15 / 16.0;
 /// What each of these adds, as a share of that. They are estimates from the instructions.
 const STAGED_BIAS_SHARE: f64 = 0.4;
 const DIRECT_BIAS_SHARE: f64 = 1.5;
@@ -53,25 +53,55 @@ pub(super) fn bids(
         Ok(passes) => passes,
         Err(reason) => return declined(engine, reason),
     };
-    let dbias = problem.gradients.and_then(|gradients| gradients.dbias);
     let offer = |rank: usize| {
         let chosen = Vec::from_iter(passes.iter().map(|tilings| &tilings[rank.min(tilings.len() - 1)]));
-        let mut recipe = Recipe::default();
-        // The passes that own keys copy a whole visit's numbers at a time.
-        let tiles = chosen.iter().skip(1).map(|tiling| tiling.other);
-        let pitch = tiles.chain(dbias.map(|_| portable::summary_tile(problem, context))).fold(1, least_common_multiple);
-        let summary = problem.gradients.map(|_| Summary::add(&mut recipe, problem, pitch, context));
-        for Tiling { launch, seconds, .. } in &chosen {
-            recipe.run.push(summary.into_iter().fold(launch.clone(), KernelLaunch::summary), *seconds);
-        }
-        if let Some((summary, dbias)) = summary.zip(dbias) {
-            let (launch, seconds) = portable::bias_gradient(problem, dbias, context);
-            recipe.run.push(launch.summary(summary), seconds);
-        }
+        let recipe = match chosen[..] {
+            [forward] => Recipe::single(forward.launch.clone(), forward.seconds),
+            _ => {
+                let visit = chosen[1..].iter().map(|tiling| tiling.other).fold(1, least_common_multiple);
+                backward(problem, context, visit, |recipe, summary| {
+                    chosen
+                        .iter()
+                        .for_each(|tiling| recipe.run.push(tiling.launch.clone().summary(summary), tiling.seconds));
+                })
+            }
+        };
         let names = Vec::from_iter(chosen.iter().map(|tiling| tiling.name.as_str()));
         Bid::new(format!("{engine}-{}", names.join("+")), Ok(recipe))
     };
     (0..passes.iter().map(Vec::len).max().unwrap_or(0).min(OFFERS)).map(offer).collect()
+}
+
+/// The summary, then what `add_passes` adds, and then the gradient of the bias. Passes that own keys copy the summary of
+/// `visit` queries at a time.
+pub(super) fn backward(
+    problem: &AttentionProblem,
+    context: Context<'_>,
+    visit: usize,
+    add_passes: impl FnOnce(&mut Recipe, Summary),
+) -> Recipe {
+    let (mut recipe, dbias) = (Recipe::default(), problem.gradients.and_then(|gradients| gradients.dbias));
+    let tile = least_common_multiple(visit, dbias.map_or(1, |_| portable::summary_tile(problem, context)));
+    let summary = Summary::add(&mut recipe, problem, tile, context);
+    add_passes(&mut recipe, summary);
+    if let Some(dbias) = dbias {
+        let (launch, seconds) = portable::bias_gradient(problem, dbias, context);
+        recipe.run.push(launch.summary(summary), seconds);
+    }
+    recipe
+}
+
+/// What every pass needs of the problem.
+pub(super) fn check(problem: &AttentionProblem, context: Context<'_>) -> Result<(), String> {
+    require!(matches!(problem.dtype, DType::F16 | DType::BF16), "needs f16 or bf16");
+    let tensors = [slot::Q, slot::K, slot::V, slot::OUT, slot::DOUT, slot::DQ, slot::DK, slot::DV];
+    let tensors = &tensors[..if problem.gradients.is_some() { 8 } else { 4 }];
+    require!(lanes(problem, tensors, context) == 8, "needs contiguous rows in aligned pieces of 16 bytes");
+    require!(
+        problem.gradients.is_none() || problem.key_heads == problem.value_heads,
+        "needs as many heads of values as of keys"
+    );
+    Ok(())
 }
 
 /// The tilings of each pass that the problem takes.
@@ -80,10 +110,7 @@ fn choices(
     context: Context<'_>,
     tilings: impl Fn(Pass<'_>) -> Result<Vec<Tiling>, String>,
 ) -> Result<Vec<Vec<Tiling>>, String> {
-    require!(matches!(problem.dtype, DType::F16 | DType::BF16), "needs f16 or bf16");
-    let tensors = [slot::Q, slot::K, slot::V, slot::OUT, slot::DOUT, slot::DQ, slot::DK, slot::DV];
-    let tensors = &tensors[..if problem.gradients.is_some() { 8 } else { 4 }];
-    require!(lanes(problem, tensors, context) == 8, "needs contiguous rows in aligned pieces of 16 bytes");
+    check(problem, context)?;
     let of = |owns_keys, sums_first, sums_second| {
         let found = tilings(Pass { problem, context, owns_keys, sums_first, sums_second })?;
         require!(!found.is_empty(), "has no tile that fits");
@@ -92,7 +119,6 @@ fn choices(
     if problem.gradients.is_none() {
         return Ok(vec![of(false, false, true)?]);
     }
-    require!(problem.key_heads == problem.value_heads, "needs as many heads of values as of keys");
     let queries = of(false, true, false)?;
     // The sums of dk and dv may not fit in registers together.
     Ok(match of(true, true, true) {

@@ -4,7 +4,7 @@ use super::super::product::tma::Addressable;
 use super::super::product::wgmma::{BARRIER_BYTES, CYCLES_PER_COLUMN, Left, START_CYCLES, Warpgroups, with_wgmma};
 use super::super::{Bid, Context, require};
 use super::operands::name_of;
-use super::passes::{self, Pass, Tiling, padded, panel};
+use super::passes::{self, Pass, Tiling, panel};
 use crate::DType;
 use crate::gpu::capabilities::Level;
 use crate::gpu::launch::KernelLaunch;
@@ -23,12 +23,16 @@ const EXPOSED_SHARES: [f64; 2] = [0.25, 0.15];
 const VISIT_CYCLES: f64 = 70.0;
 const JOB_CYCLES: f64 = 1500.0;
 
+/// How a block takes a pass.
 #[derive(Clone, Copy)]
-struct Shape {
-    consumers: usize,
-    other: usize,
-    stages_bias: bool,
-    takes_turns: bool,
+pub(super) struct Shape {
+    pub consumers: usize,
+    pub other: usize,
+    /// The buffers of the bias, or 0 if it does not pass through shared memory.
+    pub bias_stages: usize,
+    pub takes_turns: bool,
+    /// Shared memory that the kernel has other uses for.
+    pub reserved_bytes: usize,
 }
 
 pub(super) fn bids(problem: &AttentionProblem, context: Context<'_>) -> Vec<Bid> {
@@ -43,7 +47,8 @@ fn tilings(pass: Pass<'_>) -> Result<Vec<Tiling>, String> {
     let problem = pass.problem;
     require!(problem.key_pages.is_none() && problem.value_pages.is_none(), "takes no pages");
     let all = |stages_bias| {
-        let shape = |consumers, other| Shape { consumers, other, stages_bias, takes_turns: pass.is_forward() };
+        let (bias_stages, takes_turns) = (if stages_bias { 2 } else { 0 }, pass.is_forward());
+        let shape = |consumers, other| Shape { consumers, other, bias_stages, takes_turns, reserved_bytes: 0 };
         let shapes = [2, 3].into_iter().flat_map(|consumers| VISITS.map(|other| shape(consumers, other)));
         Vec::from_iter(shapes.filter(|shape| shape.fits(pass)))
     };
@@ -52,11 +57,7 @@ fn tilings(pass: Pass<'_>) -> Result<Vec<Tiling>, String> {
     shapes.truncate(3);
     // The model cannot tell whether turns pay, so the best tile is offered both ways.
     shapes.extend(shapes.first().map(|&best| Shape { takes_turns: !best.takes_turns, ..best }));
-    let tiling = |shape: Shape| {
-        let name = format!("{}x{}{}", shape.tile()[0], shape.other, if shape.takes_turns { "t" } else { "" });
-        Ok(Tiling { name, other: shape.other, seconds: shape.seconds(pass), launch: shape.launch(pass)? })
-    };
-    shapes.into_iter().map(tiling).collect()
+    shapes.into_iter().map(|shape| shape.tiling(pass)).collect()
 }
 
 /// Whether an example may end before the operand does.
@@ -87,19 +88,33 @@ impl Shape {
     /// The buffers of a job's own rows and of a visit's, and the bytes of all.
     fn buffers(self, pass: Pass<'_>) -> Option<[usize; 3]> {
         let [own_bytes, visit_bytes, bias_bytes] = pass.bytes(self.tile());
-        let fixed = BARRIER_BYTES + if self.stages_bias { 2 * bias_bytes } else { 0 };
+        let fixed = BARRIER_BYTES + self.reserved_bytes + self.bias_stages * bias_bytes;
         // Going forward, keys and values are released half a visit apart, so two buffers of each go further.
-        let middle = if pass.is_forward() { [[2, 2], [1, 3]] } else { [[1, 3], [2, 2]] };
+        let middle = if pass.is_forward() && !self.holds_queries(pass) { [[2, 2], [1, 3]] } else { [[1, 3], [2, 2]] };
         let counts = [[2, 4], [2, 3], middle[0], middle[1], [1, 2]];
         let sized = counts.map(|[own, visits]| [own, visits, fixed + own * own_bytes + visits * visit_bytes]);
         sized.into_iter().find(|&[.., bytes]| bytes <= pass.context.device.shared)
     }
 
-    fn fits(self, pass: Pass<'_>) -> bool {
+    fn stages_bias(self) -> bool {
+        self.bias_stages > 0
+    }
+
+    /// What is left of a thread's registers for scores and sums, if they fit.
+    fn spare_registers(self, pass: Pass<'_>) -> Option<usize> {
         // Going forward, a visit's scores are held beside the packed weights of the one before.
         let scores = if pass.is_forward() { 3 * self.other / 4 } else { pass.multiplied().count() * self.other / 2 };
-        let held = pass.summed().map(padded).sum::<usize>() / 2 + scores + pass.extra_registers(self.stages_bias);
-        held <= REGISTERS[self.consumers - 2][1] && self.buffers(pass).is_some()
+        let held = pass.summed().sum::<usize>() / 2 + scores + pass.extra_registers(self.stages_bias());
+        REGISTERS[self.consumers - 2][1].checked_sub(held)
+    }
+
+    /// Whether the queries stay in registers, which spares shared memory a third of its reads for the scores.
+    fn holds_queries(self, pass: Pass<'_>) -> bool {
+        pass.is_forward() && self.spare_registers(pass) >= Some(pass.problem.width.next_multiple_of(16) / 4)
+    }
+
+    pub fn fits(self, pass: Pass<'_>) -> bool {
+        self.spare_registers(pass).is_some() && self.buffers(pass).is_some()
     }
 
     /// The places of a head's tiles, and the blocks.
@@ -118,28 +133,49 @@ impl Shape {
         let (tile, dtype) = (self.tile(), pass.problem.dtype);
         let scores = Warpgroups { dtype, left: Left::Shared, consumers: self.consumers, rows: 1, columns: self.other };
         let multiplying = pass.multiplied().map(|width| width.div_ceil(16)).sum::<usize>() as f64 * scores.cycles();
-        let summing = (self.other / 16 * pass.summed().map(padded).sum::<usize>()) as f64 * CYCLES_PER_COLUMN;
+        let summing = (self.other / 16 * pass.summed().sum::<usize>()) as f64 * CYCLES_PER_COLUMN;
         let (products, scoring) =
-            (self.consumers as f64 * (multiplying + summing), pass.scoring_cycles(tile, self.stages_bias));
+            (self.consumers as f64 * (multiplying + summing), pass.scoring_cycles(tile, self.stages_bias()));
         let visit = products.max(scoring) + EXPOSED_SHARES[self.consumers - 2] * products.min(scoring);
         let visit = visit + self.consumers as f64 * VISIT_CYCLES;
-        let visit = visit.max(pass.fetching_cycles(tile, self.stages_bias));
+        let visit = visit.max(pass.fetching_cycles(tile, self.stages_bias()));
         let [places, _] = self.schedule(pass);
         let unit_places = pass.heads().saturating_mul(places).div_ceil(pass.context.device.units);
         let jobs = unit_places as f64 * pass.tiles(tile[0]) as f64 / places as f64;
         pass.seconds(START_CYCLES + jobs * (pass.visits(tile) * visit + JOB_CYCLES))
     }
 
-    fn launch(self, pass: Pass<'_>) -> Result<KernelLaunch, String> {
-        let (problem, [places, blocks]) = (pass.problem, self.schedule(pass));
+    fn tiling(self, pass: Pass<'_>) -> Result<Tiling, String> {
+        let kernel = match pass.is_forward() {
+            true => ("attention_forward", include_str!("../../kernels/sm90/attention_forward.cu")),
+            false => ("attention_backward", include_str!("../../kernels/sm90/attention_backward.cu")),
+        };
+        let [places, blocks] = self.schedule(pass);
+        let launch = self
+            .launch(pass, kernel, places)?
+            .flag("HOLDS_QUERIES", self.holds_queries(pass))
+            .index("all_places", pass.heads().saturating_mul(places))
+            .grid(blocks, 128 * (self.consumers + 1));
+        let name = format!("{}x{}{}", self.tile()[0], self.other, if self.takes_turns { "t" } else { "" });
+        Ok(Tiling { name, other: self.other, seconds: self.seconds(pass), launch })
+    }
+
+    /// A kernel after `attention_products.h`, with no grid yet.
+    pub fn launch(
+        self,
+        pass: Pass<'_>,
+        kernel: (&'static str, &'static str),
+        places: usize,
+    ) -> Result<KernelLaunch, String> {
+        let problem = pass.problem;
         let [own_stages, stages, bytes] = self.buffers(pass).ok_or("has no tile that fits")?;
-        let kernel = ("attention_wgmma", include_str!("../../kernels/sm90/attention.cu"));
-        let launch = pass.launch(kernel, self.tile(), places, self.stages_bias);
-        let mut widths = vec![self.other, padded(problem.width), padded(problem.value_width)];
+        let launch = pass.launch(kernel, self.tile(), places, self.stages_bias());
+        let mut widths = vec![self.other, problem.width, problem.value_width];
         widths.sort_unstable();
         widths.dedup();
         let mut launch = with_wgmma(launch.header(include_str!("../../kernels/sm90/hopper.h")), problem.dtype, &widths)
             .header(include_str!("../../kernels/sm90/attention_feeds.h"))
+            .header(include_str!("../../kernels/sm90/attention_products.h"))
             .flag("AWAITS_BY_ITSELF", true)
             .flag("TAKE_TURNS", self.takes_turns)
             .flag("CUTS_QUERIES", is_cut(problem.queries))
@@ -148,10 +184,9 @@ impl Shape {
             .define("CONSUMER_REGISTERS", REGISTERS[self.consumers - 2][0])
             .define("OWN_STAGES", own_stages)
             .define("STAGES", stages)
-            .index("all_places", pass.heads().saturating_mul(places))
+            .define("BIAS_STAGES", self.bias_stages.max(1))
             .resident_blocks(1)
-            .dynamic_shared(bytes)
-            .grid(blocks, 128 * (self.consumers + 1));
+            .dynamic_shared(bytes);
 
         let AttentionProblem { batch, heads, queries, keys, .. } = *problem;
         let [query_lines, key_lines] = pass.sides(self.tile());
@@ -167,7 +202,7 @@ impl Shape {
             launch =
                 with_map(launch, (name, problem.dtype, slot), [batch, heads, rows, width], strides, [lines, width])?;
         }
-        let Some(bias) = problem.bias.filter(|_| self.stages_bias) else { return Ok(launch) };
+        let Some(bias) = problem.bias.filter(|_| self.stages_bias()) else { return Ok(launch) };
         let sizes = [batch, heads, queries.longest, keys.longest];
         with_map(launch, ("bias", bias.dtype, slot::BIAS), sizes, bias.strides, [query_lines, key_lines])
     }

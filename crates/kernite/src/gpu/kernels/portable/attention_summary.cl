@@ -1,6 +1,6 @@
 // What the backward pass needs of each query: `deltas`, the product of the output and its gradient, and `shifts`, which
 // turn scores into probabilities. A row with nothing kept, or past the example's end, gets 0 and infinity.
-// A TEAM of threads takes a row.
+// A TEAM of threads takes a row. The kernel also clears the `marks` by which a later one orders its sums.
 
 KERNEL {
   SHARED real shares[THREADS];
@@ -22,6 +22,7 @@ KERNEL {
   }
   shares[THREAD_ID] = sum;
   BARRIER();
+  if (GLOBAL_ID < mark_count) marks[GLOBAL_ID] = 0;
   if (member == 0 && item < items) {
     for (int other = 1; other < TEAM; ++other) sum += shares[THREAD_ID + other];
     deltas[item] = counts ? sum : 0;

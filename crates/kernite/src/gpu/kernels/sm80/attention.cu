@@ -84,7 +84,7 @@ KERNEL {
     await_stage();
     if (IS_FORWARD) copy_second(visit, stage);
     else if (job.has(next)) copy_first(next, next_stage), copy_second(next, next_stage);
-    if (OWNS_KEYS && visit.other == job.start) draws = DRAWS(job.e, visit.head);
+    if (OWNS_KEYS && key_sharing.value > 1) draws = DRAWS(job.e, visit.head);
 
     f32 scores[BANDS][OTHER / 2], gradients[BANDS][OTHER / 2];
     multiply_rows<OwnFirst, First>(scores, own, line, stage);

@@ -9,6 +9,9 @@
 // Scores are in powers of 2. With a bias they stay in powers of e, since a mask may hold the least finite number.
 constexpr f32 LOG2_E = 1.44269504f, SCORE_UNIT = HAS_BIAS ? 1 : LOG2_E;
 
+// A row's shift follows its greatest score only when that has grown by more than this, so sums seldom need fading.
+constexpr f32 SLACK = 4;
+
 // The exponential of `score * factor - shift`. With a bias the factor is 1.
 DEVICE f32 weight_of(f32 score, f32 factor, f32 shift) {
   f32 weight = HAS_BIAS ? (score - shift) * LOG2_E : fmaf(score, factor, -shift);
@@ -29,7 +32,7 @@ struct Band {
   int line, row;
   // A tile within this needs no mask.
   Range whole;
-  // For each of the lane's rows. Going forward: its greatest score, and the lane's share of its sum of weights.
+  // For each of the lane's rows. Going forward: nearly its greatest score, and the lane's share of its sum of weights.
   f32 shifts[2], totals[2], deltas[2];
 
   // Band `number` of the `count` that a warp has from `first_line`. They are all masked or none is.
@@ -101,7 +104,8 @@ struct Band {
     EACH(half, 2) {
       f32 greatest = fmaxf(chains[2 * half], chains[2 * half + 1]);
       EACH(round, 2) greatest = fmaxf(greatest, __shfl_xor_sync(~0u, greatest, 1 << round));
-      greatest = fmaxf(__fmul_rn(greatest, factor), shifts[half]), taken[half] = shift_for(greatest);
+      greatest = __fmul_rn(greatest, factor), greatest = greatest > shifts[half] + SLACK ? greatest : shifts[half];
+      taken[half] = shift_for(greatest);
       fading[half] = weight_of(shifts[half], 1, taken[half]), shifts[half] = greatest;
     }
     EACH(i, OTHER / 2) {
@@ -172,7 +176,8 @@ struct Band {
 };
 
 template <int COUNT> DEVICE void fade(f32* sums, const f32* fading) {
-  EACH(i, COUNT) sums[i] *= fading[i % 4 / 2];
+  if (__any_sync(~0u, fading[0] != 1 || fading[1] != 1))
+    EACH(i, COUNT) sums[i] *= fading[i % 4 / 2];
 }
 
 // These name the kernel's arguments, its `job` and its `draws`.

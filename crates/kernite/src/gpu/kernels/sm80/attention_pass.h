@@ -10,8 +10,8 @@ constexpr bool IS_FORWARD = SUMS_SECOND && !OWNS_KEYS;
 STATIC_ASSERT(WIDTH % 8 == 0 && VALUE_WIDTH % 8 == 0 && OTHER % 16 == 0, "rows move 16 bytes at a time");
 
 // LINES rows of 16-bit numbers, in panels of 64 or 32 columns, swizzled as TMA and wgmma have them.
-template <int LINES_, int COLUMNS> struct Tile {
-  static constexpr int LINES = LINES_, ROW = (COLUMNS + 31) / 32 % 2 ? 64 : 128, PANEL = ROW / 2;
+template <int LINES_, int COLUMNS_> struct Tile {
+  static constexpr int LINES = LINES_, COLUMNS = COLUMNS_, ROW = (COLUMNS + 31) / 32 % 2 ? 64 : 128, PANEL = ROW / 2;
   static constexpr int PANELS = (COLUMNS + PANEL - 1) / PANEL, PADDED = PANELS * PANEL, SLICES = (COLUMNS + 15) / 16;
   static constexpr int PANEL_BYTES = LINES * ROW, BYTES = PANELS * PANEL_BYTES;
 
@@ -72,20 +72,27 @@ struct Visit {
   int other;
 };
 
-// One that owns keys visits each query head that shares them.
+// One that owns keys visits each query head that shares them, from the last queries to the first. So under a causal
+// mask all of a head's jobs go through the same tiles in the same order.
 struct Job {
   Example e;
   index_t head, end_head, next_number;
   int own, start, end;
 
   DEVICE bool is_empty() const { return start >= end; }
-  DEVICE Visit first_visit() const { return {head, start}; }
-  DEVICE bool has(Visit visit) const { return visit.other < end; }
+  DEVICE Visit first_visit() const { return {head, OWNS_KEYS ? (end + OTHER - 1) / OTHER * OTHER - OTHER : start}; }
+  DEVICE bool has(Visit visit) const { return OWNS_KEYS ? visit.other >= start : visit.other < end; }
   DEVICE Visit after(Visit visit) const {
-    const bool turns = OWNS_KEYS && visit.other + OTHER >= end && visit.head + 1 < end_head;
-    return {visit.head + turns, turns ? start : visit.other + OTHER};
+    if (OWNS_KEYS && visit.head + 1 < end_head) return {visit.head + 1, visit.other};
+    return {head, visit.other + (OWNS_KEYS ? -OTHER : OTHER)};
   }
 };
+
+DEVICE Job job_of(Example e, index_t own_head, index_t sharing, int tile, index_t next_number = 0) {
+  const Range met = met_by(e, tile * OWN, tile * OWN + OWN);
+  const int start = met.first / OTHER * OTHER, end = met.first < met.end ? met.end : 0;
+  return {e, own_head * sharing, (own_head + 1) * sharing, next_number, tile * OWN, start, end};
+}
 
 // A head's tiles are ranked by their work under a causal mask, most first, and dealt into `places`. With fewer places
 // than tiles, a place also gets the tile as far from the other end, so that all have the same work. Place `p` has the
@@ -94,12 +101,9 @@ template <class Examples> DEVICE Job job_numbered(index_t number, Divisor places
                                                   index_t sharing, Examples example) {
   index_t rest = number >> 1;
   const int place = take_digit(&rest, places), opposite = tiles - 1 - place, is_second = number & 1;
-  const index_t head = take_digit(&rest, own_heads) * sharing;
-  const Example e = example(rest);
-  const int own = (OWNS_KEYS == is_second ? opposite : place) * OWN;
-  const Range met = met_by(e, own, own + OWN);
+  const index_t head = take_digit(&rest, own_heads);
   const index_t next_number = !is_second && opposite >= places.value ? number + 1 : number - is_second + 2 * BLOCKS;
-  return {e, head, head + sharing, next_number, own, met.first / OTHER * OTHER, met.first < met.end ? met.end : 0};
+  return job_of(example(rest), head, sharing, OWNS_KEYS == is_second ? opposite : place, next_number);
 }
 
 #define JOB(number) \
