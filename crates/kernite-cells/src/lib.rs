@@ -27,7 +27,6 @@ mod network;
 mod parameters;
 mod random;
 mod report;
-mod room;
 mod run;
 mod simulation;
 mod summary;

@@ -1,9 +1,9 @@
 //! Sparse networks.
 
+use kernite::room::has_room;
 use kernite::{Device, DeviceKind};
 
 use crate::error::{Result, failure, require};
-use crate::room::has_room;
 
 /// Kernels number cells and synapses with i32, and the LIF model has two conductances for each cell.
 const MOST_CELLS: usize = 1 << 30;

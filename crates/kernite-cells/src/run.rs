@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use kernite::room::has_room;
 use kernite::{Device, Element, TensorDesc, View};
 
 use crate::config::{Config, check_steps};
@@ -14,7 +15,6 @@ use crate::folder::{self, CONFIG, POSITIONS, PROBES, REPORT, SPIKES, SUMMARY};
 use crate::lif::Lif;
 use crate::model::Model;
 use crate::report;
-use crate::room::has_room;
 use crate::simulation::{Film, Simulation};
 use crate::summary::Summary;
 

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use kernite::room::has_room;
 use kernite::{DType, Device, Element, Recording, Tensor, TensorDesc};
 
 use crate::error::{Result, failure, require};
@@ -10,7 +11,6 @@ use crate::kernels::probes::{Camera, Probes};
 use crate::kernels::{MOST_STEPS, WORD, field, for_each_spike, lif};
 use crate::lif::Lif;
 use crate::network::{Network, check_size};
-use crate::room::has_room;
 
 /// The steps in one recording, after which the host collects their spikes. Even, since buffers swap each step.
 const BATCH: usize = 64;

@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::Arc;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
 use crate::element::sealed::Number;
 use crate::element::{ElementType, Scalar, with_scalar};
 use crate::error::{Result, ensure, error};
+use crate::lease::Lease;
 
 /// The most elements in any one tensor of a model.
 pub(crate) const MAX_ELEMENTS: u64 = 1 << 32;
@@ -24,12 +26,36 @@ pub(crate) const MAX_AXES: usize = 32;
 /// assert_eq!(array.elements::<f32>()?[2], 3.0);
 /// # Ok::<(), kernite_onnx::Error>(())
 /// ```
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Array {
     element: ElementType,
     sizes: Arc<[usize]>,
     /// At any alignment, since weights lie wherever their file has them.
     bytes: Bytes,
+    /// What holds just those bytes, if a session lent them.
+    lease: Weak<Lease>,
+}
+
+struct Shared(Arc<Lease>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
+}
+
+enum Unshared {
+    Own(Vec<u8>),
+    Lent(Lease),
+}
+
+impl AsMut<[u8]> for Unshared {
+    fn as_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Lent(lease) => lease.as_mut(),
+        }
+    }
 }
 
 struct Owned<T>(Vec<T>);
@@ -74,7 +100,12 @@ impl Array {
     pub(crate) fn new(element: ElementType, sizes: &[usize], bytes: Bytes) -> Result<Self> {
         let needed = element_count(sizes)?.saturating_mul(element.size());
         ensure!(needed == bytes.len(), "{element}{sizes:?} takes {needed} bytes, but its data has {}", bytes.len());
-        Ok(Self { element, sizes: sizes.into(), bytes })
+        Ok(Self { element, sizes: sizes.into(), bytes, lease: Weak::new() })
+    }
+
+    pub(crate) fn lent(element: ElementType, sizes: &[usize], lease: Lease) -> Result<Self> {
+        let lease = Arc::new(lease);
+        Ok(Self { lease: Arc::downgrade(&lease), ..Self::from_bytes(element, sizes, Shared(lease))? })
     }
 
     /// The type of its elements.
@@ -93,8 +124,10 @@ impl Array {
     }
 
     /// Its memory, to keep or change. That of a session's output is copied only if something else shares it.
-    pub fn into_bytes(self) -> Vec<u8> {
-        self.bytes.into()
+    pub fn into_bytes(self) -> impl AsMut<[u8]> + Send + Sync {
+        let Some(lease) = self.lease.upgrade() else { return Unshared::Own(self.bytes.into()) };
+        drop(self.bytes);
+        Arc::try_unwrap(lease).map_or_else(|shared| Unshared::Own((*shared).as_ref().to_vec()), Unshared::Lent)
     }
 
     /// The elements, which must be of this type. They are copied only if they are not aligned.
@@ -113,12 +146,17 @@ impl Array {
     /// A list of integers, with one axis.
     pub(crate) fn list(values: impl IntoIterator<Item = i64>) -> Self {
         let values = Vec::from_iter(values);
-        Self { element: ElementType::I64, sizes: [values.len()].into(), bytes: Bytes::from_owner(Owned(values)) }
+        Self {
+            element: ElementType::I64,
+            sizes: [values.len()].into(),
+            bytes: Bytes::from_owner(Owned(values)),
+            lease: Weak::new(),
+        }
     }
 
     /// One value, with no axes.
     pub(crate) fn scalar<T: Scalar>(value: T) -> Self {
-        Self { element: T::ELEMENT, sizes: [].into(), bytes: Bytes::from_owner(Owned(vec![value])) }
+        Self { element: T::ELEMENT, sizes: [].into(), bytes: Bytes::from_owner(Owned(vec![value])), lease: Weak::new() }
     }
 
     /// Each of `values` as `as` would convert it.
@@ -182,6 +220,20 @@ impl Array {
         } else {
             Self::from_reals(element, &self.sizes, self.reals().into_iter())
         }
+    }
+}
+
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        (self.element, &self.sizes, &self.bytes) == (other.element, &other.sizes, &other.bytes)
+    }
+}
+
+impl Eq for Array {}
+
+impl Hash for Array {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.element, &self.sizes, &self.bytes).hash(state);
     }
 }
 

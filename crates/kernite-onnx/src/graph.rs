@@ -5,7 +5,7 @@ use std::fmt;
 use rustc_hash::FxHashMap;
 
 use crate::array::Array;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::info::{Metadata, ValueInfo};
 
 /// Names a value in the whole model, nested graphs included. One node, input or constant defines each.
@@ -154,6 +154,14 @@ pub(crate) fn axis_among(axis: i64, rank: usize) -> Result<usize> {
     let counted = if axis < 0 { axis + rank as i64 } else { axis };
     let found = usize::try_from(counted).ok().filter(|&counted| counted < rank);
     found.ok_or_else(|| error!("the axis is {axis}, but there are {rank} axes"))
+}
+
+/// The place that `index` names among `size`, counting from the end if it is negative.
+#[inline]
+pub(crate) fn place(index: i64, size: usize) -> Result<usize> {
+    let counted = if index < 0 { index + size as i64 } else { index };
+    ensure!((counted as u64) < size as u64, "the index {index} is out of range for an axis of size {size}");
+    Ok(counted as usize)
 }
 
 /// `values` as sizes, of which none may be negative.

@@ -8,11 +8,10 @@ use rustc_hash::FxHashMap;
 use crate::array::Value;
 use crate::control;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, Model, Node, ValueId};
+use crate::graph::{self, Graph, Model, Node, ValueId};
 use crate::program::{Held, Keep, Run, Timing, Weights};
 use crate::runtime::{Runtime, locked};
 use crate::specialise::{self, Segment, Source, Specialiser};
-use crate::trace::IndexCheck;
 use crate::uses::Uses;
 
 /// The most programs that are kept for one place in a graph.
@@ -141,7 +140,7 @@ impl Interpreter {
         };
         for (source, bound, label) in &segment.checks {
             let indices = held(source).into_value(run.stream())?.array()?.ints()?;
-            let mut places = indices.into_iter().map(|index| IndexCheck::place(index, *bound));
+            let mut places = indices.into_iter().map(|index| graph::place(index, *bound));
             places.try_for_each(|place| place.map(drop).map_err(|fault| fault.within(label)))?;
         }
         Ok(segment.outputs.iter().map(|(value, source)| (*value, held(source))).collect())

@@ -19,6 +19,7 @@ mod graph;
 mod host;
 mod info;
 mod interpret;
+mod lease;
 mod memory;
 mod npy;
 mod operators;

@@ -1,5 +1,7 @@
 //! Moving arrays between the host's memory and the core's tensors.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use kernite::op::Convert;
 use kernite::{DType, Device, Launch, PlanCache, Stream, Tensor, TensorDesc, View, ViewMut};
@@ -7,16 +9,17 @@ use kernite::{DType, Device, Launch, PlanCache, Stream, Tensor, TensorDesc, View
 use crate::array::{Array, room_for};
 use crate::element::ElementType;
 use crate::error::Result;
+use crate::lease::Lease;
+use crate::runtime::Runtime;
 
 /// No element needs more.
 const ALIGNMENT: usize = 8;
 
 /// Host memory that kernels fill, and that then becomes an array.
-pub(crate) struct HostBlock {
-    bytes: Vec<u8>,
-    /// Where the aligned part starts. Common allocators make it 0.
-    start: usize,
-    len: usize,
+pub(crate) enum HostBlock {
+    /// With its aligned part. Common allocators make that start at 0.
+    Own(Vec<u8>, Range<usize>),
+    Lent(Lease),
 }
 
 impl HostBlock {
@@ -24,15 +27,33 @@ impl HostBlock {
         // Asking first makes a refusal an error. Fresh pages then come zeroed, and are not touched.
         drop(room_for::<u64>(&[len.div_ceil(ALIGNMENT)])?);
         let bytes = vec![0; len + ALIGNMENT];
-        Ok(Self { start: bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT, bytes, len })
+        let start = bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        Ok(Self::Own(bytes, start..start + len))
+    }
+
+    /// For what a run gives, and the next run will too. It may hold anything.
+    pub fn for_result(runtime: &Runtime, len: usize) -> Result<Self> {
+        runtime.results.lend(&runtime.device, len).map_or_else(|| Self::new(len), |lease| Ok(Self::Lent(lease)))
     }
 
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
-        &mut self.bytes[self.start..][..self.len]
+        match self {
+            Self::Own(bytes, aligned) => &mut bytes[aligned.clone()],
+            Self::Lent(lease) => lease.as_mut(),
+        }
     }
 
     pub fn into_array(self, dtype: DType, sizes: &[usize]) -> Result<Array> {
-        Array::new(ElementType::of(dtype), sizes, Bytes::from(self.bytes).slice(self.start..self.start + self.len))
+        match self {
+            Self::Own(bytes, aligned) => Array::new(ElementType::of(dtype), sizes, Bytes::from(bytes).slice(aligned)),
+            Self::Lent(lease) => Array::lent(ElementType::of(dtype), sizes, lease),
+        }
+    }
+
+    /// Reads a row-major tensor of its size.
+    pub fn filled_from(mut self, source: View<'_>, element: ElementType, stream: &Stream) -> Result<Array> {
+        source.read_bytes(stream, self.as_mut_slice())?;
+        self.into_array(source.desc().dtype(), source.desc().sizes())?.converted(element)
     }
 }
 
@@ -61,9 +82,7 @@ pub(crate) fn upload(array: &Array, dtype: DType, device: &Device, stream: &Stre
 
 /// Reads a row-major tensor.
 pub(crate) fn download(source: View<'_>, element: ElementType, stream: &Stream) -> Result<Array> {
-    let mut block = HostBlock::new(source.desc().span_bytes())?;
-    source.read_bytes(stream, block.as_mut_slice())?;
-    block.into_array(source.desc().dtype(), source.desc().sizes())?.converted(element)
+    HostBlock::new(source.desc().span_bytes())?.filled_from(source, element, stream)
 }
 
 /// Copies between tensors of one device.

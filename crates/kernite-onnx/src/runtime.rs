@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use crate::array::Array;
 use crate::error::{Error, Result, error};
+use crate::lease::Lender;
 use crate::read::Files;
 
 /// How a model's f32 convolutions, products and attention are computed. Norms, softmax and sums stay in f32.
@@ -57,6 +58,7 @@ pub(crate) struct Runtime {
     pub precision: Precision,
     pub plans: PlanCache,
     pub files: Files,
+    pub results: Lender,
     /// Weights that operators work out from the model's, by a text that says how.
     pub derived: Mutex<FxHashMap<String, Array>>,
 }
@@ -64,7 +66,8 @@ pub(crate) struct Runtime {
 impl Runtime {
     pub fn new(device: &Device, precision: Precision, files: Files) -> Result<Self> {
         let cpu = if device.kind() == DeviceKind::Cpu { device.clone() } else { Device::open("cpu")? };
-        Ok(Self { device: device.clone(), cpu, precision, plans: PlanCache::new(), files, derived: Mutex::default() })
+        let (plans, results, derived) = Default::default();
+        Ok(Self { device: device.clone(), cpu, precision, plans, files, results, derived })
     }
 
     pub fn is_on_host(&self) -> bool {

@@ -93,9 +93,10 @@ type PlanKernel = dyn Fn(&Operands<'_>) -> Result<AnyPlan>;
 /// What fusion needs to know of a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// It takes an epilogue too.
+    /// These three take an epilogue.
     MatMul,
-    TakesEpilogue,
+    Conv,
+    Norm,
     /// Over the last axis.
     Softmax,
     Other,

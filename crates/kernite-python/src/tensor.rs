@@ -32,7 +32,7 @@ impl Tensor {
             element,
             sizes,
             place: Place::HOST,
-            address: bytes.as_mut_ptr().expose_provenance(),
+            address: bytes.as_mut().as_mut_ptr().expose_provenance(),
             owner: Arc::new(bytes),
         }
     }

@@ -215,6 +215,18 @@ pub(crate) trait Driver: Send + Sync {
     /// `source` is valid for reading `target.len()` bytes.
     unsafe fn read(&self, queue: Queue, source: Address, target: &mut [u8]) -> Result<()>;
 
+    /// Whether it has made whole pages of host memory quicker to [`read`](Self::read) into.
+    ///
+    /// # Safety
+    /// If it has, they stay allocated until [`unpin`](Self::unpin).
+    unsafe fn pin(&self, _pages: &mut [u8]) -> bool {
+        false
+    }
+
+    /// # Safety
+    /// `pages` start where those of a `pin` did, and no copy is using them.
+    unsafe fn unpin(&self, _pages: &mut [u8]) {}
+
     fn synchronize(&self, queue: Queue) -> Result<()>;
 
     /// Turns what `launches` puts on the queue it is given into a graph, if the driver has graphs.

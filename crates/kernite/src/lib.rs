@@ -34,6 +34,7 @@ mod device;
 mod dtype;
 mod error;
 mod gpu;
+mod host_buffer;
 mod log;
 mod matrix;
 mod memory;
@@ -41,6 +42,8 @@ mod memory;
 pub mod npy;
 pub mod op;
 mod plan;
+#[doc(hidden)]
+pub mod room;
 mod slots;
 mod stream;
 mod tensor;
@@ -49,13 +52,14 @@ mod winograd;
 
 pub use algorithm::Algorithm;
 pub use backend::DeviceKind;
-pub use cpu::with_threads;
+pub use cpu::{with_threads, without_subnormals};
 pub use desc::TensorDesc;
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use gpu::compilations;
 pub use half::{bf16, f16};
+pub use host_buffer::HostBuffer;
 pub use log::log;
 pub use matrix::{Matrix, Order, Product};
 pub use plan::{

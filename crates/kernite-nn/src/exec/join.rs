@@ -31,14 +31,20 @@ impl<'a> Pass<'a> {
             // The larger factor comes last, so that its gradient can be made in place.
             let large = usize::from(factors[0].desc.len() < factors[1].desc.len());
             let small = 1 - large;
-            if pass.wants(values[small]) {
+            let fills = |index: usize| factors[index].desc.sizes() == dy.desc.sizes();
+            if pass.wants(values[small]) && fills(large) && !fills(small) {
+                let (target, beta) = pass.target(values[small])?;
+                target.dot(&dy, &factors[large], beta)?;
+            } else if pass.wants(values[small]) {
                 let terms = pass.fresh(stage.node.to)?;
                 terms.evaluate(&product, &[dy.clone(), factors[large].clone()], 0.0)?;
                 pass.give(values[small], terms)?;
             }
-            if pass.wants(values[large]) {
+            if pass.wants(values[large]) && fills(large) {
+                pass.hand_on_product(values[large], dy, factors[small].clone())?;
+            } else if pass.wants(values[large]) {
                 dy.multiply(&factors[small])?;
-                pass.give(values[large], dy)?;
+                pass.share(values[large], &dy, 1.0)?;
             }
             Ok(())
         };
@@ -64,27 +70,25 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn scale(&mut self, stage: Stage<'a>, x: Slot, addend: Option<Slot>) -> Step<'a> {
-        let scale = self.parameters.value(&stage.node.parameters[0])?;
-        let y = self.scaled(stage, &x, &scale.part(0, &[scale.desc.len(), 1, 1])?, addend)?;
-        // It is a frozen batch norm of mean 0 and variance 1, which gives both gradients in one operation.
+        let (parameter, each) = (&stage.node.parameters[0], [1, stage.node.to[0], 1, 1]);
+        let scale = self.parameters.value(parameter)?.part(0, &each)?;
+        let y = self.scaled(stage, &x, &scale, addend)?;
         let backward = move |pass: &mut Self, dy: Slot| {
-            let norm = op::BatchNorm::new().epsilon(1.0).backward_frozen(&x.desc, &dy.desc)?.with_output(&x.desc)?;
-            let (zeros, unused) = (pass.pool.take(&scale.desc)?, pass.pool.take(&scale.desc)?);
-            zeros.clear()?;
-            let (dscale, (dx, beta)) = (pass.parameter_gradients(&stage.node.parameters)?, pass.target(stage.input)?);
-            pass.device.cached_plan(&norm)?.run(
-                (x.read().view(), dy.read().view()),
-                scale.read().view(),
-                (zeros.read().view(), zeros.read().view()),
-                None,
-                None,
-                dx.write().view().blend(1.0, beta),
-                (dscale[0].write().view(), unused.write().view()),
-                None,
-            )?;
-            stage.addend.map_or(Ok(()), |addend| pass.hand_on(addend, dy))
+            if let Some(dscale) = pass.parameters.gradient(parameter)? {
+                dscale.part(0, &each)?.dot(&dy, &x, 0.0)?;
+            }
+            pass.through_factor(stage, dy, scale)
         };
         Ok((y, Box::new(backward)))
+    }
+
+    /// The backward step of [`scaled`](Self::scaled).
+    fn through_factor(&mut self, stage: Stage<'a>, dy: Slot, factor: Slot) -> Result<()> {
+        if self.wants(stage.input) {
+            let (dx, beta) = self.target(stage.input)?;
+            dx.evaluate(&(Expression::input(0) * Expression::input(1)), &[dy.clone(), factor], beta)?;
+        }
+        stage.addend.map_or(Ok(()), |addend| self.hand_on(addend, dy))
     }
 
     pub(super) fn stochastic_depth(
@@ -109,14 +113,7 @@ impl<'a> Pass<'a> {
             )?;
         }
         let y = self.scaled(stage, &x, &factors, addend)?;
-        let backward = move |pass: &mut Self, dy: Slot| {
-            if pass.wants(stage.input) {
-                let (dx, beta) = pass.target(stage.input)?;
-                dx.evaluate(&(Expression::input(0) * Expression::input(1)), &[dy.clone(), factors], beta)?;
-            }
-            stage.addend.map_or(Ok(()), |addend| pass.hand_on(addend, dy))
-        };
-        Ok((y, Box::new(backward)))
+        Ok((y, Box::new(move |pass, dy| pass.through_factor(stage, dy, factors))))
     }
 
     /// `x * factor + addend`.

@@ -88,11 +88,8 @@ impl<'a> Pass<'a> {
             .run(x.read().view(), y.write().view())?;
         if let Kind::GlobalAveragePool {} = stage.node.kind {
             // Its gradient is one broadcast, for which the input need not be kept.
-            let backward = move |pass: &mut Self, dy: Slot| {
-                let (dx, beta) = pass.target(stage.input)?;
-                dx.blend(&dy, dy.desc.len() as f64 / dx.desc.len() as f64, beta)
-            };
-            return Ok((y, Box::new(backward)));
+            let share = y.desc.len() as f64 / x.desc.len() as f64;
+            return Ok((y, Box::new(move |pass, dy| pass.spread(stage.input, dy, share))));
         }
         let backward = through(stage, move |device, dy, dx| {
             device.cached_plan(&pool.backward(&x.desc, dy.desc())?.with_output(dx.desc())?)?.run(

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use kernite::Device;
+use kernite::op::Expression;
 
 use super::{Parameters, Pool, Slot, Stage};
 use crate::layer::Kind;
@@ -47,6 +48,8 @@ pub(crate) struct Pass<'a> {
     wanted: Vec<bool>,
     /// No two share memory, so each may be changed in place.
     gradients: HashMap<usize, Slot>,
+    /// What some gradients have yet to be multiplied by, so that one pass can do that and add the next term.
+    factors: HashMap<usize, Slot>,
 }
 
 impl<'a> Pass<'a> {
@@ -76,6 +79,7 @@ impl<'a> Pass<'a> {
             indices,
             wanted,
             gradients,
+            factors: HashMap::new(),
         }
     }
 
@@ -129,11 +133,12 @@ impl<'a> Pass<'a> {
     }
 
     /// The gradient that has reached a stage, after the backward steps of those after it.
-    pub fn incoming(&self, stage: &Stage<'a>) -> Option<Slot> {
-        self.gradients.get(&stage.output).cloned()
+    pub fn incoming(&mut self, stage: &Stage<'a>) -> Result<Option<Slot>> {
+        self.gradient(stage.output)
     }
 
     pub fn backward(&mut self, stage: &Stage<'a>, tape: &mut Tape<'a>) -> Result<()> {
+        self.gradient(stage.output)?;
         match (tape.0.remove(&stage.output), self.gradients.remove(&stage.output)) {
             (Some(backward), Some(dy)) => backward(self, dy).map_err(|error| error.within(stage.node)),
             _ => Ok(()),
@@ -149,10 +154,16 @@ impl<'a> Pass<'a> {
         self.wanted[value]
     }
 
+    /// The gradient of `value` so far, if it has one.
+    fn gradient(&mut self, value: usize) -> Result<Option<Slot>> {
+        self.factors.remove(&value).map_or(Ok(()), |factor| self.gradients[&value].multiply(&factor))?;
+        Ok(self.gradients.get(&value).cloned())
+    }
+
     /// Where to write a gradient of `value`, and the `beta` that keeps what other readers have written there.
     pub(super) fn target(&mut self, value: usize) -> Result<(Slot, f64)> {
-        if let Some(gradient) = self.gradients.get(&value) {
-            return Ok((gradient.clone(), 1.0));
+        if let Some(gradient) = self.gradient(value)? {
+            return Ok((gradient, 1.0));
         }
         let gradient = self.fresh(self.graph.shape(value))?;
         self.gradients.insert(value, gradient.clone());
@@ -161,11 +172,31 @@ impl<'a> Pass<'a> {
 
     /// Makes `gradient` that of `value`, or adds it to the one that is there.
     pub(super) fn hand_on(&mut self, value: usize, gradient: Slot) -> Result<()> {
-        match self.gradients.get(&value) {
+        match self.gradient(value)? {
             Some(sum) => return sum.add(&gradient),
             None if self.wanted[value] => drop(self.gradients.insert(value, gradient)),
             None => {}
         }
         Ok(())
+    }
+
+    /// As [`hand_on`](Self::hand_on), for `gradient * factor`.
+    pub(super) fn hand_on_product(&mut self, value: usize, gradient: Slot, factor: Slot) -> Result<()> {
+        if let Some(sum) = self.gradient(value)? {
+            return sum.evaluate(&(Expression::input(0) * Expression::input(1)), &[gradient, factor], 1.0);
+        }
+        self.factors.insert(value, factor);
+        self.gradients.insert(value, gradient);
+        Ok(())
+    }
+
+    /// Adds `alpha * term`, broadcast, to the gradient of `value`.
+    pub(super) fn spread(&mut self, value: usize, term: Slot, alpha: f64) -> Result<()> {
+        let Some(factor) = self.factors.remove(&value) else {
+            let (sum, beta) = self.target(value)?;
+            return sum.blend(&term, alpha, beta);
+        };
+        let [old, first, second] = std::array::from_fn(Expression::input);
+        self.gradients[&value].replace(&(old * first + second * Expression::real(alpha)), &[factor, term])
     }
 }

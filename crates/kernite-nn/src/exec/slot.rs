@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use kernite::op::{Binary, BinaryFn, Convert, Expression, Fill, Pointwise, Reduce, Reduction};
+use kernite::op::{Binary, BinaryFn, Convert, Dot, Expression, Fill, Pointwise, Reduce, Reduction};
 use kernite::{DType, Device, Element, Tensor, TensorDesc, View, ViewMut, bf16};
 
 use super::plans::CachedPlans;
@@ -72,6 +72,26 @@ impl Slot {
         Writing(self.buffer.try_write().expect(UNSHARED), self)
     }
 
+    /// Lends `action` its `N` equal parts along `axis`, which may interleave, for one of Kernite's operations to write.
+    #[allow(unsafe_code)]
+    pub fn write_parts<const N: usize>(
+        &self,
+        axis: usize,
+        action: impl FnOnce([ViewMut<'_>; N]) -> kernite::Result<()>,
+    ) -> Result<()> {
+        let (whole, len) = (self.write(), self.desc.sizes()[axis] / N);
+        let part = |index: usize| {
+            let desc = *whole.0.view().part(&self.desc, self.offset)?.narrow(axis, index * len, len)?.desc();
+            let offset = self.offset + index * len * self.desc.strides()[axis];
+            // SAFETY: the parts have no element in common, operations leave the gaps in an output alone, and `whole`
+            // keeps every other slot of the buffer away.
+            unsafe { whole.0.alias(&desc, offset * desc.dtype().size()) }
+        };
+        let mut parts = (0..N).map(part).collect::<kernite::Result<Vec<_>>>()?;
+        let mut views = parts.iter_mut().map(Tensor::view_mut);
+        Ok(action(std::array::from_fn(|_| views.next().expect("one view for each part")))?)
+    }
+
     /// Copies from the host to the start of the memory.
     pub fn store<T: Element>(&self, values: &[T]) -> Result<()> {
         Ok(self.part(0, &[values.len()])?.write().view().write(values)?)
@@ -118,6 +138,19 @@ impl Slot {
         }
         let plan = self.device().cached_plan(&Reduce::new(Reduction::Sum, &source.desc, &self.desc)?)?;
         Ok(plan.run(source.read().view(), self.write().view().blend(alpha, beta))?)
+    }
+
+    /// Queues `self = sum + beta * self`, with the sum as in [`blend_sum`](Self::blend_sum), of `x * factors`.
+    pub fn dot(&self, x: &Self, factors: &Self, beta: f64) -> Result<()> {
+        let plan = self.device().cached_plan(&Dot::new(&x.desc, &factors.desc, &self.desc)?)?;
+        Ok(plan.run(x.read().view(), factors.read().view(), self.write().view().blend(1.0, beta))?)
+    }
+
+    /// Queues `self = formula(self, others)`.
+    pub fn replace(&self, formula: &Expression, others: &[Self]) -> Result<()> {
+        let descs: Vec<_> = [self].into_iter().chain(others).map(|input| input.desc).collect();
+        let plan = self.device().cached_plan(&Pointwise::new(formula, &descs, &self.desc)?)?;
+        Ok(with_views(others, |others| plan.run_in_place(self.write().view(), others, &[]))?)
     }
 
     /// Queues `self = formula(inputs) + beta * self`.

@@ -33,24 +33,13 @@ impl<'a> Pass<'a> {
         let backward = move |pass: &mut Self, dy: Slot| {
             let (dout, dx) = (by_heads(&dy, width)?, pass.fresh(stage.node.from)?);
             let operation = attention.backward(&part, &part, &part, &out.desc, &dout.desc, &statistics.desc)?;
-            // Outputs may not interleave, so the three are made apart and then put side by side.
-            let (plan, each) = (pass.device.cached_plan(&operation)?, *operation.gradients()[0]);
-            let gradients = (0..3).map(|_| pass.pool.take(&each)).collect::<Result<Vec<_>>>()?;
-            with_views(&qkv, |qkv| {
-                plan.run(
-                    &AttentionInputs::new(qkv[0], qkv[1], qkv[2], scale),
-                    out.read().view(),
-                    dout.read().view(),
-                    statistics.read().view(),
-                    gradients[0].write().view(),
-                    gradients[1].write().view(),
-                    gradients[2].write().view(),
-                    None,
-                )
+            let plan = pass.device.cached_plan(&operation.with_gradients(&part, &part, &part)?)?;
+            by_heads(&dx, width)?.write_parts(1, |[dq, dk, dv]| {
+                with_views(&qkv, |qkv| {
+                    let inputs = AttentionInputs::new(qkv[0], qkv[1], qkv[2], scale);
+                    plan.run(&inputs, out.read().view(), dout.read().view(), statistics.read().view(), dq, dk, dv, None)
+                })
             })?;
-            for (index, gradient) in gradients.iter().enumerate() {
-                by_heads(&dx, width)?.narrow(1, index * heads, heads)?.blend(gradient, 1.0, 0.0)?;
-            }
             pass.hand_on(stage.input, dx)
         };
         Ok((y, Box::new(backward)))

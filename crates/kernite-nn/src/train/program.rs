@@ -132,8 +132,11 @@ impl Trainer {
         }
         recorder.section(Section::Loss, || pass.loss(self.model.loss, &answers, &self.losses))?;
         for (index, stage) in stages.iter().enumerate().rev().filter(|(_, stage)| tape.has(stage)).collect::<Vec<_>>() {
-            if let Some((profile, gradient)) = self.profile.as_ref().zip(pass.incoming(stage)) {
-                recorder.section(Section::Probe, || pass.add_mean_squares(&gradient, 1.0, &profile.probe(index)?))?;
+            if let Some(profile) = &self.profile {
+                recorder.section(Section::Probe, || match pass.incoming(stage)? {
+                    Some(gradient) => pass.add_mean_squares(&gradient, 1.0, &profile.probe(index)?),
+                    None => Ok(()),
+                })?;
             }
             recorder.section(Section::Backward(index), || pass.backward(stage, &mut tape))?;
         }

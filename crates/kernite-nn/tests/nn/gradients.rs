@@ -144,6 +144,14 @@ fn joins_of_branches() {
 }
 
 #[test]
+fn gates_that_do_not_pool_their_own_input() {
+    let gate = || vec![Layer::output_of("first"), Layer::global_average_pool(), Layer::sigmoid()];
+    let gated = || Layer::product([vec![], gate()]);
+    let layers = [conv(4).named("first"), conv(4), gated(), Layer::sum([vec![gated()], vec![gated()]])];
+    check(Loss::SquaredError, layers);
+}
+
+#[test]
 fn norms_within_an_example_and_bilinear_resizing() {
     let (halving, frozen) = (Conv::new(4, 3).stride(2).same_padding().into(), Layer::layer_norm(0.1).frozen(true));
     let layers = [conv(4).named("first"), Layer::group_norm(2, 1e-3), halving, Layer::layer_norm(1e-3), frozen];

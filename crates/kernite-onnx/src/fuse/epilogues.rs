@@ -25,7 +25,7 @@ fn attached(flow: &Flow<'_>, reader: &Step, read: &Region) -> Option<(usize, Ste
     let suits =
         |other: &Region| other.buffer != read.buffer && (other.desc.dtype() != DType::F64 || dtype == DType::F64);
     let is_copy = formula.form == Form::Copy;
-    let is_open = matches!(kernel.role, Role::MatMul | Role::TakesEpilogue);
+    let is_open = matches!(kernel.role, Role::MatMul | Role::Conv | Role::Norm);
     if !is_open || !flow.is_whole(read) || reader.outputs[0].desc.dtype() != dtype || !others.clone().all(suits) {
         return None;
     }

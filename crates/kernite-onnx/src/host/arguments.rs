@@ -90,14 +90,6 @@ pub(super) fn positive(name: &str, value: i64) -> Result<usize> {
     Ok(value as usize)
 }
 
-/// The place that `index` names among `size`, counting from the end if it is negative.
-#[inline]
-pub(super) fn place(index: i64, size: usize) -> Result<usize> {
-    let counted = if index < 0 { index + size as i64 } else { index };
-    ensure!((counted as u64) < size as u64, "the index {index} is out of range for an axis of size {size}");
-    Ok(counted as usize)
-}
-
 /// The element type that an attribute names.
 pub(super) fn type_named(node: &Node, name: &str, default: ElementType) -> Result<ElementType> {
     node.int(name)?.map_or(Ok(default), ElementType::from_code)

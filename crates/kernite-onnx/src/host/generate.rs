@@ -2,13 +2,13 @@
 
 use std::f64::consts::TAU;
 
-use super::arguments::{Arguments, Inputs, one, place, positive, sizes_of, type_named};
+use super::arguments::{Arguments, Inputs, one, positive, sizes_of, type_named};
 use super::layout::{filled, take};
 use super::numbers::Wide;
 use crate::array::{Array, Value};
 use crate::element::ElementType;
 use crate::error::{Result, ensure};
-use crate::graph::{Node, axis_among};
+use crate::graph::{Node, axis_among, place};
 
 pub(super) fn range(_: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     let element = inputs.array(0)?.element_type();

@@ -1,11 +1,11 @@
 //! Operators that choose, join and reorder elements.
 
-use super::arguments::{Arguments, Inputs, one, place};
+use super::arguments::{Arguments, Inputs, one};
 use super::layout::{around, join, offsets, permuted, room_like, select, strides, take, view, with_size};
 use crate::array::{Array, Value, element_count, room_for};
 use crate::element::ElementType;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Node, axis_among, sizes_from};
+use crate::graph::{Node, axis_among, place, sizes_from};
 
 pub(super) fn gather(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     let (data, indices) = (inputs.array(0)?, inputs.array(1)?);

@@ -1,13 +1,13 @@
 //! Operators that write updates into a copy of their data.
 
-use super::arguments::{Arguments, Inputs, choice, one, place};
+use super::arguments::{Arguments, Inputs, choice, one};
 use super::index::{block_starts, element_starts};
 use super::layout::{around, filled, room_like, with_size};
 use super::numbers::{Wide, widely};
 use super::window::Slide;
 use crate::array::{Array, Value, element_count, room_for};
 use crate::error::{Result, ensure};
-use crate::graph::{Node, axis_among, sizes_from};
+use crate::graph::{Node, axis_among, place, sizes_from};
 
 pub(super) fn elements(node: &Node, inputs: &Inputs) -> Result<Vec<Value>> {
     let (data, indices, updates) = (inputs.array(0)?, inputs.array(1)?, inputs.array(2)?);

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::arguments::{Arguments, Inputs, one, place, positive};
+use super::arguments::{Arguments, Inputs, one, positive};
 use super::layout::{entry, join, stack, strides, view, with_size};
 use crate::array::{Array, Value};
 use crate::element::ElementType;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Node, axis_among, sizes_from};
+use crate::graph::{Node, axis_among, place, sizes_from};
 
 /// The most tensors that one is split into.
 const MAX_PARTS: usize = 1 << 20;

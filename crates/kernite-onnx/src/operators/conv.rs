@@ -28,9 +28,8 @@ pub(super) fn convolve(t: &mut Tracer<'_>, node: &Node, x: Symbol, w: Symbol) ->
         (same_element(&[x, w])?, settings(t, node, &Window::over(node, spatial(&w)?, spatial(&x)?)?)?);
     let (x, w) = (t.multiplicand(x)?, t.multiplicand(w)?);
     let desc = row_major(x.dtype(), conv.forward(x.desc(), w.desc())?.output().sizes())?.channels_last();
-    let kernel = Kernel::new(Role::TakesEpilogue, move |it| {
-        plan_with_epilogue!(it, conv.forward(&it.inputs[0], &it.inputs[1])?)
-    });
+    let kernel =
+        Kernel::new(Role::Conv, move |it| plan_with_epilogue!(it, conv.forward(&it.inputs[0], &it.inputs[1])?));
     Ok(t.launch(kernel, &[x, w], element, desc))
 }
 

@@ -40,7 +40,7 @@ fn normalise(t: &mut Tracer<'_>, mut norm: Norm, x: Symbol, [scale, bias]: [Opti
         }
     }
     norm.forward(x.desc())?;
-    let kernel = Kernel::new(Role::TakesEpilogue, move |it| plan_with_epilogue!(it, norm.forward(&it.inputs[0])?));
+    let kernel = Kernel::new(Role::Norm, move |it| plan_with_epilogue!(it, norm.forward(&it.inputs[0])?));
     Ok(t.launch(kernel, &inputs, x.element, x.layout_for(x.dtype(), x.sizes())?))
 }
 

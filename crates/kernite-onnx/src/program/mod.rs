@@ -4,6 +4,7 @@ mod held;
 mod run;
 mod weights;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -18,11 +19,13 @@ use crate::element::ElementType;
 use crate::error::Result;
 use crate::region::Region;
 use crate::runtime::Runtime;
-use crate::step::{Buffer, Label, Origin, Planner, Step};
+use crate::step::{Buffer, Label, Origin, Planner, Role, Step};
 use crate::trace::Symbol;
 
 pub(crate) struct Program {
     steps: Vec<Planned>,
+    /// All the steps, in runs that are issued alike.
+    stretches: Vec<(Range<usize>, Manner)>,
     /// Where each buffer is that steps use, but for weights.
     homes: Vec<Option<Home>>,
     /// The bytes of each of the arena's allocations.
@@ -42,6 +45,15 @@ enum Home {
     Host(usize),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Manner {
+    /// The steps use a [`Home::Host`], which moves between runs.
+    Launched,
+    Replayed,
+    /// The same, for products on the CPU.
+    ReplayedWithoutSubnormals,
+}
+
 struct Planned {
     plan: AnyPlan,
     packed: Option<Arc<PackedConstants>>,
@@ -49,6 +61,7 @@ struct Planned {
     inputs: Vec<Operand>,
     outputs: Vec<Region>,
     scalars: Vec<f64>,
+    is_product: bool,
     label: Arc<Label>,
 }
 
@@ -89,7 +102,9 @@ impl Program {
                 false => Ok(Operand::Buffer(*region)),
             };
             let (inputs, outputs) = (others.map(operand).collect::<Result<_>>()?, step.outputs.clone());
-            Ok(Planned { plan, packed, inputs, outputs, scalars: step.scalars().to_vec(), label: step.label.clone() })
+            let is_product = step.kernel().is_some_and(|kernel| matches!(kernel.role, Role::MatMul | Role::Conv));
+            let (scalars, label) = (step.scalars().to_vec(), step.label.clone());
+            Ok(Planned { plan, packed, inputs, outputs, scalars, is_product, label })
         };
         let each = steps
             .iter()
@@ -97,10 +112,26 @@ impl Program {
             .map(|(step, plan)| planned(step, plan).map_err(|it: crate::Error| it.within(&step.label)));
         let steps = each.collect::<Result<_>>()?;
         let exports = exports.iter().map(|symbol| (symbol.element, symbol.region)).collect();
-        let mut program =
-            Self { steps, homes: vec![None; buffers.len()], pages: Vec::new(), inputs: Vec::new(), exports };
+        let (stretches, pages, inputs) = Default::default();
+        let mut program = Self { steps, stretches, homes: vec![None; buffers.len()], pages, inputs, exports };
         program.lay_out(runtime, buffers)?;
+        program.find_stretches(runtime);
         Ok(program)
+    }
+
+    fn find_stretches(&mut self, runtime: &Runtime) {
+        for (place, step) in self.steps.iter().enumerate() {
+            let is_hosted = |region: &Region| matches!(self.homes[region.buffer], Some(Home::Host(_)));
+            let manner = match step.is_product && runtime.is_on_host() {
+                _ if step.read().chain(&step.outputs).any(is_hosted) => Manner::Launched,
+                true => Manner::ReplayedWithoutSubnormals,
+                false => Manner::Replayed,
+            };
+            match self.stretches.last_mut() {
+                Some((steps, last)) if *last == manner => steps.end += 1,
+                _ => self.stretches.push((place..place + 1, manner)),
+            }
+        }
     }
 
     fn lay_out(&mut self, runtime: &Runtime, buffers: &[Buffer]) -> Result<()> {

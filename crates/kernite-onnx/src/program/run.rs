@@ -5,9 +5,9 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use kernite::{DType, Device, Launch, Recording, Stream, Tensor, TensorDesc, View, ViewMut};
+use kernite::{DType, Device, Launch, Recording, Stream, Tensor, TensorDesc, View, ViewMut, without_subnormals};
 
-use super::{Held, Home, Operand, Planned, Program};
+use super::{Held, Home, Manner, Operand, Planned, Program};
 use crate::error::{Error, Result, error};
 use crate::memory::{self, HostBlock};
 use crate::region::Region;
@@ -21,11 +21,13 @@ const SMALL: usize = 256;
 pub(crate) struct Run {
     stream: Stream,
     pages: Vec<Tensor>,
-    /// The programs that have run in these pages on a GPU. The second run of each is recorded.
-    recordings: Vec<(Weak<Program>, Option<Recording>)>,
+    recordings: Recordings,
     /// Filled, if it is there.
     pub timings: Option<Vec<Timing>>,
 }
+
+/// The programs that have run in a caller's pages. From its second run on, each has the stretches that are replayed.
+type Recordings = Vec<(Weak<Program>, Vec<Recording>)>;
 
 pub(crate) struct Timing {
     pub label: Arc<Label>,
@@ -96,17 +98,17 @@ impl Run {
         Ok(())
     }
 
-    fn on_host(&mut self, runtime: &Runtime, program: &Program, inputs: &[&Held]) -> Result<Vec<Held>> {
+    fn on_host(&mut self, runtime: &Runtime, program: &Arc<Program>, inputs: &[&Held]) -> Result<Vec<Held>> {
         let array = |&(number, _, dtype): &(usize, usize, DType)| {
             memory::stored(inputs[number].clone().into_value(&self.stream)?.array()?, dtype)
         };
         let arrays: Vec<_> = program.inputs.iter().map(array).collect::<Result<_>>()?;
-        let blocks = program.exports.iter().map(|(_, region)| HostBlock::new(region.desc.span_bytes()));
+        let blocks = program.exports.iter().map(|(_, region)| HostBlock::for_result(runtime, region.desc.span_bytes()));
         let mut blocks: Vec<_> = blocks.collect::<Result<_>>()?;
         let hosted = arrays.iter().map(|array| array.as_bytes().as_ptr().cast_mut());
         let hosted = Vec::from_iter(hosted.chain(blocks.iter_mut().map(|block| block.as_mut_slice().as_mut_ptr())));
         let memory = Memory { device: &runtime.device, homes: &program.homes, pages: &self.pages, hosted: &hosted };
-        memory.issue(&program.steps, &self.stream, self.timings.as_mut())?;
+        memory.perform(program, &mut self.recordings, &self.stream, self.timings.as_mut())?;
         let export = |(block, (element, region)): (HostBlock, &(_, Region))| {
             block.into_array(region.desc.dtype(), region.sizes())?.converted(*element).map(Held::from)
         };
@@ -124,23 +126,15 @@ impl Run {
                 Held::Device(_, tensor) => memory::copy(tensor.view(), memory.view_mut(&mut target)?, on, stream)?,
             }
         }
-        match self.recordings.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(program)) {
-            Some(_) if self.timings.is_some() => memory.issue(&program.steps, stream, self.timings.as_mut())?,
-            Some((_, Some(recording))) => recording.replay()?,
-            Some((_, absent)) => {
-                absent.insert(stream.record(|| memory.issue(&program.steps, stream, None))?).replay()?
-            }
-            None => {
-                self.recordings.retain(|(known, _)| known.strong_count() > 0);
-                self.recordings.push((Arc::downgrade(program), None));
-                memory.issue(&program.steps, stream, self.timings.as_mut())?;
-            }
-        }
+        memory.perform(program, &mut self.recordings, stream, self.timings.as_mut())?;
         let export = |&(element, ref region): &(_, Region)| {
             let source = memory.resolve(region)?;
             Ok(match keep == Keep::Everything || (keep == Keep::Large && region.len() > SMALL) {
                 true => Held::Device(element, memory::duplicate(memory.view(&source)?, on, stream)?.into()),
-                false => memory::download(memory.view(&source)?, element, stream)?.into(),
+                false => {
+                    let block = HostBlock::for_result(runtime, region.desc.span_bytes())?;
+                    block.filled_from(memory.view(&source)?, element, stream)?.into()
+                }
             })
         };
         program.exports.iter().map(export).collect()
@@ -175,6 +169,39 @@ impl<'a> Memory<'a> {
         }
     }
 
+    fn perform(
+        &self,
+        program: &Arc<Program>,
+        recordings: &mut Recordings,
+        stream: &Stream,
+        timings: Option<&mut Vec<Timing>>,
+    ) -> Result<()> {
+        let Some((_, recorded)) = recordings.iter_mut().find(|(known, _)| known.as_ptr() == Arc::as_ptr(program))
+        else {
+            recordings.retain(|(known, _)| known.strong_count() > 0);
+            recordings.push((Arc::downgrade(program), Vec::new()));
+            return self.issue(&program.steps, stream, timings);
+        };
+        if timings.is_some() {
+            return self.issue(&program.steps, stream, timings);
+        }
+        let mut next = 0;
+        for (steps, manner) in &program.stretches {
+            let issue = || self.issue(&program.steps[steps.clone()], stream, None);
+            if *manner == Manner::Launched {
+                issue()?;
+                continue;
+            }
+            if next == recorded.len() {
+                recorded.push(stream.record(issue)?);
+            }
+            let replay = || recorded[next].replay();
+            if *manner == Manner::Replayed { replay() } else { without_subnormals(replay) }?;
+            next += 1;
+        }
+        Ok(())
+    }
+
     fn issue(&self, steps: &[Planned], stream: &Stream, mut timings: Option<&mut Vec<Timing>>) -> Result<()> {
         for step in steps {
             let Some(timings) = &mut timings else {
@@ -201,8 +228,9 @@ impl<'a> Memory<'a> {
         });
         let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
         let mut outputs: Vec<_> = written.iter_mut().map(|resolved| self.view_mut(resolved)).collect::<Result<_>>()?;
-        let outcome =
-            step.plan.run_packed(Launch::on(stream), step.packed.as_deref(), &inputs, &mut outputs, &step.scalars);
+        let mut run =
+            || step.plan.run_packed(Launch::on(stream), step.packed.as_deref(), &inputs, &mut outputs, &step.scalars);
+        let outcome = if step.is_product { without_subnormals(run) } else { run() };
         outcome.map_err(|fault| Error::from(fault).within(&step.label))
     }
 }

@@ -7,7 +7,7 @@ use super::{IndexCheck, Symbol, Tracer, same_element};
 use crate::array::{Array, element_count};
 use crate::element::ElementType;
 use crate::error::{Result, ensure};
-use crate::graph::broadcast;
+use crate::graph::{broadcast, place};
 use crate::region::row_major;
 use crate::step::{Form, Formula, Kernel, Operation, Origin, Role, plan_with_epilogue};
 
@@ -149,7 +149,7 @@ impl Tracer<'_> {
         let sizes = [&x.sizes()[..axis], indices.sizes(), &x.sizes()[axis + 1..]].concat();
         let picked = if self.is_known(&indices) {
             let list = self.array(indices)?.ints()?;
-            let list: Vec<_> = list.into_iter().map(|index| IndexCheck::place(index, bound)).collect::<Result<_>>()?;
+            let list: Vec<_> = list.into_iter().map(|index| place(index, bound)).collect::<Result<_>>()?;
             self.pick(x, axis, &list)?
         } else {
             ensure!(bound > 0, "there are indices, but axis {axis} of {x} is empty");
@@ -230,14 +230,5 @@ impl Tracer<'_> {
         let softmax = Softmax::over(axes).log(log);
         let kernel = Kernel::new(role, move |it| it.plan(softmax.forward(&it.inputs[0])?.with_output(&it.outputs[0])?));
         Ok(self.launch(kernel, &[x], x.element, x.layout_for(x.dtype(), x.sizes())?))
-    }
-}
-
-impl IndexCheck {
-    /// The entry that `index` names among `bound`.
-    pub fn place(index: i64, bound: usize) -> Result<usize> {
-        let counted = if index < 0 { index.saturating_add(bound as i64) } else { index };
-        ensure!((0..bound as i64).contains(&counted), "the index {index} is out of range for an axis of {bound}");
-        Ok(counted as usize)
     }
 }

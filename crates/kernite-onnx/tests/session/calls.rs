@@ -85,7 +85,7 @@ fn a_bad_input_is_named_and_the_session_goes_on() {
             (vec![("ids", pair([0, 0])); 2], "\"ids\" is given twice"),
             (vec![("ids", list(&[0, 0]).into())], "\"ids\" is int64[2]; expected ids: int64[batch, 2]"),
             (vec![("ids", Array::from_vec(&[1, 2], vec![0i32; 2]).unwrap().into())], "is int32[1, 2]; expected"),
-            (vec![("ids", pair([0, 3]))], "Gather \"value0\": the index 3 is out of range for an axis of 3"),
+            (vec![("ids", pair([0, 3]))], "Gather \"value0\": the index 3 is out of range for an axis of size 3"),
             (vec![("ids", pair([-4, 0]))], "the index -4 is out of range"),
         ] {
             let message = session.run(inputs).unwrap_err().to_string();

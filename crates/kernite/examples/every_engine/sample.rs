@@ -5,7 +5,7 @@ use kernite::op::{
     Gather, Lrn, MatMul, Operation, Optimizer, Pool, Reduce, Reduction, Softmax,
 };
 use kernite::op::{AffineGrid, AffineGridBackward, GridSample, Norm, Resize};
-use kernite::op::{Ctc, Rnn, RnnCell, RnnDirection};
+use kernite::op::{Ctc, Dot, Rnn, RnnCell, RnnDirection};
 use kernite::{DType, Result, TensorDesc};
 
 pub trait Sample {
@@ -23,6 +23,11 @@ pub trait Sample {
             self.convolution(&Conv::new().groups(8).stride([2, 2]).padding([1, 1]), &x, [8, 1, 3, 3])?;
             self.convolution(&Conv::new().groups(8).padding([3, 3]), &x, [8, 1, 7, 7])?;
         }
+        self.convolution(
+            &Conv::new().groups(2).padding([1, 1]),
+            &image(DType::F32, [2, 6, 9, 7], false)?,
+            [8, 3, 3, 3],
+        )?;
         let stem = Conv::new().stride([2, 2]).padding([2, 2]);
         self.convolution(&stem, &image(DType::F16, [2, 3, 13, 11], true)?, [8, 3, 5, 5])?;
         self.convolution(&Conv::new().padding([2, 2]), &image(DType::F32, [3, 3, 13, 11], false)?, [5, 3, 5, 5])?;
@@ -60,6 +65,20 @@ pub trait Sample {
             self.run(&attention.forward(&x, &x, &x)?)?;
             self.run(&attention.backward(&x, &x, &x, &x, &x, &statistics)?)?;
         }
+        for (dtype, is_packed) in [(DType::BF16, true), (DType::F32, false)] {
+            let (x, norm) = (image(dtype, [3, 24, 19, 20], is_packed)?, Norm::group(4).scale(dtype).bias(dtype));
+            self.run(&norm.training(&x)?)?;
+            self.run(&norm.backward(&x, &x)?)?;
+        }
+        for (rnn, dtype, batch) in [
+            (Rnn::new(RnnCell::Lstm, 5, 150).projection(37).allow_tf32(true), DType::F32, 3),
+            (Rnn::new(RnnCell::Gru, 5, 301).direction(RnnDirection::Both), DType::F16, 70),
+        ] {
+            let x = TensorDesc::new(dtype, &[5, batch, 5])?;
+            let training = rnn.training(&x)?;
+            self.run(&training)?;
+            self.run(&rnn.backward_data(&x, training.output())?)?;
+        }
         Ok(())
     }
 
@@ -95,6 +114,7 @@ pub trait Sample {
         let small = TensorDesc::new(x.dtype(), &[1, x.sizes()[1], 1, 1])?;
         let norm = BatchNorm::new().residual(x).activation(Activation::relu());
         self.run(&Reduce::new(Reduction::Sum, x, &small)?)?;
+        self.run(&Dot::new(x, x, &small)?)?;
         self.run(&Reduce::new(Reduction::ArgMaximum, x, &small.with_dtype(DType::I32))?)?;
         self.run(&norm.training(x)?.with_running_statistics())?;
         self.run(&norm.inference(x)?)?;

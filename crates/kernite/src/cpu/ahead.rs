@@ -3,7 +3,7 @@
 use super::simd::prefetch_far;
 
 const LINE_BYTES: usize = 64;
-const MAX_REGIONS: usize = 3;
+const MAX_REGIONS: usize = 4;
 
 /// Runs of cache lines on a grid. Each level is a count and a pitch in bytes, from the inner one.
 #[derive(Clone, Copy, Default)]
@@ -101,7 +101,8 @@ impl Fetcher<'_> {
     /// Makes no call, which would have the caller's vectors leave their registers.
     #[inline(always)]
     pub fn step(&mut self) {
-        for _ in 0..self.rate {
+        let mut wanted = self.rate;
+        while wanted > 0 {
             if self.left == 0 {
                 let [Region { start, lines, levels: [inner, outer] }, later @ ..] = self.regions else {
                     self.rate = 0;
@@ -116,8 +117,13 @@ impl Fetcher<'_> {
                     }
                 }
             }
-            prefetch_far(self.next);
-            (self.next, self.left) = (self.next.wrapping_add(LINE_BYTES), self.left - 1);
+            let lines = wanted.min(self.left);
+            let end = self.next.wrapping_add(lines * LINE_BYTES);
+            while self.next != end {
+                prefetch_far(self.next);
+                self.next = self.next.wrapping_add(LINE_BYTES);
+            }
+            (wanted, self.left) = (wanted - lines, self.left - lines);
         }
     }
 }

@@ -7,8 +7,24 @@ use std::arch::asm;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct FloatMode(Register);
 
+/// Has the CPU take subnormal numbers as 0 during `work`, on this thread and in the runs that it makes.
+///
+/// Some trained networks are full of them, and a product with one takes Intel's processors a hundred times as long.
+pub fn without_subnormals<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(FloatMode);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            self.0.adopt();
+        }
+    }
+
+    let before = Restore(FloatMode::current());
+    FloatMode(before.0.0 | FloatMode::FLUSH_TO_ZERO.0).adopt();
+    work()
+}
+
 impl FloatMode {
-    #[cfg(all(test, any(target_arch = "x86_64", target_arch = "aarch64")))]
     pub const FLUSH_TO_ZERO: Self = Self(if cfg!(target_arch = "x86_64") { 0x8040 } else { 1 << 24 });
 
     pub fn current() -> Self {
@@ -41,7 +57,7 @@ fn read() -> Register {
 
 #[cfg(target_arch = "x86_64")]
 fn write(register: Register) {
-    // SAFETY: every bit was read from this register on some thread, so none is reserved.
+    // SAFETY: every bit is one of the mode's or was read from this register, so none is reserved.
     unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const register, options(nostack)) };
 }
 
@@ -62,7 +78,7 @@ fn read() -> Register {
 
 #[cfg(target_arch = "aarch64")]
 fn write(register: Register) {
-    // SAFETY: every bit was read from this register on some thread, so none is reserved.
+    // SAFETY: every bit is one of the mode's or was read from this register, so none is reserved.
     unsafe { asm!("msr fpcr, {}", in(reg) register, options(nostack, preserves_flags)) };
 }
 

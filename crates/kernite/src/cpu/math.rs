@@ -154,7 +154,7 @@ pub(super) fn normal_share<V: Vector>(x: V) -> (V, V) {
         -3.4796923629467386e-3, -7.540188969126367e-3, 0.06039657489076542, -0.18652185795956785,
         0.3871374007422165, -0.6078966419718931, 0.7552851304157515,
     ];
-    let (one, bell) = (V::of(1.0), exp(x * x * V::of(-0.5)));
+    let (one, bell) = (V::of(1.0), softmax_exp(x * x * V::of(-0.5)));
     let inverse = one / (x.abs() + V::of(4.0));
     let fit = polynomial(inverse.mul_add(V::of(-8.0), one), if is_single::<V>() { &SINGLE } else { &DOUBLE });
     let tail = fit * inverse * bell;

@@ -12,6 +12,7 @@ mod conv;
 mod cost;
 mod ctc;
 pub(crate) mod custom;
+mod dot;
 mod dropout;
 mod float_mode;
 mod gather;
@@ -40,6 +41,7 @@ mod transfer;
 
 use std::sync::Arc;
 
+pub use float_mode::without_subnormals;
 use simd::Isa;
 pub(crate) use threads::count as thread_count;
 pub use threads::with_threads;
@@ -82,6 +84,7 @@ impl Backend for Cpu {
             ],
             Problem::Ctc(problem) => only("ctc", ctc::propose(isa, problem)),
             Problem::Custom(problem) => only("custom", custom::propose(isa, problem)),
+            Problem::Dot(problem) => only("dot", dot::propose(isa, problem)),
             Problem::Dropout(problem) => only("dropout", dropout::propose(isa, problem)),
             Problem::Gather(problem) => only("gather", gather::propose(isa, problem)),
             Problem::AffineGrid(problem) => only("affine-grid", affine_grid::propose(problem)),

@@ -72,6 +72,16 @@ pub(super) enum Argument {
     TensorMap(Box<TensorMap>, Place),
 }
 
+/// The blocks that are sure to run at the same time, and so may wait for each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Together {
+    None,
+    /// Every run of so many, on Hopper.
+    Cluster(usize),
+    /// All, in a cooperative launch on CUDA. The driver refuses one that the card cannot hold.
+    Grid,
+}
+
 /// A kernel, what is compiled into it, its arguments, and a one-dimensional grid.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -91,6 +101,7 @@ pub(super) struct KernelLaunch {
     pub resident_blocks: usize,
     pub dynamic_shared: usize,
     pub starts_early: bool,
+    pub together: Together,
     /// The position among the arguments of a blend's beta that is compiled in while it is 0.
     pub rare_beta: Option<usize>,
     /// This many launches, from this one on, go round so many times.
@@ -113,6 +124,7 @@ impl KernelLaunch {
             resident_blocks: 0,
             dynamic_shared: 0,
             starts_early: true,
+            together: Together::None,
             rare_beta: None,
             loops: (1, 1),
         }
@@ -223,6 +235,10 @@ impl KernelLaunch {
     /// Waits for the kernel before it to end. Blocks that start beside that one go wherever there is room, unevenly.
     pub fn starts_late(self) -> Self {
         Self { starts_early: false, ..self }
+    }
+
+    pub fn together(self, together: Together) -> Self {
+        Self { together, starts_early: self.starts_early && together != Together::Grid, ..self }
     }
 
     /// Leaves the code that reads the old values of the output `name` to a second kernel, which is compiled when a beta

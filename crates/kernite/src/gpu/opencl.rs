@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use opencl3::command_queue::{self as queues, CommandQueue};
 use opencl3::context::Context;
-use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
+use opencl3::device::{
+    CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, Device,
+};
 use opencl3::error_codes::{self as codes, ClError};
 use opencl3::kernel::Kernel;
 use opencl3::memory::{Buffer, CL_MEM_READ_WRITE, ClMem};
@@ -25,12 +27,17 @@ use crate::cache::Cache;
 use crate::error::{Error, Result, ensure, error};
 
 const BUILD_OPTIONS: &str = "-cl-std=CL1.2 -w";
+/// Without it a quotient may be off by 2.5 units in the last place, which changes how a quantiser rounds.
+const EXACT_DIVISION: &str = " -cl-fp32-correctly-rounded-divide-sqrt";
 
 struct OpenCl {
     context: Context,
     info: DeviceInfo,
     capabilities: Capabilities,
     device: Device,
+    build_options: String,
+    /// Only for processors, whose builds take turns: Oclgrind crashes otherwise, and PoCL gains nothing.
+    build_turn: Option<Mutex<()>>,
     /// Only for GPUs: drivers for processors keep caches of their own, and compile twice to export a binary.
     cache: Option<Cache>,
     service: CommandQueue,
@@ -145,6 +152,7 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
         memory: Some(device.global_mem_size()? as usize),
         capabilities: facts,
     };
+    let divides_exactly = device.single_fp_config()? & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0;
     let context = Context::from_device(device)?;
     Ok(OpenCl {
         service: CommandQueue::create_default(&context, 0)?,
@@ -152,6 +160,8 @@ fn describe(device: &Device, index: usize) -> Result<OpenCl, ClError> {
         info,
         capabilities,
         device: *device,
+        build_options: [BUILD_OPTIONS, if divides_exactly { EXACT_DIVISION } else { "" }].concat(),
+        build_turn: (device.dev_type()? & CL_DEVICE_TYPE_CPU != 0).then(Mutex::default),
         cache: is_gpu.then(|| Cache::open("opencl-v1")),
         buffers: Mutex::default(),
         queues: Mutex::default(),
@@ -184,14 +194,16 @@ impl Runtime for OpenCl {
     }
 
     fn load(&self, name: &str, source: &str) -> Result<Box<dyn Function>> {
-        let key = format!("{} {:?} {BUILD_OPTIONS}\n{source}", self.info.model, self.info.capabilities);
+        let _turn = self.build_turn.as_ref().map(|turn| turn.lock().unwrap_or_else(PoisonError::into_inner));
+        let options = &self.build_options;
+        let key = format!("{} {:?} {options}\n{source}", self.info.model, self.info.capabilities);
         let binary = self.cache.as_ref().and_then(|cache| cache.load(&key));
         let from_binary =
-            |binary: Vec<u8>| Program::create_and_build_from_binary(&self.context, &[&binary], BUILD_OPTIONS).ok();
+            |binary: Vec<u8>| Program::create_and_build_from_binary(&self.context, &[&binary], options).ok();
         let program = match binary.and_then(from_binary) {
             Some(program) => program,
             None => {
-                let program = Program::create_and_build_from_source(&self.context, source, BUILD_OPTIONS)
+                let program = Program::create_and_build_from_source(&self.context, source, options)
                     .map_err(|log| renumbered(&log, source))
                     .map_err(|log| error!(Compilation, "{name} did not compile for {}:\n{log}", self.info.model))?;
                 if let Some(cache) = &self.cache {

@@ -46,7 +46,7 @@ pub use norm::{Norm, NormBackward, NormForward};
 pub use optimizer::{Optimizer, OptimizerStep};
 pub use pointwise::Expression;
 pub use pool::{Pool, PoolBackward, PoolForward, PoolSelect, PoolWithIndices, Unpool};
-pub use reduce::{Reduce, Reduction};
+pub use reduce::{Dot, Reduce, Reduction};
 pub use resize::{Resize, ResizeBackward, ResizeForward, Rounding};
 pub use rnn::{
     Rnn, RnnBackwardData, RnnBackwardWeights, RnnCell, RnnDirection, RnnInference, RnnParameter, RnnTraining,
@@ -64,6 +64,7 @@ pub(crate) enum Problem {
     CrossEntropy(softmax::CrossEntropyProblem),
     Ctc(ctc::CtcProblem),
     Custom(std::sync::Arc<custom::CustomProblem>),
+    Dot(reduce::DotProblem),
     Dropout(dropout::DropoutProblem),
     Gather(gather::GatherProblem),
     AffineGrid(grid_sample::AffineGridProblem),

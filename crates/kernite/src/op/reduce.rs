@@ -2,7 +2,7 @@
 
 use super::Problem;
 use super::nest::Axes;
-use super::spec::{Parameters, Spec, is_float, is_index, operation};
+use super::spec::{Parameters, Spec, is_float, is_index, operation, same_shape};
 use crate::TensorDesc;
 use crate::error::{Result, ensure};
 
@@ -10,6 +10,7 @@ use crate::error::{Result, ensure};
 pub(crate) mod slot {
     pub const X: usize = 0;
     pub const Y: usize = 1;
+    pub const FACTORS: usize = 2;
 }
 
 /// How many elements become one. A NaN makes the result NaN, and the first NaN wins a search for a position.
@@ -89,6 +90,41 @@ impl Reduce {
     }
 }
 
+operation! {
+    /// Sums `x * factors` along the axes where `y` has size 1: the gradient of a factor that was broadcast.
+    Dot
+}
+
+impl Dot {
+    /// `factors` has the type and the sizes of `x`. `y` is as for a [`Reduce`] that sums.
+    pub fn new(x: &TensorDesc, factors: &TensorDesc, y: &TensorDesc) -> Result<Self> {
+        Reduce::new(Reduction::Sum, x, y)?;
+        same_shape("factors", factors, x)?;
+        let spec = Spec::new("dot", SumOfProducts).input(slot::X, "x", x).input(slot::FACTORS, "factors", factors);
+        spec.output(slot::Y, "y", y).checked().map(Self)
+    }
+}
+
+#[derive(Debug)]
+struct SumOfProducts;
+
+impl Parameters for SumOfProducts {
+    fn problem(&self, spec: &Spec) -> Problem {
+        Problem::Dot(DotProblem { sum: ReduceProblem::of(Reduction::Sum, spec), factors: *spec.desc(slot::FACTORS) })
+    }
+
+    fn value_of_nothing(&self, _slot: usize) -> Option<f64> {
+        Some(0.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DotProblem {
+    /// What it would be if every factor were 1.
+    pub sum: ReduceProblem,
+    pub factors: TensorDesc,
+}
+
 /// Computed in f64 if `x` is f64, and otherwise in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ReduceProblem {
@@ -99,11 +135,16 @@ pub(crate) struct ReduceProblem {
     pub y: TensorDesc,
 }
 
+impl ReduceProblem {
+    fn of(reduction: Reduction, spec: &Spec) -> Self {
+        let (x, y) = (*spec.desc(slot::X), *spec.desc(slot::Y));
+        Self { reduction, axes: Axes::of((0..x.rank()).filter(|&axis| y.sizes()[axis] == 1)), x, y }
+    }
+}
+
 impl Parameters for Reduction {
     fn problem(&self, spec: &Spec) -> Problem {
-        let (x, y) = (*spec.desc(slot::X), *spec.desc(slot::Y));
-        let axes = Axes::of((0..x.rank()).filter(|&axis| y.sizes()[axis] == 1));
-        Problem::Reduce(ReduceProblem { reduction: *self, axes, x, y })
+        Problem::Reduce(ReduceProblem::of(*self, spec))
     }
 
     fn value_of_nothing(&self, _slot: usize) -> Option<f64> {

@@ -333,6 +333,10 @@ signature! {
     Reduce(x: View<'_> = [reduce::slot::X], y: ViewMut<'_> = [reduce::slot::Y])
 }
 
+signature! {
+    Dot(x: View<'_> = [reduce::slot::X], factors: View<'_> = [reduce::slot::FACTORS], y: ViewMut<'_> = [reduce::slot::Y])
+}
+
 packs!(RnnInference(weights));
 
 signature! {

@@ -191,6 +191,6 @@ macro_rules! passes {
     )*};
 }
 
-passes!(overpadded: 32, patches: 12, pointwise: 24);
+passes!(depthwise: 32, overpadded: 32, patches: 12, pointwise: 24);
 
 passes!(arbitrary: 120, lopsided: 40, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);

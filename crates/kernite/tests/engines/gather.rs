@@ -9,7 +9,8 @@ use crate::shapes;
 #[test]
 fn rows() {
     check("gather", 60, |trial| {
-        let (from, to) = (trial.random.pick(&DTYPES), trial.random.pick(&DTYPES));
+        let from = trial.random.pick(&DTYPES);
+        let to = if trial.random.chance(0.4) { from } else { trial.random.pick(&DTYPES) };
         let (index_type, mut sizes) =
             (trial.random.pick(&[DType::I32, DType::I64]), shapes::any(&mut trial.random, 1..=4));
         let table = trial.input_from("table", from, &sizes, |random| rounded(DType::F32, random.real(-20.0, 280.0)))?;

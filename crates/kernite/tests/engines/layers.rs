@@ -191,6 +191,18 @@ pub fn grouped(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.pick(&[1, 2, 3, 5]), widths, &image, &vec![window; rank])
 }
 
+/// Channels-last depthwise layers with square windows, as mobile networks have them.
+pub fn depthwise(trial: &mut Trial) -> Layer {
+    (trial.layout, trial.aligned) = (Layout::ChannelsLast, trial.random.chance(0.8));
+    let random = &mut trial.random;
+    let (window, groups) = (random.pick(&[3, 3, 5, 7]), random.pick(&[16, 24, 40, 72, 120, 200]));
+    let (stride, dilation) = random.pick(&[(1, 1), (1, 1), (2, 1), (1, 2)]);
+    let [pad_before, pad_after] = [(); 2].map(|()| random.sizes(2, 0..=window / 2 * dilation));
+    let conv = Conv { groups, dilation: vec![dilation; 2], pad_before, pad_after, ..Conv::uniform(2, stride, 0) };
+    let image = random.sizes(2, 1..=30);
+    Layer::new(conv, random.size(1..=3), [1, 1], &image, &[window; 2])
+}
+
 /// Depthwise layers in NCHW, with each axis set by itself.
 pub fn planes(trial: &mut Trial) -> Layer {
     trial.layout = Layout::Contiguous;

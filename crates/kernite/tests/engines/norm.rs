@@ -29,12 +29,7 @@ impl Layer {
             _ => shapes::any(random, if kind < 3 { 1..=5 } else { 2..=5 }),
         };
         if kind > 3 {
-            let divisors = Vec::from_iter((1..=sizes[1]).filter(|&groups| sizes[1].is_multiple_of(groups)));
-            let groups = random.pick(&divisors);
-            let norm = if groups == sizes[1] { Norm::instance() } else { Norm::group(groups) };
-            let split = [&[sizes[0], groups, sizes[1] / groups], &sizes[2..]].concat();
-            let layer = Self::of(trial, norm, dtype, &sizes, centre, epsilon)?;
-            return Ok(layer.over(split, |axis| axis >= 2, |axis| axis == 1 || axis == 2));
+            return Self::grouped(trial, dtype, &sizes, centre, epsilon);
         }
         let last = sizes.len() - 1;
         let axes = match kind {
@@ -47,6 +42,27 @@ impl Layer {
         let mut layer = Self::of(trial, norm, dtype, &sizes, centre, epsilon)?;
         layer.reference.is_centered = is_centered;
         Ok(layer.over(sizes, |axis| axes.contains(&axis), |axis| axes.contains(&axis)))
+    }
+
+    fn grouped(trial: &mut Trial, dtype: DType, sizes: &[usize], centre: f64, epsilon: f64) -> Result<Self> {
+        let divisors = Vec::from_iter((1..=sizes[1]).filter(|&groups| sizes[1].is_multiple_of(groups)));
+        let groups = trial.random.pick(&divisors);
+        let norm = if groups == sizes[1] { Norm::instance() } else { Norm::group(groups) };
+        let split = [&[sizes[0], groups, sizes[1] / groups], &sizes[2..]].concat();
+        let layer = Self::of(trial, norm, dtype, sizes, centre, epsilon)?;
+        Ok(layer.over(split, |axis| axis >= 2, |axis| axis == 1 || axis == 2))
+    }
+
+    /// A group norm as networks have it, in whole vectors. Some have more examples than a GPU has blocks.
+    fn in_vectors(trial: &mut Trial) -> Result<Self> {
+        (trial.layout, trial.aligned) = (trial.random.pick(&[Layout::Contiguous, Layout::ChannelsLast]), true);
+        let random = &mut trial.random;
+        let sizes = match random.size(0..=5) {
+            0 => [random.size(550..=700), 8, random.size(1..=2), 8],
+            _ => [random.size(1..=3), 8 * random.size(1..=6), random.size(1..=45), 8 * random.size(1..=3)],
+        };
+        let dtype = random.pick(&[DType::F32, DType::F16, DType::BF16]);
+        Self::grouped(trial, dtype, &sizes, if dtype == DType::F32 { 100.0 } else { 1.5 }, 1e-3)
     }
 
     fn of(trial: &mut Trial, norm: Norm, dtype: DType, sizes: &[usize], centre: f64, epsilon: f64) -> Result<Self> {
@@ -194,6 +210,27 @@ fn forward_far_from_zero() {
 #[test]
 fn backward() {
     check("norm backward", 120, |trial| Layer::any(trial)?.backward(trial));
+}
+
+#[test]
+fn groups_in_whole_vectors() {
+    check("group norm", 24, |trial| {
+        let layer = Layer::in_vectors(trial)?;
+        if trial.random.chance(0.5) { layer.forward(trial, true) } else { layer.backward(trial) }
+    });
+}
+
+#[test]
+fn channels_of_planar_images() {
+    check("layer norm of channels", 24, |trial| {
+        (trial.layout, trial.aligned) = (Layout::Contiguous, true);
+        let (random, over_channels) = (&mut trial.random, |axis| axis == 1);
+        let sizes = [random.size(1..=3), random.pick(&[3, 40, 96, 200]), random.size(1..=9), 4 * random.size(1..=9)];
+        let dtype = random.float_type();
+        let layer = Layer::of(trial, Norm::layer([1]), dtype, &sizes, 1.5, 1e-3)?;
+        let layer = layer.over(sizes.into(), over_channels, over_channels);
+        if trial.random.chance(0.5) { layer.forward(trial, true) } else { layer.backward(trial) }
+    });
 }
 
 /// Large enough that the CPU's stores pass the cache.

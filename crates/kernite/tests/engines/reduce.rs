@@ -1,7 +1,7 @@
 //! Reductions.
 
 use kernite::DType;
-use kernite::op::{Reduce, Reduction};
+use kernite::op::{Dot, Reduce, Reduction};
 use testkit::{Accuracy, FLOATS, Random, Trial, check, reference};
 
 use crate::shapes;
@@ -51,6 +51,23 @@ fn products() {
     };
     check("reduce products", 30, |trial| {
         reduce(trial, &[Reduction::Product, Reduction::ProductOfNonZeros], &FLOATS, factors)
+    });
+}
+
+#[test]
+fn sums_of_products() {
+    check("dot", 40, |trial| {
+        let (dtype, sizes) = (trial.random.float_type(), shapes::any(&mut trial.random, 1..=6));
+        let kept = shapes::collapsed(&mut trial.random, &sizes);
+        let count = (sizes.iter().product::<usize>() / kept.iter().product::<usize>()) as f64;
+        let to = if trial.random.chance(0.6) { dtype } else { trial.random.pick(&FLOATS) };
+        let (x, factors) = (trial.input("x", dtype, &sizes)?, trial.input("factors", dtype, &sizes)?);
+        let (y, products) = (trial.output("y", to, &kept)?, x.values.zip(&factors.values, |x, factor| x * factor));
+        trial.expect(&y, &reference::reduce(Reduction::Sum, &products, &kept), Accuracy::of_each(dtype, count.sqrt()));
+        trial.run(&Dot::new(&x.desc, &factors.desc, &y.desc)?, |plan, on| {
+            plan.run_with(on.launch(), on.read(&x), on.read(&factors), on.write(&y))
+        });
+        Ok(())
     });
 }
 

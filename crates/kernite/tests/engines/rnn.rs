@@ -9,7 +9,8 @@ const TRAINED: [RnnCell; 6] = [RnnCell::Lstm, RnnCell::Lstm, RnnCell::Gru, RnnCe
 
 /// A network, and the steps and examples to run it on. Most are small, and a few are long, wide or many.
 fn shape(random: &mut Random, cell: RnnCell) -> (Rnn, usize, usize) {
-    let [hidden, steps, batch] = match random.size(0..=11) {
+    let [hidden, steps, batch] = match random.size(0..=12) {
+        12 => [random.size(65..=130), random.size(5..=6), random.size(2..=5)],
         0 => [random.size(130..=if cell == RnnCell::Lstm { 200 } else { 540 }), 2, random.size(1..=3)],
         1 => [random.size(1..=9), random.size(2..=3), random.size(65..=140)],
         2 => [random.size(1..=20), random.size(20..=60), random.size(1..=2)],
@@ -32,6 +33,7 @@ struct Case {
     rnn: Rnn,
     settings: op::Rnn,
     dtype: DType,
+    tf32: bool,
     steps: usize,
     lengths: Vec<usize>,
     given_lengths: Option<Operand>,
@@ -69,11 +71,13 @@ impl Case {
         }
         let (desc, values) = (trial.desc(index, &[batch])?, Array::from_fn(&[batch], |at| lengths[at[0]] as f64));
         let given_lengths = (form > 0).then(|| trial.given("lengths", &desc, &values));
-        let settings = rnn.operation().padding(padding);
+        // TF32 is a rounding like that of the half types, which would change ReLU's gradient outright.
+        let tf32 = dtype == DType::F32 && cell != RnnCell::Relu && trial.random.chance(0.5);
+        let settings = rnn.operation().padding(padding).allow_tf32(tf32);
         let settings = [settings, settings.lengths(&desc), settings.packed(&desc, steps)][form];
         let range = (rnn.hidden.max(rnn.inputs) as f64).powf(-0.5);
         let weights = trial.generated("weights", &settings.weights(dtype)?, |random| random.real(-range, range));
-        Ok(Self { rnn, settings, dtype, steps, lengths, given_lengths, is_packed, padding, weights })
+        Ok(Self { rnn, settings, dtype, tf32, steps, lengths, given_lengths, is_packed, padding, weights })
     }
 
     /// The time and the example of each row of an operand.
@@ -138,7 +142,8 @@ impl Case {
     /// A GPU rounds to a half type what goes into each of a layer's two products, besides the result.
     fn accuracy(&self, expected: &Array) -> Accuracy {
         let roundings = if self.dtype.size() == 2 { 1 + 2 * self.rnn.layers } else { 1 };
-        Accuracy::of_largest(self.dtype, expected.magnitude().max(1.0) * (roundings as f64).sqrt())
+        let magnitude = expected.magnitude().max(1.0) * (roundings as f64).sqrt();
+        Accuracy::of_products(self.dtype, 0, self.tf32).at_least(magnitude)
     }
 
     /// The inputs, the outputs, the settings for both, and the reference's pass.

@@ -1,5 +1,7 @@
 //! Fused attention.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 mod backward;
 mod few_queries;
 mod forward;
@@ -19,7 +21,7 @@ use crate::backend::{Call, Offer, PlannedKernel, Proposal, Queue};
 use crate::op::attention::AttentionProblem;
 
 pub(super) fn offers(isa: Isa, problem: &AttentionProblem) -> Vec<Offer> {
-    dispatch!(isa, problem.dtype, V => match problem.gradients {
+    let offers = dispatch!(isa, problem.dtype, V => match problem.gradients {
         None => vec![
             offer("attention", Ok(propose(problem, forward::Forward::<V>::new(problem)))),
             offer("attention-few-queries", few_queries::FewQueries::<V>::new(problem).map(|it| propose(problem, it))),
@@ -28,7 +30,10 @@ pub(super) fn offers(isa: Isa, problem: &AttentionProblem) -> Vec<Offer> {
             offer("attention", Ok(propose(problem, backward::Backward::<V>::by_blocks(problem)))),
             offer("attention-by-heads", backward::Backward::<V>::by_heads(problem).map(|it| propose(problem, it))),
         ],
-    })
+    });
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    let offers = offers.into_iter().chain(amx::offers(isa, problem)).collect();
+    offers
 }
 
 trait Engine: Send + Sync + 'static {

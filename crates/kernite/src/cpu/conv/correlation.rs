@@ -99,8 +99,9 @@ impl Operand {
         Self { slot, offset: 0, group, channel, axes: [outer, depth, height, width] }
     }
 
-    pub fn index(&self, group: usize, channel: usize, position: [usize; 4]) -> usize {
-        let pixel: usize = position.iter().zip(self.axes).map(|(position, stride)| position * stride).sum();
+    #[inline]
+    pub fn index(&self, group: usize, channel: usize, [image, plane, row, column]: [usize; 4]) -> usize {
+        let pixel = image * self.axes[0] + plane * self.axes[1] + row * self.axes[2] + column * self.axes[3];
         self.offset + group * self.group + channel * self.channel + pixel
     }
 

@@ -10,6 +10,8 @@ mod partials;
 mod patch;
 mod plain;
 mod planes;
+mod regions;
+mod rolling;
 mod runs;
 mod scatter;
 mod stages;
@@ -77,6 +79,9 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
     if let Some(stage) = depthwise::plan(setting, &forward, problem.pass) {
         offer(if problem.channels == 1 { "depthwise" } else { "small-groups" }.into(), Stages::of(stage));
     }
+    if let Some(stage) = (problem.pass == Pass::Forward).then(|| rolling::plan(setting, &forward)).flatten() {
+        offer("rolling".into(), Stages::of(stage));
+    }
     if let Some(stage) = planes::plan(setting, &forward, problem.pass) {
         offer("planes".into(), Stages::of(stage));
     }
@@ -98,6 +103,9 @@ fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Resul
             Stages::each(setting, &forward, problem.pass, plan)
                 .into_iter()
                 .for_each(|stages| offer(packing.name(name), stages));
+            if problem.pass == Pass::Forward && lanes == Lanes::Filters {
+                Stages::by_regions(&forward, plan).into_iter().for_each(|it| offer(packing.name("regions"), it));
+            }
         }
     }
     if problem.pass != Pass::BackwardFilter {

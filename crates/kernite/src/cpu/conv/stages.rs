@@ -81,6 +81,11 @@ impl Stages {
         Some(Self::new(has_gaps.then(|| Box::new(Clear::new(setting, forward))), stages))
     }
 
+    /// A stage for each of the [regions](Correlation::regions) of a forward pass, if it has any and `plan` takes them.
+    pub fn by_regions(forward: &Correlation, plan: impl Fn(&Correlation) -> Option<Box<dyn Stage>>) -> Option<Self> {
+        Some(Self::new(None, forward.regions()?.iter().map(plan).collect::<Option<_>>()?))
+    }
+
     fn new(clear: Option<Box<Clear>>, stages: Vec<Box<dyn Stage>>) -> Self {
         let mut all = Costs { run: clear.as_deref().map_or(0.0, Clear::cost), ..Costs::default() };
         let place = |stage: Box<dyn Stage>| {

@@ -7,6 +7,7 @@ use super::transfer::{AXES, Blend, write};
 use crate::backend::{Arg, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Channels};
+use crate::cpu::gemm::{Beside, Finish, Finisher};
 use crate::cpu::pointwise::{Evaluator, INPUTS, OUT, RESULT, write_through};
 use crate::cpu::simd::Vector;
 use crate::op::nest::Axis;
@@ -51,6 +52,34 @@ impl Correlation {
         corner[RESULT] = 0;
         // SAFETY: as above, and each input is broadcast to the target, so it has the block too.
         unsafe { write_through::<V>(sums.start, &evaluator, corner, axes(sizes, tensors)) }
+    }
+
+    /// The epilogue, if it can be done on sums in the target itself. A row of them runs `along` a stride.
+    pub fn finisher(&self, along: fn(&Operand) -> usize) -> Option<Finisher> {
+        let is_single = self.groups * self.filters == 1;
+        if !self.is_wide() || (along(&self.target) != 1 && !is_single) {
+            return None;
+        }
+        let Some(epilogue) = &self.epilogue else { return Some(Finisher::default()) };
+        Finisher::new(&epilogue.schedule, self.dtype, |place| match &epilogue.inputs[place] {
+            input if along(input) != 1 && !is_single => None,
+            input if input.axes == [0; 4] => Some(Beside::Columns),
+            input => (input.axes == self.target.axes).then_some(Beside::Elements),
+        })
+    }
+
+    /// A [`finisher`](Self::finisher) from one element of the target on, unless the run blends or scales.
+    #[inline]
+    pub fn finish_in_target<T>(
+        &self,
+        finisher: Option<&Finisher>,
+        call: &Call,
+        [group, channel]: [usize; 2],
+        position: [usize; 4],
+    ) -> Option<Finish<T>> {
+        let corner =
+            |place: usize| self.epilogue.as_ref().map_or(0, |it| it.inputs[place].index(group, channel, position));
+        finisher.filter(|_| self.blend(call) == (1.0, 0.0))?.at(call, corner)
     }
 
     /// The memory that the epilogue reads for a block, less what is the same at all pixels and so stays in the cache.

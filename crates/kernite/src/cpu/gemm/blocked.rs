@@ -138,15 +138,8 @@ pub(super) fn propose(isa: Isa, matrices: &Matrices, is_packed: bool, limit: usi
     ));
     let (a_rows, c_rows) = (band(tiling.pitches[0], matrices.a.strides.row), band(tiling.pitches[1], c.strides.row));
     let a_depth = offsets([depth.size], [tiling.pitches[0].map_or(matrices.a.strides.column, |_| 1)]);
-    let kernel = Arc::new(Blocked {
-        finisher: matrices.finisher(registers.lanes),
-        tiling,
-        a_rows,
-        a_depth,
-        c_rows,
-        pack_piece,
-        run_task,
-    });
+    let kernel =
+        Arc::new(Blocked { finisher: matrices.finisher(), tiling, a_rows, a_depth, c_rows, pack_piece, run_task });
     Proposal { seconds, pack_seconds, workspace, packed, kernel }
 }
 
@@ -277,7 +270,7 @@ impl Blocked {
                 let finish = finisher.and_then(|finisher| finisher.at(call, |place| matrices.corner(place, &result)));
                 let next = |rows: &Range<usize>| matrices.a.ahead(call, &Block { rows: rows.clone(), ..left.clone() });
                 // SAFETY: the blocks lie within their operands, and the tiling sized each part of the scratch memory.
-                // A finisher is only made for whole vectors, and for inputs that lie as it needs.
+                // A finisher is only made for inputs that lie as it needs.
                 unsafe {
                     pitches[0].inspect(|&pitch| matrices.a.read::<V>(call, &left, own_band, pitch));
                     Product {

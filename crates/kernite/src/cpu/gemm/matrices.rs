@@ -103,10 +103,9 @@ impl Matrices {
         Self { m: self.n, n: self.m, a, b, c, epilogue, ..*self }
     }
 
-    /// The epilogue, if the register tiles can do it themselves.
-    pub fn finisher(&self, lanes: usize) -> Option<Finisher> {
-        let (schedule, inputs) =
-            self.epilogue.as_ref().filter(|_| self.c.is_in_place() && self.n.is_multiple_of(lanes))?;
+    /// The epilogue, if the products can do it themselves.
+    pub fn finisher(&self) -> Option<Finisher> {
+        let (schedule, inputs) = self.epilogue.as_ref().filter(|_| self.c.is_in_place())?;
         Finisher::new(schedule, self.c.dtype, |place| match inputs[place].strides {
             MatrixStrides { row: 0, column: 1, .. } => Some(Beside::Columns),
             MatrixStrides { row, column: 1, .. } if row == self.c.strides.row => Some(Beside::Elements),

@@ -7,7 +7,7 @@ mod product;
 pub(super) mod runs;
 
 use matrices::Matrices;
-pub(super) use product::{Beside, Finisher, Product};
+pub(super) use product::{Beside, Finish, Finisher, Product};
 
 use super::simd::Isa;
 use super::{cost, offer};

@@ -3,10 +3,12 @@
 //! A block's values stay in the first-level cache, so each pass is a short vector loop and memory is crossed once.
 
 mod blocks;
+mod chain;
 mod integers;
 mod reals;
 mod schedule;
 
+pub(super) use chain::Chain;
 pub(super) use schedule::Schedule;
 
 use super::simd::Vector;

@@ -33,7 +33,7 @@ pub(super) struct Operand {
 
 impl Operand {
     /// -0, which added to anything changes nothing.
-    const ABSENT: Self = Self { register: None, factor: Number::Zero, is_negated: true };
+    pub const ABSENT: Self = Self { register: None, factor: Number::Zero, is_negated: true };
 }
 
 /// An activation whose coefficient is the constant of the step at the place `step`.
@@ -127,21 +127,6 @@ impl Schedule {
     /// The slot and the type of each input.
     pub fn inputs(&self) -> impl Iterator<Item = (usize, DType)> {
         self.inputs.iter().map_while(|input| input.map(|(slot, dtype)| (slot.into(), dtype)))
-    }
-
-    /// The activation, if all that it does is add each input to the result, as it is, and then perhaps apply one.
-    pub fn as_plain_sum(&self) -> Option<Option<Activation>> {
-        let (Pass { work: Work::Sum(curve), operands, out }, fetches) = self.passes().split_last()? else {
-            return None;
-        };
-        let plain = |register| Operand { register: Some(register), factor: Number::One, is_negated: false };
-        let is_added = |pass: &Pass| {
-            matches!(pass.work, Work::FetchResult | Work::Fetch(_)) && operands.contains(&plain(pass.out))
-        };
-        let count = operands.iter().filter(|&&operand| operand != Operand::ABSENT).count();
-        let is_whole = count == fetches.len() && count == self.inputs().count() + 1;
-        (is_whole && fetches.iter().all(is_added) && self.last == plain(*out))
-            .then(|| curve.map(|it| self.activation(it)))
     }
 
     pub(super) fn activation(&self, Curve { kind, step, propagates_nan }: Curve) -> Activation {

@@ -6,6 +6,8 @@
 //! Whatever a `vectorized!` body calls with vectors must be `#[inline(always)]`, closures included: a function that is
 //! left out of line is compiled without the instructions, and is right but very slow.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub(super) mod amx;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]

@@ -7,6 +7,8 @@ macro_rules! features {
             $(is_x86_feature_detected!($feature))&&*
         }
 
+        // It is then compiled with its caller's module. All kernels in this one would be one core's work.
+        #[inline]
         $(#[target_feature(enable = $feature)])*
         fn with_features<R>(body: impl FnOnce() -> R) -> R {
             body()

@@ -54,6 +54,8 @@ function_table!(Api {
     cuMemAlloc_v2(*mut usize, usize);
     cuMemFree_v2(usize);
     cuMemHostAlloc(*mut Handle, usize, c_uint);
+    cuMemHostRegister_v2(*mut u8, usize, c_uint);
+    cuMemHostUnregister(*mut u8);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);

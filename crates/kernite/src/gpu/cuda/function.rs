@@ -8,7 +8,7 @@ use super::context::{Context, handle};
 use crate::DType;
 use crate::backend::Queue;
 use crate::error::{Result, ensure, error};
-use crate::gpu::launch::KernelLaunch;
+use crate::gpu::launch::{KernelLaunch, Together};
 use crate::gpu::runtime::{Function, Value};
 use crate::gpu::tensor_map::{BoxShape, TensorMap};
 
@@ -46,6 +46,8 @@ impl Function for CudaFunction {
         launch: &KernelLaunch,
         values: &mut dyn Iterator<Item = Value<'_>>,
     ) -> Result<()> {
+        const COOPERATIVE: c_int = 2;
+        const CLUSTER_DIMENSION: c_int = 4;
         const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
         self.context.enter(|api| {
             let (mut words, mut maps) = ([0u64; MAX_PARAMETERS], [EncodedMap([0; 128]); MAX_TENSOR_MAPS]);
@@ -66,14 +68,22 @@ impl Function for CudaFunction {
                 *pointer = std::ptr::from_mut(word).cast();
             }
             ensure!(Unsupported: values.next().is_none(), "{} has over {MAX_PARAMETERS} parameters", launch.name);
-            let early = LaunchAttribute { id: [PROGRAMMATIC_STREAM_SERIALIZATION, 0], value: [1; 16] };
+            let (together, size) = match launch.together {
+                Together::Cluster(blocks) => (CLUSTER_DIMENSION, blocks as c_int),
+                Together::Grid | Together::None => (COOPERATIVE, 1),
+            };
+            let mut all =
+                [together, PROGRAMMATIC_STREAM_SERIALIZATION].map(|id| LaunchAttribute { id: [id, 0], value: [1; 16] });
+            all[0].value[0] = size;
+            let is_early = self.starts_early && launch.starts_early;
+            let attributes = &all[usize::from(launch.together == Together::None)..1 + usize::from(is_early)];
             let config = LaunchConfig {
                 grid: [launch.blocks as u32, 1, 1],
                 block: [launch.threads as u32, 1, 1],
                 shared_bytes: launch.dynamic_shared as u32,
                 stream: handle(queue.0),
-                attributes: &early,
-                attribute_count: (self.starts_early && launch.starts_early).into(),
+                attributes: attributes.as_ptr(),
+                attribute_count: attributes.len() as u32,
             };
             // SAFETY: `pointers` has an entry for each of `values`, which match the kernel's parameters. The driver
             // copies them before it returns.

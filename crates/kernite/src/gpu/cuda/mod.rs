@@ -266,6 +266,17 @@ impl Driver for Cuda {
         self.synchronize(queue)
     }
 
+    unsafe fn pin(&self, pages: &mut [u8]) -> bool {
+        // SAFETY: the pages stay allocated for as long as they are registered.
+        let pin = |api: &Api| unsafe { call!(api, cuMemHostRegister_v2(pages.as_mut_ptr(), pages.len(), 0)) };
+        self.context.enter_relaxed(pin).is_ok()
+    }
+
+    unsafe fn unpin(&self, pages: &mut [u8]) {
+        // SAFETY: they are registered and idle. After a reset they no longer are, and nothing is called.
+        let _ = self.context.enter_relaxed(|api| unsafe { call!(api, cuMemHostUnregister(pages.as_mut_ptr())) });
+    }
+
     fn synchronize(&self, queue: Queue) -> Result<()> {
         // SAFETY: the queue is live.
         self.context.enter_relaxed(|api| unsafe { call!(api, cuStreamSynchronize(handle(queue.0))) })

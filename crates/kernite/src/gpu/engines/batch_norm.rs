@@ -28,8 +28,10 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
     let inputs =
         Vec::from_iter(expression::inputs(problem.epilogue.as_ref()).map(|(name, input)| (name, input.layout)));
     let applied = streamed.len() + inputs.iter().filter(|(_, desc)| desc.span() >= x.len()).count();
-    Fold { launch, streamed, inputs, others: vec![("small", parameters)], reduced, gathered, applied }
-        .bids("batch-norm", context)
+    let fold = Fold { launch, streamed, inputs, others: vec![("small", parameters)], reduced, gathered, applied };
+    let mut bids = fold.bids("batch-norm", context);
+    bids.push(Bid::new("batch-norm-resident", fold.resident(context)));
+    bids
 }
 
 fn forward(problem: &BatchNormProblem) -> KernelLaunch {

@@ -3,9 +3,10 @@
 use super::compile_tests::Compiler;
 use super::{Context, bids};
 use crate::gpu::capabilities::{Capabilities, Level, card_rates};
+use crate::gpu::launch::Together;
 use crate::gpu::recipe::Recipe;
 use crate::op::spec::sealed::HasSpec;
-use crate::op::{Attention, BatchNorm, Conv, Diagonal, MatMul, Pool, Problem, Softmax};
+use crate::op::{Attention, BatchNorm, Conv, Diagonal, MatMul, Pool, Problem, Rnn, RnnCell, Softmax};
 use crate::{DType, Result, TensorDesc};
 
 /// A card's capability, its units, a unit's threads, a block's shared memory and its L2 cache in KiB, its clock in
@@ -79,6 +80,9 @@ fn problems() -> Result<Vec<Problem>> {
         let x = TensorDesc::new(dtype, &[64, 256, 28, 28])?;
         all.extend([product(dtype, [4096; 3])?, product(dtype, [1, 4096, 4096])?]);
         all.push(BatchNorm::new().training(&x)?.spec().problem());
+        let (rnn, steps) =
+            (Rnn::new(RnnCell::Lstm, 512, 512).allow_tf32(true), TensorDesc::new(dtype, &[100, 64, 512])?);
+        all.push(rnn.training(&steps)?.spec().problem());
         all.push(Pool::max([3, 3]).forward(&x)?.spec().problem());
         all.push(Softmax::over([1]).forward(&x)?.spec().problem());
     }
@@ -98,6 +102,8 @@ fn choice(problem: &Problem, model: &str, device: &Capabilities) -> (String, Rec
             let (threads, shared) = (launch.threads, launch.dynamic_shared);
             let most = (device.unit_threads / threads).min(device.shared / shared.max(1));
             assert!(launch.resident_blocks <= most, "{engine} counts on {} blocks on {model}", launch.resident_blocks);
+            let is_held = launch.together != Together::Grid || launch.blocks <= launch.resident_blocks * device.units;
+            assert!(is_held, "{engine} waits for {} blocks on {model}", launch.blocks);
         }
         (engine, recipe)
     });

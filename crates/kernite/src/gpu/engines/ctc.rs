@@ -8,8 +8,8 @@ use crate::gpu::recipe::Recipe;
 use crate::op::ctc::{CtcProblem, NEVER, slot};
 use crate::{DType, TensorDesc};
 
-/// A unit's cycles for a step of the paths, which waits for the one before it to come through the cache.
-const STEP_CYCLES: f64 = 700.0;
+/// A unit's cycles for a step of the paths, if the one before it comes through the cache, or through shared memory.
+const STEP_CYCLES: [f64; 2] = [1700.0, 300.0];
 
 pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
     let CtcProblem { blank, longest, unspelled, logits, lengths, labels, label_lengths, loss, gradient } = *problem;
@@ -35,22 +35,29 @@ pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
             .define("LOG2_E", constant(LOG2_E))
             .input("logits", logits.dtype(), slot::LOGITS)
             .output("normalisers", real, normalisers)
+            .index("steps", steps)
             .index("batch", batch)
             .index("classes", classes)
     };
     let on_paths = |name, text| {
         let launch = kernel(name, text).output("paths", real, paths).index("kept", kept).index("states", states);
+        let launch = launch.flag("HAS_GRADIENT", gradient.is_some());
         launch.index("blank", blank).index("longest", longest).when(gradient.is_some(), |launch| {
             let launch = launch.output("totals", real, totals).output("sizes", DType::I32, sizes);
             launch.output("firsts", DType::I32, firsts).output("links", DType::I32, links)
         })
     };
-    // Few sizes of block, since each is compiled.
-    let threads = |items: usize| device.threads([32, 128].into_iter().find(|&threads| items <= threads).unwrap_or(512));
+    // Few sizes of team and of block, since each is compiled.
+    let in_teams = |launch: KernelLaunch, items: usize| {
+        let team = device.threads([8, 32].into_iter().find(|&team| items <= 8 * team).unwrap_or(256));
+        let threads = device.threads(128).max(team);
+        launch.define("TEAM", team).grid((steps * batch).div_ceil(threads / team), threads)
+    };
+    let threads = [32, 160].into_iter().find(|&threads| states <= threads).unwrap_or(544).min(device.max_threads);
     let reading = device.memory_seconds((logits.len() * logits.dtype().size()) as f64);
 
     let launch = kernel("ctc_normalisers", include_str!("../kernels/portable/ctc_normalisers.cl"));
-    recipe.run.push(launch.grid(steps * batch, threads(classes / 8)), reading);
+    recipe.run.push(in_teams(launch, classes), reading);
 
     let launch = on_paths("ctc_paths", include_str!("../kernels/portable/ctc_paths.cl"))
         .input("lengths", lengths.dtype(), slot::LENGTHS)
@@ -58,24 +65,23 @@ pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
         .input("label_lengths", label_lengths.dtype(), slot::LABEL_LENGTHS)
         .blended("loss", real, slot::LOSS)
         .flag("IS_CONCATENATED", labels.rank() == 1)
-        .flag("HAS_GRADIENT", gradient.is_some())
+        .flag("HAS_THREAD_FOR_EACH_STATE", states <= threads)
         .scalar("unspelled", unspelled)
-        .index("steps", steps)
         .index("all_labels", labels.len())
         .index("labels_example", labels.strides()[0])
         .index("labels_step", labels.strides()[labels.rank() - 1])
         .index("lengths_step", lengths.strides()[0])
         .index("label_lengths_step", label_lengths.strides()[0])
         .index("loss_step", loss.strides()[0])
-        .grid(directions * batch, threads(states));
+        .grid(directions * batch, threads);
     let turns = steps as f64 * states.div_ceil(launch.threads) as f64 * launch.blocks.div_ceil(4 * device.units) as f64;
-    recipe.run.push(launch, turns * STEP_CYCLES / device.clock);
+    recipe.run.push(launch, turns * STEP_CYCLES[usize::from(states <= threads)] / device.clock);
 
     if let Some(gradient) = gradient {
         let launch = on_paths("ctc_gradient", include_str!("../kernels/portable/ctc_gradient.cl"));
         let launch = strides(launch.blended("gradient", gradient.dtype(), slot::GRADIENT), "gradient", &gradient);
         let seconds = 2.0 * reading + device.memory_seconds((4 * batch * steps * states * real.size()) as f64);
-        recipe.run.push(launch.grid(steps * batch, threads(classes.max(longest) / 4)), seconds);
+        recipe.run.push(in_teams(launch, classes.max(longest)), seconds);
     }
     vec![Bid::new("ctc", Ok(recipe))]
 }

@@ -70,6 +70,7 @@ pub(super) fn bids(problem: &Problem, context: Context<'_>) -> Vec<Bid> {
         Problem::CrossEntropy(problem) => softmax::cross_entropy_bids(problem, context),
         Problem::Ctc(problem) => ctc::bids(problem, context),
         Problem::Custom(problem) => custom::bids(&problem.kernel),
+        Problem::Dot(problem) => reduce::dot_bids(problem, context),
         Problem::Dropout(problem) => training::dropout_bids(problem, context),
         Problem::Gather(problem) => training::gather_bids(problem, context),
         Problem::AffineGrid(problem) => grid_sample::affine_bids(problem, context),

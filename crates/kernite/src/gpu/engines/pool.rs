@@ -19,6 +19,9 @@ const STRIP_BACKWARD: &str = include_str!("../kernels/portable/pool_strip_backwa
 /// The registers that a strip may fill with loads.
 const STRIP_REGISTERS: usize = 72;
 
+/// A thread's wait for each tap in the general kernel: the time of one large window, over its taps.
+const TAP_SECONDS: f64 = 0.15e-6;
+
 pub(super) fn bids(problem: &PoolProblem, context: Context<'_>) -> Vec<Bid> {
     vec![
         Bid::new("pool", Pooling { problem, context, fit: Fit::Loose }.recipe()),
@@ -74,7 +77,9 @@ impl Pooling<'_> {
         };
         // The general kernel has one load in flight at a time, which tells on large windows.
         let serial = if self.fit == Fit::Loose { small * geometry.taps() / 4 } else { 0 };
-        Ok(Recipe::single(launch, seconds(large + small + serial)))
+        let gathers_by_taps = self.fit == Fit::Loose && direction == Direction::Forward;
+        let waits = if gathers_by_taps { geometry.taps() as f64 * TAP_SECONDS } else { 0.0 };
+        Ok(Recipe::single(launch, seconds(large + small + serial).max(waits)))
     }
 
     /// Workspace for the winner of each window, in the order of the pooled tensor.

@@ -3,11 +3,20 @@
 use super::fold::Fold;
 use super::walk::positions;
 use super::{Bid, Context};
+use crate::TensorDesc;
 use crate::gpu::launch::KernelLaunch;
 use crate::op::Reduction;
-use crate::op::reduce::{ReduceProblem, slot};
+use crate::op::reduce::{DotProblem, ReduceProblem, slot};
 
 pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
+    fold(problem, None).bids("reduce", context)
+}
+
+pub(super) fn dot_bids(problem: &DotProblem, context: Context<'_>) -> Vec<Bid> {
+    fold(&problem.sum, Some(problem.factors)).bids("dot", context)
+}
+
+fn fold(problem: &ReduceProblem, factors: Option<TensorDesc>) -> Fold {
     let ReduceProblem { reduction, axes, x, y } = *problem;
     let (term, meet, result) = match reduction {
         Reduction::Sum => ("ITSELF", "SUM", "ITSELF"),
@@ -23,6 +32,8 @@ pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
     let real = crate::op::map::compute_type([x.dtype(), y.dtype()]);
     let launch = KernelLaunch::new("reduce", include_str!("../kernels/portable/reduce.cl"), real)
         .input("x", x.dtype(), slot::X)
+        .when(factors.is_some(), |launch| launch.input("factors", x.dtype(), slot::FACTORS))
+        .flag("HAS_FACTORS", factors.is_some())
         .blended("y", y.dtype(), slot::Y)
         .scalar("terms", (x.len() / y.len()) as f64)
         .define("TERM", term)
@@ -31,6 +42,6 @@ pub(super) fn bids(problem: &ReduceProblem, context: Context<'_>) -> Vec<Bid> {
         .flag("FINDS_POSITION", reduction.finds_position());
     let mut others = vec![("y", y)];
     others.extend(reduction.finds_position().then(|| ("position", positions(&x, axes))));
-    Fold { launch, streamed: vec![("x", x)], inputs: Vec::new(), others, reduced: axes, gathered: 1, applied: 0 }
-        .bids("reduce", context)
+    let streamed = Vec::from_iter([("x", x)].into_iter().chain(factors.map(|factors| ("factors", factors))));
+    Fold { launch, gathered: streamed.len(), streamed, inputs: Vec::new(), others, reduced: axes, applied: 0 }
 }

@@ -39,9 +39,11 @@ impl Reached {
 fn the_sample_reaches_every_kernel() -> crate::Result<()> {
     let mut portable = Reached { level: Level::Cuda, texts: HashSet::new() };
     portable.for_portable_kernels()?;
-    let mut hopper = Reached { level: Level::Sm90, texts: HashSet::new() };
-    hopper.for_portable_kernels().and(hopper.for_tensor_cores())?;
-    let missing = [portable.missing(&["portable"]), hopper.missing(&["portable", "sm80", "sm90"])];
+    let mut all = Reached { level: Level::Sm80, texts: HashSet::new() };
+    all.for_tensor_cores()?;
+    all.level = Level::Sm90;
+    all.for_portable_kernels().and(all.for_tensor_cores())?;
+    let missing = [portable.missing(&["portable"]), all.missing(&["portable", "sm80", "sm90"])];
     assert!(missing.iter().all(Vec::is_empty), "{missing:#?}");
     Ok(())
 }

@@ -18,8 +18,18 @@ typedef struct ALIGNED(8) {
   position_t position;
 } Site;
 
-#define IS_INSIDE(position) \
-  (((position) & ~((position) - (position_t)limits) & (position_t)guards) == (position_t)guards)
+#define IS_INSIDE(position) (((~(position) | ((position) - (position_t)limits)) & (position_t)guards) == 0)
+
+// Hides how a pointer was made, so that its offset is not added again for each copy.
+#if IS_CUDA
+#define SETTLE(p) \
+  asm("" : "+l"(p)); \
+  __builtin_assume(__isGlobal(p))
+#define KEEP(number) asm("" : "+r"(number))
+#else
+#define SETTLE(p)
+#define KEEP(number)
+#endif
 
 #define WEIGH(type, weight) \
   ((type)d0 * (type)weight##0 + (type)d1 * (type)weight##1 + (type)d2 * (type)weight##2 + (type)d3 * (type)weight##3)
@@ -39,6 +49,8 @@ typedef struct ALIGNED(8) {
   const index_t own_depth = MIN(split_depth, depth - first_depth), steps = (own_depth + TILE_K - 1) / TILE_K; \
   a += group * a_group; \
   b += group * b_group; \
+  SETTLE(a); \
+  SETTLE(b); \
   for (int i = THREAD_ID; i < TILE_M; i += THREADS) { \
     SPLIT_DIGITS(first_row + i, row_size); \
     row_sites[i].offset = a_start + WEIGH(index_t, a_row); \
@@ -71,8 +83,8 @@ typedef struct ALIGNED(8) {
 #define VECTORS(X) (X##_EXTENT * TILE_K / X##_VECTOR)
 #define COPIES(X) ((VECTORS(X) + THREADS - 1) / THREADS)
 #define LINE(X) ((X##_ALONG_DEPTH ? TILE_K : X##_EXTENT) / X##_VECTOR)
-#define ALONG(X, copy) (((u32)THREAD_ID % LINE(X) + (copy) * THREADS % LINE(X)) * X##_VECTOR)
-#define ACROSS(X, copy) ((u32)THREAD_ID / LINE(X) + (copy) * THREADS / LINE(X))
+#define ALONG(X, copy) (((int)((u32)THREAD_ID % LINE(X)) + (copy) * THREADS % LINE(X)) * X##_VECTOR)
+#define ACROSS(X, copy) ((int)((u32)THREAD_ID / LINE(X)) + (copy) * THREADS / LINE(X))
 #define INDEX_OF(X, copy) (X##_ALONG_DEPTH ? ACROSS(X, copy) : ALONG(X, copy))
 #define DEPTH_OF(X, copy) (X##_ALONG_DEPTH ? ALONG(X, copy) : ACROSS(X, copy))
 #define HAS_COPY(X, copy) (VECTORS(X) % THREADS == 0 || THREAD_ID + (copy) * THREADS < VECTORS(X))

@@ -1,4 +1,4 @@
-// What the depthwise kernels share. A thread takes a tile of TILE_H x TILE_W pixels of LANES channels.
+// What the depthwise and the grouped kernels share. A thread takes a tile of TILE_H x TILE_W pixels of LANES channels.
 
 // The data gradient is TRANSPOSED. Its tiles are multiples of the stride, and PHASE is `pad % stride`.
 #define EXTENT(A) ((WINDOW_##A - 1) * DILATION_##A + 1)
@@ -7,10 +7,13 @@
 #define INPUTS(A) (BEFORE(A) + (TILE_##A - 1 + PHASE_##A) / STRIDE_##A + 1)
 #define FIRST_INPUT(A, cell, pad) ((cell) * (TILE_##A / STRIDE_##A) + (pad) / STRIDE_##A - BEFORE(A))
 #define DISTANCE(A, i, o) ((o) + PHASE_##A - ((i) - BEFORE(A)) * STRIDE_##A)
+#define SHIFTED(A, o, tap) ((o) + PHASE_##A + BEFORE(A) * STRIDE_##A - (tap) * DILATION_##A)
+#define INPUT_AT(A, o, tap) (SHIFTED(A, o, tap) % STRIDE_##A == 0 ? SHIFTED(A, o, tap) / STRIDE_##A : -1)
 #else
 #define INPUTS(A) ((TILE_##A - 1) * STRIDE_##A + EXTENT(A))
 #define FIRST_INPUT(A, cell, pad) ((cell) * (TILE_##A * STRIDE_##A) - (pad))
 #define DISTANCE(A, i, o) ((i) - (o) * STRIDE_##A)
+#define INPUT_AT(A, o, tap) ((o) * STRIDE_##A + (tap) * DILATION_##A)
 #endif
 
 // Whether the tile's input `i` and output `o` meet along axis A, and at which tap.
@@ -22,18 +25,46 @@
   (in + ((image) * in_n + (channel) * in_c + (row) * in_h + (column) * in_w))
 
 // Loads the tile's inputs a row at a time, and runs `product` with every input, output and tap that meet.
+#define EACH_PRODUCT_OF(load, product) \
+  EACH(i, INPUTS(H)) { \
+    real inputs[INPUTS(W)][LANES]; \
+    EACH(j, INPUTS(W)) load(i, j, inputs[j]); \
+    EACH(row, TILE_H) \
+      if (MEET(H, i, row)) EACH_IN_ROW(TAP(H, i, row), product); \
+  }
+
+#define LOCATE_CORNER(plane, cell_h, cell_w) \
+  const index_t top = FIRST_INPUT(H, cell_h, pad_h), left = FIRST_INPUT(W, cell_w, pad_w); \
+  const index_t corner = (plane) + top * in_h + left * in_w
+
+#define LOAD_INPUT(i, j, lanes, values) \
+  do { \
+    GLOBAL const line_t* line = in + (corner + (i) * in_h); \
+    LOAD_OR_ZERO(line, (j) * in_w, INSIDE(top + (i), in_rows) & INSIDE(left + (j), in_columns), lanes, values); \
+  } while (0)
+
+#define LOAD_LANES(i, j, values) LOAD_INPUT(i, j, LANES, values)
 #define EACH_PRODUCT(image, channel, cell_h, cell_w, product) \
   { \
-    const index_t top = FIRST_INPUT(H, cell_h, pad_h), left = FIRST_INPUT(W, cell_w, pad_w); \
-    EACH(i, INPUTS(H)) { \
-      GLOBAL const line_t* line = INPUT_LINE(image, channel, top + i, left); \
-      real inputs[INPUTS(W)][LANES]; \
-      EACH(j, INPUTS(W)) \
-        LOAD_OR_ZERO(line, j * in_w, INSIDE(top + i, in_rows) & INSIDE(left + j, in_columns), LANES, inputs[j]); \
-      EACH(row, TILE_H) \
-        if (MEET(H, i, row)) EACH_IN_ROW(TAP(H, i, row), product); \
-    } \
+    LOCATE_CORNER((image) * in_n + (channel) * in_c, cell_h, cell_w); \
+    EACH_PRODUCT_OF(LOAD_LANES, product) \
   }
+
+// Declares all `inputs` of a tile in one channel.
+#define LOAD_WHOLE_TILE(plane, cell_h, cell_w, inputs) \
+  LOCATE_CORNER(plane, cell_h, cell_w); \
+  real inputs[INPUTS(H)][INPUTS(W)]; \
+  EACH(i, INPUTS(H)) \
+    EACH(j, INPUTS(W)) LOAD_INPUT(i, j, 1, inputs[i] + j)
+
+// Runs `product` with each output of the tile that has an input at this tap.
+#define EACH_AT_TAP(r, s, inputs, product) \
+  EACH(row, TILE_H) \
+    EACH(column, TILE_W) \
+      if (INPUT_AT(H, row, r) >= 0 && INPUT_AT(W, column, s) >= 0) { \
+        const real input = inputs[MAX(INPUT_AT(H, row, r), 0)][MAX(INPUT_AT(W, column, s), 0)]; \
+        product; \
+      }
 
 #define EACH_IN_ROW(tap_row, product) \
   EACH(j, INPUTS(W)) \

@@ -17,21 +17,26 @@
   const index_t along = kept_is_inner ? outer_thread : inner_thread; \
   const bool is_live = across < acrosses && along < alongs && group * acrosses + across < kept_count; \
   const index_t kept = is_live ? group * acrosses + across : 0, end = is_live ? reduced_count : 0; \
-  const index_t start = split * alongs * BATCH + along, stride = splits * alongs * BATCH; \
+  const index_t start = split * alongs * BATCH + along, pace = alongs, stride = splits * alongs * BATCH; \
   const bool is_leader = is_live && along == 0; \
   LOCATE_kept(kept); \
   State states[STATES]; \
   EACH(s, STATES) states[s] = nothing()
 
-#define EACH_BATCH for (index_t first = start; first < end; first += stride)
+#define EACH_BATCH for (index_t first = start, turn = 0; first < end; first += stride, ++turn)
 #define EACH_BATCH_BACKWARDS \
-  for (index_t first = start + (rounds - 1) * stride; first >= 0; first -= stride) \
+  for (index_t turn = rounds - 1, first = start + turn * stride; first >= 0; first -= stride, --turn) \
     if (first < end)
 
 // Past the end, a thread loads its batch's first vector again, so that no load waits on a branch.
-#define EXISTS(u) (first + (u) * alongs < end)
-#define LOCATE_ITEM(u) LOCATE_reduced(EXISTS(u) ? first + (u) * alongs : first)
+#define EXISTS(u) (first + (u) * pace < end)
+#define LOCATE_ITEM(u) LOCATE_reduced(EXISTS(u) ? first + (u) * pace : first)
 #define AT(p) (p##_kept + p##_reduced)
+
+// sm80/resident_fold.h has a block take many groups, and keep what it gathers.
+#define EACH_GROUP
+#define KEEP(p, which, u, raw)
+#define LOAD_AGAIN(p, which, u, raw) LOAD_RAW(p, AT(p), raw)
 
 // Leaves the block's result in every thread.
 #define COMBINE_IN_BLOCK \

@@ -29,7 +29,7 @@ use crate::op::nest::Axis;
 /// The most rows that a window may have, and the most phases and subfilters that its width may make.
 const MAX_LINES: usize = 64;
 const MAX_PHASES: usize = 64;
-const MAX_SUBFILTERS: usize = 16;
+const MAX_SUBFILTERS: usize = 32;
 
 /// Takes groups with as many results as channels, where that is a power of two within a vector.
 pub(super) fn plan(setting: &Setting, forward: &Correlation, pass: Pass) -> Option<Box<dyn Stage>> {

@@ -7,12 +7,12 @@ use super::{Lanes, PLANE_ROWS, Shape, Tables};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Block, Blocks, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
-use crate::cpu::conv::correlation::{Correlation, Operand};
+use crate::cpu::conv::correlation::Correlation;
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::sums::Sums;
 use crate::cpu::conv::{Costs, Packing, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
-use crate::cpu::gemm::{Beside, Finisher, Product};
+use crate::cpu::gemm::{Finisher, Product};
 use crate::cpu::simd::{Real, Stored, Vector, dispatch};
 use crate::cpu::threads::parallel_for;
 
@@ -126,18 +126,6 @@ impl Tiling {
         if cost::is_far(*registers, span) { cost::gaps(*registers, [n, d, h, w, (self.channels.size, 1)]) } else { 0.0 }
     }
 
-    /// The epilogue, if the products can do it themselves.
-    fn finisher(&self) -> Option<Finisher> {
-        let Shape { correlation: Correlation { dtype, filters, target, epilogue, .. }, registers, .. } = &self.shape;
-        let epilogue =
-            epilogue.as_ref().filter(|_| self.sums_pitch.is_none() && filters.is_multiple_of(registers.lanes))?;
-        Finisher::new(&epilogue.schedule, *dtype, |place| match epilogue.inputs[place] {
-            Operand { channel: 1, axes: [0, 0, 0, 0], .. } => Some(Beside::Columns),
-            Operand { channel: 1, axes, .. } if axes == target.axes => Some(Beside::Elements),
-            _ => None,
-        })
-    }
-
     /// The panels of the whole filter, for one piece of the groups.
     fn all_panels(&self) -> Cut {
         Cut { len: self.filters.len, size: self.shape.panel_filters() }
@@ -189,7 +177,12 @@ impl Estimate for Tiling {
             Panels::Kept => panels_cost,
             Panels::Passing => 0.0,
         };
-        cost::elapsed(tasks, task * (0.75 * full_tasks + 0.25 * tasks as f64)) + first_uses * first_use
+        // Workers that share out the filters write to lines that others held, and that others will want next.
+        let workers = cost::workers(tasks) as f64;
+        let target = vectors(correlation.pixels() * correlation.filters * correlation.groups) / workers;
+        let is_crossed = filters.count() > 1 && !cost::is_far(*registers, target * registers.lanes as f64 / 2.0);
+        let crossing = if is_crossed { 2.0 * cost::MEMORY * target * (1.0 - 1.0 / workers) } else { 0.0 };
+        cost::elapsed(tasks, task * (0.75 * full_tasks + 0.25 * tasks as f64)) + first_uses * first_use + crossing
     }
 
     fn bytes(&self) -> usize {
@@ -240,7 +233,9 @@ pub(in crate::cpu::conv) fn plan(
         depth: Tables::new(tiling.channels, |channels| shape.matrix.offsets(&tiling.patch, channels)),
         sums_rows: offsets(size, sums_strides),
         sums_strides,
-        finisher: tiling.finisher(),
+        finisher: correlation
+            .finisher(|it| it.channel)
+            .filter(|_| tiling.sums_pitch.is_none() && correlation.has_epilogue()),
         tiling,
         run_task,
         pack_panel,
@@ -391,11 +386,8 @@ impl Forward {
                 (1.0, 0.0),
             ),
         };
-        let inputs = correlation.epilogue.as_ref().map(|epilogue| &epilogue.inputs);
         let finish =
-            self.finisher.as_ref().zip(inputs).filter(|_| early_blend == (1.0, 0.0)).and_then(|(it, inputs)| {
-                it.at(call, |place| inputs[place].index(groups.start, filters.start, block.start))
-            });
+            correlation.finish_in_target(self.finisher.as_ref(), call, [groups.start, filters.start], block.start);
         for (step, channels) in tiling.channels.iter().enumerate() {
             let first_row = channels.start * correlation.taps() * panel_width;
             let (panels, are_ready) = match tiling.panels {
@@ -405,7 +397,7 @@ impl Forward {
             };
             let source = Channels { groups: groups.clone(), channels };
             // SAFETY: the block and the channels lie in the operands, and the tiling sized each part of the scratch
-            // memory. A finisher is only made for whole vectors, and for inputs that lie as it needs.
+            // memory. A finisher is only made for inputs that lie as it needs.
             unsafe {
                 if !are_ready {
                     self.read_panels::<V>(call, &source, &filters, panels);

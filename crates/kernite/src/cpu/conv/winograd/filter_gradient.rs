@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::forward::slices;
-use super::tiles::{Points, Staging, Tiles};
+use super::square::Points;
+use super::tiles::{Staging, Tiles};
 use super::{Form, POINT, PRODUCT_TRAFFIC, SPREAD_TRAFFIC, traffic};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use super::tiles::{Place, Points, Staging, Tiles};
+use super::square::Points;
+use super::tiles::{Place, Staging, Tiles};
 use super::{Form, POINT, PRODUCT_TRAFFIC, SPREAD_TRAFFIC, traffic};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
 use crate::cpu::conv::{Costs, Packing, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
-use crate::cpu::gemm::Product;
+use crate::cpu::gemm::{Finisher, Product};
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for};
 
@@ -23,6 +24,8 @@ const COLD_PACKED_VECTOR: f64 = 7.0;
 const COLD_PLAIN_VECTOR: f64 = 50.0;
 /// The most bytes of a packed filter that compete with the points for a core's cache.
 const CACHED_FILTER_BYTES: usize = 2 * cost::BUFFER_BYTES;
+/// The most that stay there from one block of tiles to the next.
+const STAYING_FILTER_BYTES: usize = 3 * cost::BUFFER_BYTES;
 
 struct Tiling {
     tiles: Tiles,
@@ -222,6 +225,8 @@ pub(super) fn plan(
         depth: tiles.source_offsets(tiling.channels.size, tiling.channels.len),
         pack: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::pack_with::<V>),
         run: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::run_with::<V>),
+        finisher: tiles.finisher(),
+        fetches_in_tiles: tiling.packed_bytes()[0] <= STAYING_FILTER_BYTES,
         tiling,
     }))
 }
@@ -231,6 +236,9 @@ struct Forward {
     source_rows: Vec<usize>,
     sums_rows: Vec<usize>,
     depth: Vec<usize>,
+    finisher: Option<Finisher>,
+    /// Whether the products fetch the images ahead, and not the filter.
+    fetches_in_tiles: bool,
     pack: unsafe fn(&Self, &Call),
     run: unsafe fn(&Self, &Call),
 }
@@ -305,8 +313,10 @@ impl Forward {
                         let next = tiling.cells.get((block + 1).min(tiling.cells.count() - 1));
                         let ahead =
                             if is_last { tiles.source_ahead(call, &next, &of(group, 0..all)) } else { Ahead::NOTHING };
+                        let filters = of(group, tiles.bands.get(band));
+                        let ahead = tiles.target_ahead(call, &cells, &filters).and(ahead);
                         self.multiply::<V>(place, [group, band], cells.len(), [own_source, own_sums], &ahead);
-                        tiles.collect_target::<V>(place, &cells, &of(group, tiles.bands.get(band)), (own_sums, *sums));
+                        tiles.collect_target::<V>(place, &cells, &filters, (own_sums, *sums), self.finisher.as_ref());
                     }
                 }
             });
@@ -347,7 +357,15 @@ impl Forward {
                 let (band, slice) = (task / slices.count(), slices.get(task % slices.count()));
                 let (from, filters) = (sums_at(band, slice.start), of(group, tiles.bands.get(band)));
                 // SAFETY: the pass before has filled the sums, and the tasks cut up the target by band and slice.
-                unsafe { tiles.collect_target::<V>(place(worker), &absolute(slice), &filters, (from, *sums)) };
+                unsafe {
+                    tiles.collect_target::<V>(
+                        place(worker),
+                        &absolute(slice),
+                        &filters,
+                        (from, *sums),
+                        self.finisher.as_ref(),
+                    )
+                };
             });
         }
     }
@@ -368,7 +386,8 @@ impl Forward {
         let (tiling, (call, _, scratch)) = (&self.tiling, place);
         let Tiling { tiles, filter, .. } = tiling;
         let (rows, filters) = (cells * tiles.per_cell(), tiles.bands.get(band));
-        let mut fetcher = ahead.over(tiles.points() * tiling.channels.count(), usize::MAX);
+        let products = tiles.points() * tiling.channels.count();
+        let mut fetcher = (!self.fetches_in_tiles).then(|| ahead.over(products, usize::MAX));
         for (piece, channels) in tiling.channels.iter().enumerate() {
             let mut panels = tiling.own_filter.reals::<V::Real>(scratch);
             if tiling.packing == Packing::Ahead {
@@ -380,7 +399,6 @@ impl Forward {
                 unsafe { tiles.spread_filter::<V>(place, &part, &filters, (panels, *filter)) };
             }
             for point in 0..tiles.points() {
-                fetcher.step();
                 let (a, b) =
                     (source.wrapping_add(point * tiling.source.point), panels.wrapping_add(point * filter.point));
                 let product = Product {
@@ -399,9 +417,17 @@ impl Forward {
                     beta: if piece == 0 { Real::ZERO } else { Real::ONE },
                     ahead: Ahead::new(b.wrapping_add(filter.point), filter.point),
                 };
+                let fetcher = fetcher.get_or_insert_with(|| product.fetcher::<V>(ahead, products));
                 // SAFETY: the tables name rows of the three layouts. The filter's are filled up to whole vectors, and
                 // the first piece does not read the sums.
-                unsafe { product.run::<V>() };
+                unsafe {
+                    if self.fetches_in_tiles {
+                        product.run_fetching::<V>(None, fetcher);
+                    } else {
+                        fetcher.step();
+                        product.run::<V>();
+                    }
+                };
             }
         }
     }

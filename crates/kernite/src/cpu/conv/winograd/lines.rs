@@ -17,10 +17,13 @@ pub(super) struct Grid<T> {
 
 /// Transforms `lines` lines of values of `vectors` each.
 ///
+/// `inside` has a bit for each value on the image's side of the transform. Without it an input is 0, and an output is
+/// dropped. Filters have all their values.
+///
 /// # Safety
-/// On each line, `from` has an initialised value for each input of the transform, and `to` has room for one for each
-/// output. No other thread writes the first or uses the second.
-pub(super) type Lines<T> = unsafe fn(from: Grid<T>, to: Grid<T>, lines: usize, vectors: usize);
+/// On each line, `from` has an initialised value for each input that is inside, and `to` has room for one for each
+/// such output. No other thread writes the first or uses the second.
+pub(super) type Lines<T> = unsafe fn(from: Grid<T>, to: Grid<T>, lines: usize, vectors: usize, inside: u8);
 
 /// Which matrix a transform applies.
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +66,8 @@ trait Transform {
     const INPUTS: usize;
     const OUTPUTS: usize;
     const MATRIX: Matrix;
+    /// Whether its inputs, and its outputs, may lie outside the image.
+    const MEETS_EDGES: [bool; 2];
 
     /// Rows come in pairs that share their even and their odd terms.
     #[inline(always)]
@@ -107,18 +112,21 @@ impl<const SIZE: usize> Transform for Interpolate<SIZE> {
     const INPUTS: usize = SIZE;
     const OUTPUTS: usize = SIZE;
     const MATRIX: Matrix = interpolation(SIZE);
+    const MEETS_EDGES: [bool; 2] = [true, false];
 }
 
 impl<const SIZE: usize, const TERMS: usize> Transform for Evaluate<SIZE, TERMS> {
     const INPUTS: usize = TERMS;
     const OUTPUTS: usize = SIZE;
     const MATRIX: Matrix = evaluation(SIZE, TERMS);
+    const MEETS_EDGES: [bool; 2] = [SIZE == 1, false];
 }
 
 impl<const SIZE: usize, const TERMS: usize> Transform for Collect<SIZE, TERMS> {
     const INPUTS: usize = SIZE;
     const OUTPUTS: usize = TERMS;
     const MATRIX: Matrix = evaluation(SIZE, TERMS);
+    const MEETS_EDGES: [bool; 2] = [false, true];
 
     /// The transpose: even terms take the sum of each pair of points, and odd ones the difference.
     #[inline(always)]
@@ -143,28 +151,53 @@ impl<const SIZE: usize, const TERMS: usize> Transform for Collect<SIZE, TERMS> {
 
 /// # Safety
 /// See [`Lines`].
-unsafe fn apply<V: Vector, T: Transform>(from: Grid<V::Real>, to: Grid<V::Real>, lines: usize, vectors: usize) {
-    vectorized!(V, {
-        for line in 0..lines as isize {
-            let (mut source, mut target) =
-                (from.start.wrapping_offset(line * from.across), to.start.wrapping_offset(line * to.across));
-            for _ in 0..vectors {
-                let mut values = [V::zero(); MAX_SIZE];
-                unrolled!(index in {
-                    if index < T::INPUTS {
-                        // SAFETY: this is one vector of one of the line's inputs.
-                        values[index] = unsafe { V::load(source.offset(index as isize * from.along)) };
-                    }
-                });
-                let values = T::of(&values);
-                unrolled!(index in {
-                    if index < T::OUTPUTS {
-                        // SAFETY: this is one vector of one of the line's outputs.
-                        unsafe { values[index].store(target.offset(index as isize * to.along)) };
-                    }
-                });
-                (source, target) = (source.wrapping_add(V::LANES), target.wrapping_add(V::LANES));
-            }
+unsafe fn apply<V: Vector, T: Transform>(
+    from: Grid<V::Real>,
+    to: Grid<V::Real>,
+    lines: usize,
+    vectors: usize,
+    inside: u8,
+) {
+    let [inputs, outputs] = [(T::MEETS_EDGES[0], T::INPUTS), (T::MEETS_EDGES[1], T::OUTPUTS)];
+    let is_cut = |(meets, count): (bool, usize)| meets && (inside.trailing_ones() as usize) < count;
+    let is_cut = is_cut(inputs) || is_cut(outputs);
+    // SAFETY: the contract is the same, and with no edge every value is inside.
+    vectorized!(V, unsafe {
+        match is_cut {
+            true => apply_within::<V, T>(from, to, [lines, vectors], inside),
+            false => apply_within::<V, T>(from, to, [lines, vectors], u8::MAX),
         }
     })
+}
+
+/// # Safety
+/// See [`Lines`].
+#[inline(always)]
+unsafe fn apply_within<V: Vector, T: Transform>(
+    from: Grid<V::Real>,
+    to: Grid<V::Real>,
+    [lines, vectors]: [usize; 2],
+    inside: u8,
+) {
+    for line in 0..lines as isize {
+        let (mut source, mut target) =
+            (from.start.wrapping_offset(line * from.across), to.start.wrapping_offset(line * to.across));
+        for _ in 0..vectors {
+            let mut values = [V::zero(); MAX_SIZE];
+            unrolled!(index in {
+                if index < T::INPUTS && (!T::MEETS_EDGES[0] || inside >> index & 1 == 1) {
+                    // SAFETY: this is one vector of one of the line's inputs.
+                    values[index] = unsafe { V::load(source.wrapping_offset(index as isize * from.along)) };
+                }
+            });
+            let values = T::of(&values);
+            unrolled!(index in {
+                if index < T::OUTPUTS && (!T::MEETS_EDGES[1] || inside >> index & 1 == 1) {
+                    // SAFETY: this is one vector of one of the line's outputs.
+                    unsafe { values[index].store(target.wrapping_offset(index as isize * to.along)) };
+                }
+            });
+            (source, target) = (source.wrapping_add(V::LANES), target.wrapping_add(V::LANES));
+        }
+    }
 }

@@ -6,6 +6,7 @@
 mod filter_gradient;
 mod forward;
 mod lines;
+mod square;
 mod tiles;
 
 use tiles::Tiles;

@@ -4,16 +4,19 @@
 
 use std::ops::Range;
 
-use super::lines::{self, Grid, Kind, SIZES};
+use super::lines::{Kind, SIZES};
+use super::square::{Points, Square, Tile};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
-use crate::cpu::blocks::{Block, Channels, Cut, Part, Scratch, offsets, row_major, staggered, unravel};
+use crate::cpu::blocks::{Block, Channels, Cut, Part, Scratch, offsets, staggered, unravel};
 use crate::cpu::conv::correlation::{Correlation, Slide};
 use crate::cpu::conv::panels::FilterMatrix;
 use crate::cpu::conv::patch::{Layout, Margins, Patch};
 use crate::cpu::conv::sums::Sums;
 use crate::cpu::cost::{self, Registers};
+use crate::cpu::gemm::{Finish, Finisher};
 use crate::cpu::simd::Vector;
+use crate::winograd::MAX_SIZE;
 
 /// The channels that are transformed together.
 const BAND_BYTES: usize = 256;
@@ -40,14 +43,6 @@ pub(super) fn sizes(slide: &Slide) -> impl Iterator<Item = usize> + Clone {
 /// The cells along an axis.
 pub(super) fn cells(slide: &Slide, size: usize) -> usize {
     slide.target.div_ceil((size + 1 - slide.taps) * slide.dilation)
-}
-
-/// Values at the points of a transform: a matrix for each point, with a row for each tile or channel.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Points {
-    pub row: usize,
-    pub point: usize,
-    pub len: usize,
 }
 
 /// The transforms of one correlation.
@@ -123,9 +118,28 @@ impl Tiles {
         BAND_BYTES / self.registers.lane_bytes
     }
 
-    /// The memory of the source of the first runs of `cells`.
+    /// The memory of the source of the first rows of `cells`.
     pub fn source_ahead(&self, call: &Call, cells: &Range<usize>, channels: &Channels) -> Ahead {
-        self.runs(cells).take(3).fold(Ahead::NOTHING, |all, (run, _)| all.and(self.source.ahead(call, &run, channels)))
+        let rows = self.runs_of(self.grid[3], cells).take(2);
+        rows.fold(Ahead::NOTHING, |all, (run, _)| all.and(self.source.ahead(call, &run, channels)))
+    }
+
+    /// The same of the target.
+    pub fn target_ahead(&self, call: &Call, cells: &Range<usize>, band: &Channels) -> Ahead {
+        let rows = self.runs_of(self.grid[3], cells).take(2);
+        rows.fold(Ahead::NOTHING, |all, (run, _)| all.and(self.target.ahead(call, &run, band)))
+    }
+
+    /// Whether the transforms can read the source where it lies.
+    fn reads_in_place(&self) -> bool {
+        let Correlation { source, channels, .. } = &self.correlation;
+        self.correlation.is_wide() && source.channel == 1 && channels.is_multiple_of(self.registers.lanes)
+    }
+
+    /// The epilogue, if the transforms can write to the target itself.
+    pub fn finisher(&self) -> Option<Finisher> {
+        let is_whole = self.correlation.filters.is_multiple_of(self.registers.lanes);
+        self.correlation.finisher(|operand| operand.channel).filter(|_| is_whole)
     }
 
     pub fn cells(&self) -> usize {
@@ -197,13 +211,27 @@ impl Tiles {
         [2, 3].map(|axis| self.correlation.slides[axis].taps)
     }
 
-    /// Each run of `cells` within one row, as a block of pixels, with the number of its first tile.
+    fn square<V: Vector>(
+        &self,
+        (_, staging, scratch): Place<'_>,
+        tile: [usize; 2],
+        kind: fn(usize) -> Kind,
+    ) -> Square<V> {
+        Square::new(self.size, tile, kind, staging.halfway.reals(scratch))
+    }
+
+    /// The runs that can be staged.
     fn runs(&self, cells: &Range<usize>) -> impl Iterator<Item = (Block, usize)> {
+        self.runs_of(self.run, cells)
+    }
+
+    /// Each run of at `most` so many `cells` within one row, as a block of pixels, with the number of its first tile.
+    fn runs_of(&self, most: usize, cells: &Range<usize>) -> impl Iterator<Item = (Block, usize)> {
         let (first, end, mut next) = (cells.start, cells.end, cells.start);
         let [height, width] = [0, 1].map(|axis| self.outputs[axis] * self.dilation[axis]);
         std::iter::from_fn(move || {
             let [image, depth, row, column] = unravel(Some(next).filter(|&next| next < end)?, self.grid);
-            let (count, tile) = (self.run.min(self.grid[3] - column).min(end - next), (next - first) * self.per_cell());
+            let (count, tile) = (most.min(self.grid[3] - column).min(end - next), (next - first) * self.per_cell());
             next += count;
             Some((
                 Block { start: [image, depth, row * height, column * width], size: [1, 1, height, count * width] },
@@ -212,14 +240,38 @@ impl Tiles {
         })
     }
 
+    /// The row and the column of each tile of a run, from the run's own corner.
+    fn corners(&self, run: &Block) -> impl Iterator<Item = [usize; 2]> + use<> {
+        let [rows, columns] = self.dilation;
+        let cells = (0..run.size[3]).step_by(self.outputs[1] * columns);
+        cells.flat_map(move |cell| (0..rows).flat_map(move |row| (cell..cell + columns).map(move |x| [row, x])))
+    }
+
+    /// The steps between the pixels of a tile, in an image of these strides.
+    fn steps(&self, [_, _, down, right]: [usize; 4]) -> [isize; 2] {
+        [(down * self.dilation[0]) as isize, (right * self.dilation[1]) as isize]
+    }
+
     /// The offset of each tile of a run in its patch, and the steps between the pixels of a tile.
     fn tiles_of(&self, run: &Block, patch: &Patch) -> (impl Iterator<Item = usize> + use<>, [isize; 2]) {
-        let ([_, _, down, right], [rows, columns]) = (patch.steps, self.dilation);
-        let cells = (0..run.size[3]).step_by(self.outputs[1] * columns);
-        let tiles = cells.flat_map(move |cell| {
-            (0..rows).flat_map(move |row| (cell..cell + columns).map(move |x| row * down + x * right))
-        });
-        (tiles, [down * rows, right * columns].map(|step| step as isize))
+        let [_, _, down, right] = patch.steps;
+        (self.corners(run).map(move |[row, column]| row * down + column * right), self.steps(patch.steps))
+    }
+
+    /// The source of the tile whose first result is at `place`, for one of the planes.
+    #[inline]
+    fn source_tile<T>(&self, start: *mut T, [image, deep, row, column]: [usize; 4], plane: usize) -> Tile<T> {
+        let Correlation { slides: [_, depth, height, width], source, .. } = &self.correlation;
+        let (top, left) = (height.position(row, 0), width.position(column, 0));
+        let front = depth.position(deep, self.correlation.entry([0, plane, 0, 0])[1]);
+        let rows =
+            if (front as usize) < depth.source { height.inside(top, height.dilation, self.size[0]) } else { 0..0 };
+        let [between, through, down, right] = source.axes.map(|stride| stride as isize);
+        Tile {
+            corner: start.wrapping_offset(image as isize * between + front * through + top * down + left * right),
+            steps: self.steps(source.axes),
+            inside: [rows, width.inside(left, width.dilation, self.size[1])],
+        }
     }
 
     /// Transforms some channels of the source into `to`, a layout for `all` channels.
@@ -229,34 +281,39 @@ impl Tiles {
     /// other thread uses, and there are at most `all` channels.
     pub unsafe fn spread_source<V: Vector>(
         &self,
-        (call, staging, scratch): Place<'_>,
+        place @ (call, staging, scratch): Place<'_>,
         cells: &Range<usize>,
         Channels { groups, channels }: &Channels,
         (to, points): (*mut V::Real, Points),
         all: usize,
     ) {
-        let square = Square::<V>::new(self, staging, scratch, self.size, |_| Kind::Interpolate);
-        let (band, mut margins) = (self.widest_band(), Margins::default());
+        let (square, Correlation { dtype, source, .. }) =
+            (self.square::<V>(place, self.size, |_| Kind::Interpolate), &self.correlation);
+        let (band, mut margins, is_in_place) = (self.widest_band(), Margins::default(), self.reads_in_place());
+        let ([.., down, right], steps) = (self.source.steps, self.steps(self.source.steps));
         for (run, first_tile) in self.runs(cells) {
             for first in channels.clone().step_by(band) {
                 let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + band) };
-                // SAFETY: the patch is sized for a run and a band, and only these loads write it, so `margins` follows
-                // it.
-                let patch =
-                    unsafe { self.source.load::<V>(call, &run, &part, staging.patch.reals(scratch), &mut margins) };
-                let (tiles, steps) = self.tiles_of(&run, &self.source);
-                for (tile, offset) in (first_tile..).zip(tiles) {
+                let start = match is_in_place {
+                    true => source.address(call, *dtype, source.index(groups.start, first, [0; 4])).pointer(),
+                    // SAFETY: the patch is sized for a run and a band, and only these loads write it, so `margins`
+                    // follows it.
+                    false => unsafe {
+                        self.source.load::<V>(call, &run, &part, staging.patch.reals(scratch), &mut margins).cast_mut()
+                    },
+                };
+                for (number, [row, column]) in (first_tile..).zip(self.corners(&run)) {
                     for plane in 0..self.planes() {
-                        let from = offset + self.correlation.entry([0, plane, 0, 0])[1] * self.source.taps[1];
-                        let at = tile * points.row + plane * all.next_multiple_of(V::LANES) + first - channels.start;
-                        // SAFETY: the patch holds the run's tiles in whole vectors, and `at` is in this tile's row.
-                        unsafe {
-                            square.spread(
-                                (patch.add(from).cast_mut(), steps),
-                                (to.add(at), points),
-                                part.channels.len(),
-                            )
+                        let tile = if is_in_place {
+                            let [image, deep, top, left] = run.start;
+                            self.source_tile(start, [image, deep, top + row, left + column], plane)
+                        } else {
+                            let front = self.correlation.entry([0, plane, 0, 0])[1] * self.source.taps[1];
+                            square.whole(start.wrapping_add(front + row * down + column * right), steps)
                         };
+                        let at = number * points.row + plane * all.next_multiple_of(V::LANES) + first - channels.start;
+                        // SAFETY: the source or the patch has the tile in whole vectors, and `at` is in the tile's row.
+                        unsafe { square.spread(&tile, (to.add(at), points), part.channels.len()) };
                     }
                 }
             }
@@ -270,13 +327,12 @@ impl Tiles {
     /// uses.
     pub unsafe fn spread_target<V: Vector>(
         &self,
-        (call, staging, scratch): Place<'_>,
+        place @ (call, staging, scratch): Place<'_>,
         cells: &Range<usize>,
         band: &Channels,
         (to, points): (*mut V::Real, Points),
     ) {
-        let (square, mut margins) =
-            (Square::<V>::new(self, staging, scratch, self.outputs, Kind::Evaluate), Margins::default());
+        let (square, mut margins) = (self.square::<V>(place, self.outputs, Kind::Evaluate), Margins::default());
         for (run, first_tile) in self.runs(cells) {
             let (tiles, steps) = self.tiles_of(&run, &self.target);
             // SAFETY: the patch is sized for a run of a band, and only these loads write it. It then holds the run's
@@ -285,7 +341,11 @@ impl Tiles {
                 let patch =
                     self.target.load::<V>(call, &run, band, staging.patch.reals(scratch), &mut margins).cast_mut();
                 for (tile, offset) in (first_tile..).zip(tiles) {
-                    square.spread((patch.add(offset), steps), (to.add(tile * points.row), points), band.channels.len());
+                    square.spread(
+                        &square.whole(patch.add(offset), steps),
+                        (to.add(tile * points.row), points),
+                        band.channels.len(),
+                    );
                 }
             }
         }
@@ -295,15 +355,21 @@ impl Tiles {
     ///
     /// # Safety
     /// See [`Place`]. At each point, `from` has the band's sums, in whole vectors, for each tile of `cells`. No other
-    /// thread uses that part of the target.
+    /// thread uses that part of the target. The finisher is these tiles' own.
     pub unsafe fn collect_target<V: Vector>(
         &self,
-        (call, staging, scratch): Place<'_>,
+        place @ (call, staging, scratch): Place<'_>,
         cells: &Range<usize>,
         band: &Channels,
         (from, points): (*mut V::Real, Points),
+        finisher: Option<&Finisher>,
     ) {
-        let square = Square::<V>::new(self, staging, scratch, self.outputs, Kind::Collect);
+        let square = self.square::<V>(place, self.outputs, Kind::Collect);
+        let corner = [band.groups.start, band.channels.start];
+        if let Some(finish) = self.correlation.finish_in_target(finisher, call, corner, [0; 4]) {
+            // SAFETY: the contract is the same, and the tiles gave a finisher.
+            return unsafe { self.collect_in_place(call, &square, (cells, band), (from, points), &finish) };
+        }
         let (patch, sizes) = (staging.patch.reals::<V::Real>(scratch), self.correlation.sizes());
         let sums = Sums { start: patch.cast_const(), pixels: self.target.steps, channel: 1, group: 1 };
         for (run, first_tile) in self.runs(cells) {
@@ -319,11 +385,46 @@ impl Tiles {
                     fetcher.step();
                     square.collect(
                         (from.add(tile * points.row), points),
-                        (patch.add(offset), steps),
+                        &square.whole(patch.add(offset), steps),
                         band.channels.len(),
                     );
                 }
                 self.correlation.finish::<V>(call, &inside, band, &sums, self.correlation.blend(call));
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`collect_target`](Self::collect_target), with a `finish` from the first pixel of the band.
+    unsafe fn collect_in_place<V: Vector>(
+        &self,
+        call: &Call,
+        square: &Square<V>,
+        (cells, band): (&Range<usize>, &Channels),
+        (from, points): (*mut V::Real, Points),
+        finish: &Finish<V::Real>,
+    ) {
+        let Correlation { dtype, target, slides: [.., height, width], .. } = &self.correlation;
+        let start = target.address(call, *dtype, target.index(band.groups.start, band.channels.start, [0; 4]));
+        let (start, steps, mut pixels) =
+            (start.pointer::<V::Real>(), self.steps(target.axes), [0; MAX_SIZE * MAX_SIZE]);
+        for (Block { start: [image, deep, top, left], size }, first_tile) in self.runs_of(self.grid[3], cells) {
+            for (number, [row, column]) in (first_tile..).zip(self.corners(&Block { start: [0; 4], size })) {
+                let (row, column) = (top + row, left + column);
+                let rows = height.target.saturating_sub(row).div_ceil(height.dilation).min(self.outputs[0]);
+                let columns = width.target.saturating_sub(column).div_ceil(width.dilation).min(self.outputs[1]);
+                let corner = target.index(0, 0, [image, deep, row, column]) - target.offset;
+                for down in 0..rows {
+                    for (right, pixel) in pixels[down * columns..][..columns].iter_mut().enumerate() {
+                        *pixel = corner + down * steps[0] as usize + right * steps[1] as usize;
+                    }
+                }
+                let tile = Tile { corner: start.wrapping_add(corner), steps, inside: [0..rows, 0..columns] };
+                // SAFETY: the tile is cut to the target, whose channels are whole vectors, and `pixels` are its own.
+                unsafe {
+                    square.collect((from.add(number * points.row), points), &tile, band.channels.len());
+                    finish.over_rows::<V>(start, &pixels[..rows * columns], band.channels.len());
+                }
             }
         }
     }
@@ -335,13 +436,12 @@ impl Tiles {
     /// `band_width` for each channel and plane, which no other thread uses.
     pub unsafe fn spread_filter<V: Vector>(
         &self,
-        (call, staging, scratch): Place<'_>,
+        place @ (call, staging, scratch): Place<'_>,
         Channels { groups, channels }: &Channels,
         band: &Range<usize>,
         (to, points): (*mut V::Real, Points),
     ) {
-        let (square, taps) =
-            (Square::<V>::new(self, staging, scratch, self.window(), Kind::Evaluate), staging.taps.reals(scratch));
+        let (square, taps) = (self.square::<V>(place, self.window(), Kind::Evaluate), staging.taps.reals(scratch));
         for first in channels.clone().step_by(V::LANES) {
             let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + V::LANES) };
             let (windows, steps) = self.windows(part.channels.len());
@@ -350,7 +450,11 @@ impl Tiles {
             unsafe {
                 self.matrix.read::<V>(call, &part, band.clone(), taps, self.band_width);
                 for (row, offset) in ((first - channels.start) * self.planes()..).zip(windows) {
-                    square.spread((taps.add(offset), steps), (to.add(row * points.row), points), band.len());
+                    square.spread(
+                        &square.whole(taps.add(offset), steps),
+                        (to.add(row * points.row), points),
+                        band.len(),
+                    );
                 }
             }
         }
@@ -363,16 +467,18 @@ impl Tiles {
     /// `taps` has a row for each channel and tap, which no other thread uses.
     pub unsafe fn collect_filter<V: Vector>(
         &self,
-        (_, staging, scratch): Place<'_>,
+        place: Place<'_>,
         [channels, filters]: [usize; 2],
         (from, points): (*mut V::Real, Points),
         taps: *mut V::Real,
     ) {
         let (square, (windows, steps)) =
-            (Square::<V>::new(self, staging, scratch, self.window(), Kind::Collect), self.windows(channels));
+            (self.square::<V>(place, self.window(), Kind::Collect), self.windows(channels));
         for (row, offset) in windows.enumerate() {
             // SAFETY: each window is a row of `from` and one channel's plane of `taps`, and a band fits `BAND_BYTES`.
-            unsafe { square.collect((from.add(row * points.row), points), (taps.add(offset), steps), filters) };
+            unsafe {
+                square.collect((from.add(row * points.row), points), &square.whole(taps.add(offset), steps), filters)
+            };
         }
     }
 
@@ -395,60 +501,3 @@ impl Tiles {
 /// A function that takes one needs the operands that it names to be valid in the call. The memory holds the [`Staging`]
 /// that these tiles laid out, and is this thread's alone.
 pub(super) type Place<'a> = (&'a Call, &'a Staging, Address);
-
-/// A transform along the height and the width, between a tile of `narrow` values and the points.
-struct Square<V: Vector> {
-    lines: [lines::Lines<V::Real>; 2],
-    size: [usize; 2],
-    narrow: [usize; 2],
-    halfway: *mut V::Real,
-}
-
-impl<V: Vector> Square<V> {
-    fn new(tiles: &Tiles, staging: &Staging, scratch: Address, narrow: [usize; 2], kind: fn(usize) -> Kind) -> Self {
-        let lines = [0, 1].map(|axis| lines::select::<V>(tiles.size[axis], kind(narrow[axis])));
-        Self { lines, size: tiles.size, narrow, halfway: staging.halfway.reals(scratch) }
-    }
-
-    /// The tile and the halfway values by columns, then the halfway values and the points by rows.
-    fn grids(
-        &self,
-        tile: (*mut V::Real, [isize; 2]),
-        points: (*mut V::Real, Points),
-        vectors: usize,
-    ) -> [Grid<V::Real>; 4] {
-        let [down, right] = row_major(self.narrow, vectors * V::LANES).map(|step| step as isize);
-        let point = points.1.point as isize;
-        [
-            Grid { start: tile.0, along: tile.1[0], across: tile.1[1] },
-            Grid { start: self.halfway, along: down, across: right },
-            Grid { start: self.halfway, along: right, across: down },
-            Grid { start: points.0, along: point, across: point * self.size[1] as isize },
-        ]
-    }
-
-    /// # Safety
-    /// `channels` take at most [`BAND_BYTES`]. Filled up to whole vectors, they are initialised at each value of the
-    /// tile, and have room at each point. That room and `halfway` are this thread's alone.
-    unsafe fn spread(&self, tile: (*mut V::Real, [isize; 2]), points: (*mut V::Real, Points), channels: usize) {
-        let vectors = channels.div_ceil(V::LANES);
-        let [tile, columns, rows, points] = self.grids(tile, points, vectors);
-        // SAFETY: `halfway` has `BAND_BYTES` for each point, and the first pass writes all that the second reads.
-        unsafe {
-            self.lines[0](tile, columns, self.narrow[1], vectors);
-            self.lines[1](rows, points, self.size[0], vectors);
-        }
-    }
-
-    /// # Safety
-    /// As for [`spread`](Self::spread), with the roles of the tile and the points exchanged.
-    unsafe fn collect(&self, points: (*mut V::Real, Points), tile: (*mut V::Real, [isize; 2]), channels: usize) {
-        let vectors = channels.div_ceil(V::LANES);
-        let [tile, columns, rows, points] = self.grids(tile, points, vectors);
-        // SAFETY: `halfway` has `BAND_BYTES` for each point, and the first pass writes all that the second reads.
-        unsafe {
-            self.lines[1](points, rows, self.size[0], vectors);
-            self.lines[0](columns, tile, self.narrow[1], vectors);
-        }
-    }
-}

@@ -8,7 +8,7 @@ mod tile;
 
 pub(in crate::cpu) use finish::{Beside, Finish, Finisher};
 
-use crate::cpu::ahead::Ahead;
+use crate::cpu::ahead::{Ahead, Fetcher};
 use crate::cpu::cost::Registers;
 use crate::cpu::simd::{Real, Vector};
 
@@ -31,8 +31,8 @@ impl Registers {
             let vectors = width.div_ceil(self.lanes);
             let (tiles, rows) = (rows.div_ceil(tile::max_rows(self.count, vectors, false)), rows.next_multiple_of(2));
             let (products, loads) = (rows * vectors, rows + 2 * tiles * vectors);
-            // The rows of a panel that ends within a vector are stored one by one.
-            let ragged = if width.is_multiple_of(self.lanes) { 0 } else { 12 * rows };
+            // Each row of a panel that ends within a vector is stored under a mask.
+            let ragged = if width.is_multiple_of(self.lanes) { 0 } else { 4 * rows };
             (depth + 4) as f64 * products.max(loads).max(LATENCY * tiles) as f64 + (40 * tiles + ragged) as f64
         };
         let rest = columns % panel_width;
@@ -74,38 +74,56 @@ impl<T: Real> Product<'_, T> {
     }
 
     /// # Safety
-    /// As for `run`. With a `finish`, the columns are whole vectors, `alpha` is 1 and `beta` is 0 or 1. Its bias has an
-    /// element for each column, and its residual one at each of `c`'s offsets.
+    /// As for `run`. With a `finish`, `alpha` is 1 and `beta` is 0 or 1, and each of its inputs has an element for each
+    /// of `c`'s.
     pub unsafe fn run_and_finish<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>) {
+        // SAFETY: the contract is the same.
+        unsafe { self.run_fetching::<V>(finish, &mut self.fetcher::<V>(&self.ahead, 1)) }
+    }
+
+    /// Spreads the fetching of `ahead` over so many products like this one.
+    #[inline]
+    pub fn fetcher<'a, V: Vector<Real = T>>(&self, ahead: &'a Ahead, products: usize) -> Fetcher<'a> {
+        let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
+        let tiles = self.a_rows.len().div_ceil(height) * self.columns.div_ceil(self.panel_width);
+        ahead.over(products * tiles * self.a_depth.len().div_ceil(tile::STRETCH), 4 * tile::STRETCH)
+    }
+
+    /// Advances `fetcher`, in place of fetching its own `ahead`.
+    ///
+    /// # Safety
+    /// As for `run_and_finish`.
+    pub unsafe fn run_fetching<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>, fetcher: &mut Fetcher<'_>) {
         let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
         let panels = self.columns.div_ceil(self.panel_width);
-        let sweep =
-            if panels == 1 { rows } else { (SWEEP_BYTES / size_of::<T>() / depth.max(1) / height).max(1) * height };
-        let mut fetcher =
-            self.ahead.over(rows.div_ceil(height) * panels * depth.div_ceil(tile::STRETCH), 4 * tile::STRETCH);
+        let (in_tile, later) = (finish.filter(|it| it.fits_tile()), finish.filter(|it| !it.fits_tile()));
+        let reread = if panels > 1 { depth } else { 0 }.max(if later.is_some() { self.columns } else { 0 });
+        let sweep = (SWEEP_BYTES / size_of::<T>()).checked_div(reread).map_or(rows, |it| (it / height).max(1) * height);
         let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
         for first in (0..rows).step_by(sweep) {
             let end = rows.min(first + sweep);
+            // Tiles of two heights, so that none is too short to hide the latency of its sums.
+            let pairs = (end - first).div_ceil(2);
+            let tiles = pairs.div_ceil(height / 2);
+            let (short, tall_tiles) = (pairs / tiles * 2, pairs % tiles);
+            let middle = first + tall_tiles * (short + 2);
             for panel in 0..panels {
-                let columns = self.panel_width.min(self.columns - panel * self.panel_width);
-                let vectors = columns.div_ceil(V::LANES);
-                let (b, c) =
-                    (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(panel * self.panel_width));
-                let finish = finish.map(|finish| finish.after_columns(panel * self.panel_width));
-                // Tiles of two heights, so that none is too short to hide the latency of its sums.
-                let pairs = (end - first).div_ceil(2);
-                let tiles = pairs.div_ceil(height / 2);
-                let (short, tall_tiles) = (pairs / tiles * 2, pairs % tiles);
-                let middle = first + tall_tiles * (short + 2);
-                for (height, range) in [(short + 2, first..middle), (short, middle..end)] {
-                    if !range.is_empty() {
-                        let (a_rows, c_rows) = (&self.a_rows[range.clone()], &self.c_rows[range]);
-                        let part = tile::Panel { a_rows, c_rows, b, c, columns, finish };
+                let column = panel * self.panel_width;
+                let columns = self.panel_width.min(self.columns - column);
+                let (b, c) = (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(column));
+                for &(height, start, end) in &[(short + 2, first, middle), (short, middle, end)] {
+                    if start < end {
+                        let (a_rows, c_rows) = (&self.a_rows[start..end], &self.c_rows[start..end]);
+                        let part = tile::Panel { a_rows, c_rows, b, c, column, columns, finish: in_tile };
                         // SAFETY: the part lies within the whole.
-                        unsafe { select(height, vectors)(self, &part, &mut fetcher) };
+                        unsafe { select(height, columns.div_ceil(V::LANES))(self, &part, fetcher) };
                     }
                 }
+            }
+            if let Some(finish) = later {
+                // SAFETY: the tiles have just stored these rows.
+                unsafe { finish.over_rows::<V>(self.c, &self.c_rows[first..end], self.columns) };
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The innermost loop: a tile of sums that stays in registers.
 
 use super::Product;
-use super::finish::{Finish, add};
+use super::finish::{Finish, add, store_some};
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
 
@@ -15,9 +15,11 @@ pub(super) struct Panel<'a, T> {
     pub c_rows: &'a [usize],
     pub b: *const T,
     pub c: *mut T,
+    /// The first column, and how many there are.
+    pub column: usize,
     pub columns: usize,
-    /// From the panel's first column. With it the columns are whole vectors, `alpha` is 1 and `beta` 0 or 1.
-    pub finish: Option<Finish<T>>,
+    /// One that fits a tile. With it `alpha` is 1 and `beta` 0 or 1.
+    pub finish: Option<&'a Finish<T>>,
 }
 
 /// Adds up the tiles of `ROWS` by `VECTORS` that cover a panel.
@@ -29,8 +31,8 @@ type Tiles<T> = unsafe fn(&Product<'_, T>, &Panel<'_, T>, &mut Fetcher<'_>);
 
 /// The most rows that a tile of `vectors` can have. It is even.
 pub(super) const fn max_rows(registers: usize, vectors: usize, lanewise: bool) -> usize {
-    // With one vector, the compiler broadcasts every row's element before it uses any.
-    let each = if vectors == 1 && !lanewise { 2 } else { vectors };
+    // With an odd number of vectors, the compiler broadcasts every row's element before it uses any.
+    let each = if lanewise { vectors } else { vectors.next_multiple_of(2) };
     let fitting = ((registers - 1 - vectors) / each) & !1;
     // Each row takes a general register too.
     if fitting < 8 { fitting } else { 8 }
@@ -70,7 +72,9 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
                 *a = a.wrapping_add(a_rows[row.min(a_rows.len() - 1)]);
             }
             for &row in c_rows {
-                (0..VECTORS).for_each(|vector| prefetch(panel.c.wrapping_add(row + vector * V::LANES)));
+                for vector in 0..VECTORS {
+                    prefetch(panel.c.wrapping_add(row + vector * V::LANES));
+                }
             }
             // SAFETY: `a` and `c_rows` are rows of the panel, whose width takes `VECTORS`.
             unsafe {
@@ -102,11 +106,11 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
                 // SAFETY: `b` moves on by a row for each offset, and this is one of the row's vectors.
                 *right = unsafe { V::load(b.add(vector * V::LANES)) };
             }
-            for (sums, a) in sums.iter_mut().zip(a) {
+            for (sums, a) in sums.iter_mut().zip(&a) {
                 // SAFETY: the offset is from `a_depth`.
                 let left = unsafe { if LANEWISE { V::load(a.add(offset)) } else { V::splat(*a.add(offset)) } };
-                for (sum, right) in sums.iter_mut().zip(right) {
-                    *sum = left.mul_add(right, *sum);
+                for (sum, right) in sums.iter_mut().zip(&right) {
+                    *sum = left.mul_add(*right, *sum);
                 }
             }
             b = b.wrapping_add(b_pitch);
@@ -125,24 +129,29 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     mut sums: [[V; VECTORS]; ROWS],
     c_rows: &[usize],
 ) {
-    let (Product { alpha, beta, .. }, Panel { c, columns, .. }) = (*product, *panel);
-    if alpha == V::Real::ONE && columns == VECTORS * V::LANES && (beta == V::Real::ZERO || beta == V::Real::ONE) {
+    let (Product { alpha, beta, .. }, Panel { c, column, columns, .. }) = (*product, *panel);
+    let last = columns - (VECTORS - 1) * V::LANES;
+    if alpha == V::Real::ONE && (beta == V::Real::ZERO || beta == V::Real::ONE) {
         // A short tile stores its last row again, with the same values.
         let mut rows = [0; ROWS];
         for (place, row) in rows.iter_mut().enumerate() {
             *row = c_rows[place.min(c_rows.len() - 1)];
         }
-        // SAFETY: each row's `columns` fill all its vectors, in `c` and in what the finish reads.
+        // SAFETY: `last` stops at each row's `columns`, in `c` and in what the finish reads.
         unsafe {
             if beta == V::Real::ONE {
-                add(&mut sums, c, rows);
+                add(&mut sums, c, (&rows, usize::MAX), last);
             }
-            if let Some(finish) = &panel.finish {
-                finish.apply(&mut sums, rows);
+            if let Some(finish) = panel.finish {
+                finish.apply(&mut sums, (&rows, column), last);
             }
-            for (sums, row) in sums.iter().zip(rows) {
+            for (sums, row) in sums.iter().zip(&rows) {
                 for (vector, sum) in sums.iter().enumerate() {
-                    sum.store(c.add(row + vector * V::LANES));
+                    store_some(
+                        *sum,
+                        c.add(row + vector * V::LANES),
+                        if vector + 1 < VECTORS { V::LANES } else { last },
+                    );
                 }
             }
         }
@@ -152,7 +161,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     let sums = std::hint::black_box(sums);
     for (sums, &row) in sums.iter().zip(c_rows) {
         for (vector, &sum) in sums.iter().enumerate() {
-            let count = if vector + 1 < VECTORS { V::LANES } else { columns - vector * V::LANES };
+            let count = if vector + 1 < VECTORS { V::LANES } else { last };
             // SAFETY: `count` stops at the row's `columns`, which are read only if `beta` is not 0.
             unsafe {
                 let (to, mut value) = (c.add(row + vector * V::LANES), sum * V::splat(alpha));

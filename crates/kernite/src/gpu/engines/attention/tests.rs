@@ -31,10 +31,7 @@ fn decoding_splits_the_keys_and_compiles_once() -> Result<()> {
     let (pages, q) = (TensorDesc::new(DType::I32, &[8, 512])?, rows(DType::BF16, 32, 1, 128)?);
     let pool = TensorDesc::new(DType::BF16, &[4096, 8, 16, 128])?;
     let paged = Attention::new().paged(Some(&pages), Some(&pages), 8192);
-    let split = |operation| {
-        let mut ranked = Compiler::ranked(&operation, level).into_iter();
-        ranked.find(|(engine, _)| engine.starts_with("attention-split") || engine == "attention").unwrap()
-    };
+    let split = |operation| Compiler::ranked(&operation, level).swap_remove(0);
     compiler.check(&split(paged.forward(&q, &pool, &pool)?).1, level);
     for heads in [32, 8] {
         let mut sources = Vec::new();

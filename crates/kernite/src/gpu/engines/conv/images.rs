@@ -217,6 +217,7 @@ impl Target {
         let Images { dtype, place, .. } = self.images;
         let mut launch = (self.images.shape("out", launch).output("out", dtype, place))
             .blend_factors("out", self.blend.0, self.blend.1)
+            .rarely_blends("out")
             .expression(self.epilogue.as_ref(), dtype)
             .define("OUT_CHANNELS", channels)
             .define("OUT_COLUMNS", columns);

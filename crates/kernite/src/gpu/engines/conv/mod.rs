@@ -1,13 +1,15 @@
 //! Convolution.
 //!
-//! `lowering`, `hopper` and `pointwise` multiply operands as they lie in memory. `staging`, `skipping`, `trimming`,
-//! `swapping`, `stem` and `small_groups` first rewrite a problem into one that suits them better. `col2im` and the
-//! transforms put passes of their own around a plain matrix product. `direct` takes anything.
+//! `lowering`, `hopper`, `ampere` and `pointwise` multiply operands as they lie in memory. `staging`, `skipping`,
+//! `trimming`, `swapping`, `stem` and `small_groups` first rewrite a problem into one that suits them better. `col2im`
+//! and the transforms put passes of their own around a plain matrix product. `direct` takes anything.
 
+mod ampere;
 mod col2im;
 mod depthwise;
 mod direct;
 mod fft;
+mod grouped;
 mod hopper;
 mod images;
 mod lowering;
@@ -53,6 +55,7 @@ fn sums_of_products(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     bids.extend(swapping::bids(problem, context, dense));
     bids.extend(col2im::bids(problem, context));
     bids.extend(depthwise::bids(problem, context));
+    bids.extend(grouped::bids(problem, context));
     bids
 }
 
@@ -82,7 +85,7 @@ fn on_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     if !uses_tensor_cores(problem, context) {
         return Vec::new();
     }
-    hopper::bids(problem, context).into_iter().chain(lowering::on_mma(problem, context)).collect()
+    [hopper::bids, ampere::bids, lowering::on_mma].into_iter().flat_map(|bids| bids(problem, context)).collect()
 }
 
 fn uses_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> bool {

@@ -43,6 +43,7 @@ pub(super) fn bids(problem: &NormProblem, context: Context<'_>) -> Vec<Bid> {
     let joining =
         kernel("norm_groups", GROUPS, &NormProblem { scale: problem.scale.filter(|_| is_backward), ..joining })
             .header(TEAM)
+            .flag("IS_SIDE_BY_SIDE", false)
             .input("cells", real, CELLS)
             .when(is_backward, |launch| launch.output("group_sums", real, GROUP_SUMS))
             .flag("IS_BACKWARD", is_backward)

@@ -13,7 +13,8 @@ const FORWARD: &str = include_str!("../../kernels/portable/norm_forward.cl");
 const BACKWARD: &str = include_str!("../../kernels/portable/norm_backward.cl");
 const PARAMETERS: &str = include_str!("../../kernels/portable/norm_parameters.cl");
 const PARTIALS: &str = include_str!("../../kernels/portable/norm_partials.cl");
-const GRADIENT_SUMS: &str = include_str!("../../kernels/gradient_sums.h");
+pub(super) const MOMENTS: &str = include_str!("../../kernels/moments.h");
+pub(super) const GRADIENT_SUMS: &str = include_str!("../../kernels/gradient_sums.h");
 pub(super) const TEAM: &str = include_str!("../../kernels/team.h");
 
 /// The parameters of a block of `norm_partials`, which fill a sector of memory.
@@ -94,7 +95,7 @@ pub(super) fn fold(problem: &NormProblem) -> Fold {
 pub(super) fn step(problem: &NormProblem, sharers: usize, fills_cells: bool) -> Fold {
     let launch = match problem.dy {
         Some(_) => kernel("norm_backward", BACKWARD, problem).header(GRADIENT_SUMS),
-        None => kernel("norm_forward", FORWARD, problem).header(include_str!("../../kernels/moments.h")),
+        None => kernel("norm_forward", FORWARD, problem).header(MOMENTS),
     };
     Fold {
         launch: launch.divisor("sharers", sharers).flag("FILLS_CELLS", fills_cells),

@@ -1,6 +1,8 @@
-//! Layer, RMS, group and instance norm: as a fold, with rows held in registers, or channel by channel.
+//! Layer, RMS, group and instance norm: as a fold, with rows held in registers, channel by channel, or with groups
+//! held in shared memory.
 
 mod channels;
+mod held;
 mod launches;
 mod rows;
 
@@ -36,5 +38,6 @@ pub(super) fn bids(problem: &NormProblem, context: Context<'_>) -> Vec<Bid> {
         }
     }
     bids.extend(channels::bids(problem, context));
+    bids.push(Bid::new("norm-held", held::recipe(problem, context)));
     bids
 }

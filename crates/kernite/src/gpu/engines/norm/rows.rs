@@ -19,26 +19,43 @@ const HELD_BYTES_WITH_SUMS: usize = 96;
 /// The bytes that a thread should have in flight, and the least that a team should read together.
 const FETCHED_BYTES: usize = 64;
 
+/// Of rows that lie side by side: the most in a vector, since each has sums of its own, and the bytes that a block
+/// should read together, and must.
+const MOST_STATES: usize = 4;
+const RUN_BYTES: [usize; 2] = [128, 32];
+/// Such a run costs as much as this many more bytes.
+const WASTED_BYTES: f64 = 8.0;
+
 pub(super) fn recipe(problem: &NormProblem, context: Context<'_>) -> Result<Recipe, String> {
     let (dtype, real, learns) = (problem.x.dtype(), problem.statistics.dtype(), problem.learns());
     require!(!(learns && problem.is_grouped()), "gives no gradients for the parameters of a group norm");
     let (streamed, inputs) = (streamed(problem), inputs(problem));
     let tensors = [&streamed[..], &inputs, &[("statistics", problem.statistics)]].concat();
     let (kept, reduced) = (Walk::new(&tensors, problem.reduced.others()), Walk::new(&tensors, problem.reduced));
-    let steps = reduced.steps();
-    require!(steps[0] == 1, "needs x contiguous along a normalised axis");
-    let moves = |&tensor: &usize| tensor < streamed.len() || steps[tensor] != 0;
-    let width = |tensor| dividing(reduced.lanes(tensor, Fit::Tight.lanes(context, dtype)), kept.strides(tensor));
+    let is_side_by_side = reduced.steps()[0] != 1;
+    let (inner, outer) = if is_side_by_side { (kept, reduced) } else { (reduced, kept) };
+    let steps = inner.steps();
+    require!(steps[0] == 1, "needs x contiguous along an axis");
+    let moves = |&tensor: &usize| tensor < streamed.len() || tensor + 1 < tensors.len() && steps[tensor] != 0;
+    let widest = Fit::Tight.lanes(context, dtype).min(if is_side_by_side { MOST_STATES } else { usize::MAX });
+    let width = |tensor| dividing(inner.lanes(tensor, widest), outer.strides(tensor));
     let lanes = (0..tensors.len()).filter(moves).map(width).min().unwrap_or(1);
-    let (reduced, vector_bytes) = (reduced.in_vectors(lanes), lanes * dtype.size());
+    let (inner, vector_bytes) = (inner.in_vectors(lanes), lanes * dtype.size());
+    let (kept, reduced) = if is_side_by_side { (inner, outer) } else { (outer, inner) };
 
-    let most = (if learns { HELD_BYTES_WITH_SUMS } else { HELD_BYTES } / (lanes * real.size())).min(16);
-    let (vectors, usual) = (reduced.len(), (FETCHED_BYTES / vector_bytes).min(most).min(8));
-    let team = vectors.div_ceil(usual).max(vectors.min(FETCHED_BYTES / vector_bytes)).next_power_of_two();
-    let team = context.device.threads(team.min(LARGEST_TEAM));
+    let held_bytes = if learns && !is_side_by_side { HELD_BYTES_WITH_SUMS } else { HELD_BYTES };
+    let (most, vectors) = ((held_bytes / (lanes * real.size())).min(16), reduced.len());
+    let (team, least_teams) = if is_side_by_side {
+        (vectors.div_ceil(most.min(8)), RUN_BYTES.map(|run| run / vector_bytes))
+    } else {
+        let usual = (FETCHED_BYTES / vector_bytes).min(most).min(8);
+        (vectors.div_ceil(usual).max(vectors.min(FETCHED_BYTES / vector_bytes)), [1; 2])
+    };
+    let team = team.next_power_of_two().min(context.device.threads(LARGEST_TEAM).div_ceil(least_teams[1]));
     let held = vectors.div_ceil(team);
-    require!(held <= most, "needs rows of at most {} elements", most * team * lanes);
-    let threads = context.device.threads(team.max(if learns { THREADS } else { THREADS / 2 }));
+    require!(held <= most, "needs rows of at most {} elements", most * team * if is_side_by_side { 1 } else { lanes });
+    let threads = (team * least_teams[0]).clamp(if learns { THREADS } else { THREADS / 2 }, LARGEST_TEAM);
+    let threads = context.device.threads(threads);
     let mut blocks = kept.len().div_ceil(threads / team);
     if learns {
         // As many as run at a time, since each leaves sums to add.
@@ -54,15 +71,18 @@ pub(super) fn recipe(problem: &NormProblem, context: Context<'_>) -> Result<Reci
     }
     let launch = launch
         .header(TEAM)
+        .flag("IS_SIDE_BY_SIDE", is_side_by_side)
         .define("LANES", lanes)
         .define("TEAM", team)
         .define("HELD", held)
         .walk("kept", &kept, Fit::Tight)
         .walk("reduced", &reduced, Fit::Tight)
+        .index("statistics_lane", steps[tensors.len() - 1])
         .index("kept_count", kept.len())
         .index("reduced_count", vectors)
         .grid(blocks, threads);
-    let seconds = Fit::Tight.seconds(context.device, traffic(problem));
+    let waste = if is_side_by_side { WASTED_BYTES / (threads / team * vector_bytes) as f64 } else { 0.0 };
+    let seconds = Fit::Tight.seconds(context.device, traffic(problem)) * (1.0 + waste);
     if !learns {
         return Ok(Recipe::single(launch, seconds));
     }

@@ -1,6 +1,7 @@
 //! The product of two matrices on `wgmma` and TMA.
 
 use super::Product;
+use super::bulk_store::BulkStore;
 use super::output::Output;
 use super::schedule::{Schedule, may_split, overlapped};
 use super::tma::{Addressable, Right};
@@ -17,6 +18,11 @@ const ROW_BYTES: usize = 128;
 
 /// On the output's bytes where its rows are contiguous, since a warp then writes only half of each line at a time.
 const TRANSPOSED_STORE_FACTOR: f64 = 1.4;
+
+/// In tiles, the height of the bands that blocks go through, so that those in progress form a square. Rows of so few
+/// tiles need none.
+const TALLEST_BAND: usize = 16;
+const NARROW_COLUMN_TILES: usize = 8;
 
 struct Operands<'a> {
     product: &'a Product,
@@ -100,12 +106,16 @@ impl<'a> Operands<'a> {
     fn launch(&self, teams: Teams, schedule: &Schedule, output: &Output, context: Context<'_>) -> KernelLaunch {
         let (Product { dtype, left, right, .. }, warpgroups) = (self.product, teams.warpgroups);
         let (chunk, stage_bytes) = (ROW_BYTES / dtype.size(), (teams.rows() + warpgroups.columns) * ROW_BYTES);
-        let (tiles, stages) = (self.tiles(teams), stages(stage_bytes, 0, context.device).min(16));
+        let bulk = BulkStore::new(output, schedule.splits, warpgroups);
+        let bulk_bytes = BulkStore::bytes(bulk.as_ref());
+        let (tiles, stages) = (self.tiles(teams), stages(stage_bytes, bulk_bytes, context.device).min(16));
+        let tallest = if tiles[1] > NARROW_COLUMN_TILES { TALLEST_BAND } else { 1 };
+        let band = (1..=tallest).rfind(|&band| tiles[0].is_multiple_of(band)).unwrap_or(1);
         let jobs = tiles.iter().product::<usize>() * schedule.splits;
         let left_box = [chunk, if self.is_left_transposed { chunk } else { teams.rows() }];
         let launch = warpgroups.launch("wgmma_matrix", include_str!("../../kernels/sm90/matrix.cu"), output);
         self.right
-            .bind(launch, "right", right.slot, [ROW_BYTES, warpgroups.columns])
+            .bind(BulkStore::bind(bulk.as_ref(), launch, output), "right", right.slot, [ROW_BYTES, warpgroups.columns])
             .define("ROW_BYTES", ROW_BYTES)
             .define("TEAMS", teams.count)
             .define("STAGES", stages)
@@ -118,9 +128,10 @@ impl<'a> Operands<'a> {
             .index("all_steps", self.steps())
             .index("split_steps", schedule.split_steps)
             .divisor("splits", schedule.splits)
-            .divisor("row_tiles", tiles[0])
+            .divisor("band", band)
+            .divisor("bands", tiles[0] / band)
             .divisor("column_tiles", tiles[1])
-            .dynamic_shared(stages * stage_bytes + BARRIER_BYTES)
+            .dynamic_shared(stages * stage_bytes + bulk_bytes + BARRIER_BYTES)
             .grid(jobs.min(context.device.units), warpgroups.threads())
     }
 }

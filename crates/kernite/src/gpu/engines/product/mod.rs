@@ -3,6 +3,7 @@
 //! `portable` and `mma` multiply a `contraction`, whose indices may be those of a convolution. `hopper` and `few_rows`
 //! take plain matrices, and `packing` first copies those into a layout that suits a kernel better.
 
+pub(super) mod bulk_store;
 pub(super) mod contraction;
 mod few_rows;
 mod hopper;

@@ -117,6 +117,14 @@ impl Output {
         }
     }
 
+    /// The aligned output of a filter gradient, with channels as the innermost digit of its rows.
+    pub fn of_filter_with_channels_last(problem: &ConvProblem) -> Self {
+        let mut output = Self::of(problem, true);
+        output.row_sizes.rotate_left(1);
+        output.strides.rows.rotate_left(1);
+        output
+    }
+
     /// Plain, aligned matrices in a product's own slot. Sizes and strides are for groups, rows and columns.
     pub fn matrices(dtype: DType, sizes @ [groups, rows, columns]: [usize; 3], strides: [usize; 3]) -> Self {
         let [group, row, column] = std::array::from_fn(|i| if sizes[i] > 1 { strides[i] } else { 0 });

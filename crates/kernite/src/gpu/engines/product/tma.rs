@@ -29,6 +29,11 @@ impl Addressable {
         }))
     }
 
+    /// For f32 that no tensor core will read.
+    pub fn unrounded(self) -> Self {
+        Self(TensorMap { rounds_to_tf32: false, ..self.0 })
+    }
+
     /// Boxes of `tile`, whose innermost size sets the swizzle. Axes that are left out have size 1.
     pub fn tiled(&self, tile: &[usize]) -> TensorMap {
         let shape = BoxShape::Tile(tile.iter().copied().chain(std::iter::repeat(1)).take(self.0.sizes.len()).collect());

@@ -1,11 +1,12 @@
 //! Recurrent networks.
 //!
-//! `layers` has the products over all rows. The steps between them are `stepped`, with a product for each, or
-//! `persistent`.
+//! `layers` has the products over all rows. The steps between them are `stepped`, with a product for each,
+//! `persistent` in one block for each example, or `spread` over many blocks.
 
 mod layers;
 mod persistent;
 mod rows;
+mod spread;
 mod stepped;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
@@ -21,5 +22,13 @@ pub(super) fn bids(problem: &RnnProblem, context: Context<'_>) -> Vec<Bid> {
     let stepped = stepped::Stepped::new(problem, context).and_then(|steps| layers::pass(problem, steps, context));
     let persistent =
         persistent::Persistent::new(problem, context).and_then(|steps| layers::pass(problem, steps, context));
-    vec![Bid::new("rnn-stepped", stepped), Bid::new("rnn-persistent", persistent)]
+    let spread = |in_cluster| {
+        spread::Spread::new(problem, in_cluster, context).and_then(|steps| layers::pass(problem, steps, context))
+    };
+    vec![
+        Bid::new("rnn-stepped", stepped),
+        Bid::new("rnn-persistent", persistent),
+        Bid::new("rnn-cooperative", spread(false)),
+        Bid::new("rnn-cluster", spread(true)),
+    ]
 }

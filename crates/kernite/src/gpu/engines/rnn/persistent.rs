@@ -20,7 +20,7 @@ const MODEST_REGISTERS: usize = 16;
 const LEAST_SPAN: usize = 16;
 
 /// A unit's cycles for the two barriers of a step and the cell between them.
-const STEP_CYCLES: f64 = 400.0;
+const STEP_CYCLES: f64 = 620.0;
 
 /// Instructions for each multiply-add, with the loads of its factors.
 const INSTRUCTIONS_PER_PRODUCT: f64 = 1.25;

@@ -12,6 +12,9 @@ use crate::op::rnn::{Pass, RnnProblem, Rows, pitch, slot};
 
 pub(super) const DRAWS: &str = include_str!("../../kernels/draws.h");
 
+/// The features that a thread of a copy takes, where they lie in such vectors.
+const LANES: usize = 4;
+
 /// A matrix for each direction. Whatever a product reads has the problem's type, and the rest the accumulator's.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix {
@@ -189,7 +192,12 @@ impl Move {
             Base::Operand(slot) if slot != slot::RESERVE => (Factor::Alpha(slot), Factor::Beta(slot)),
             _ => (1.0.into(), 0.0.into()),
         };
-        let count: usize = sizes.iter().product();
+        let has_vectors = |Side { place, strides: [time, example, direction, feature], .. }| {
+            let is_whole = feature == 1 && context_at(context, &[place]).aligned;
+            is_whole && [time, example, direction, sizes[3]].iter().all(|it| it.is_multiple_of(LANES))
+        };
+        let lanes = if from.into_iter().chain([to]).all(has_vectors) { LANES } else { 1 };
+        let count = sizes.iter().product::<usize>() / lanes;
         let launch =
             KernelLaunch::new("rnn_move", include_str!("../../kernels/portable/rnn_move.cl"), to.dtype.accumulator())
                 .input("table", DType::I32, table)
@@ -201,10 +209,12 @@ impl Move {
                 .index("count", count)
                 .divisor("examples", sizes[1])
                 .divisor("directions", sizes[2])
-                .divisor("features", sizes[3])
+                .define("LANES", lanes)
+                .divisor("vectors", sizes[3] / lanes)
                 .cover(count, 256);
         let launch =
             from.into_iter().fold(launch, |it, from| strides(it.input("from", from.dtype, from.place), "from", from));
-        recipe.run.push(strides(launch, "to", to), context.device.memory_seconds((3 * count * to.dtype.size()) as f64));
+        let seconds = context.device.memory_seconds((3 * count * lanes * to.dtype.size()) as f64);
+        recipe.run.push(strides(launch, "to", to), seconds);
     }
 }

@@ -6,15 +6,18 @@ use crate::op::{Ctc, Rnn, RnnCell, RnnDirection};
 use crate::{DType, Result, TensorDesc};
 
 #[test]
-fn small_states_are_persistent_and_large_ones_stepped() -> Result<()> {
-    for (cell, batch, hidden, engine) in [
-        (RnnCell::Gru, 1, 128, "rnn-persistent"),
-        (RnnCell::Lstm, 64, 96, "rnn-persistent"),
-        (RnnCell::Lstm, 64, 512, "rnn-stepped"),
-        (RnnCell::Tanh, 128, 1024, "rnn-stepped"),
+fn the_matrix_stays_on_the_chip_where_it_fits() -> Result<()> {
+    for (cell, batch, hidden, tf32, level, engine) in [
+        (RnnCell::Gru, 1, 128, false, Level::Sm90, "rnn-persistent"),
+        (RnnCell::Lstm, 1, 256, true, Level::Sm90, "rnn-cluster"),
+        (RnnCell::Lstm, 1, 256, true, Level::Sm80, "rnn-cooperative"),
+        (RnnCell::Lstm, 64, 512, true, Level::Sm90, "rnn-cooperative"),
+        (RnnCell::Tanh, 128, 1024, true, Level::Sm90, "rnn-cooperative"),
+        (RnnCell::Tanh, 128, 1024, false, Level::Sm90, "rnn-stepped"),
+        (RnnCell::Lstm, 64, 4096, true, Level::Sm90, "rnn-stepped"),
     ] {
         let x = TensorDesc::new(DType::F32, &[100, batch, hidden])?;
-        let ranked = Compiler::ranked(&Rnn::new(cell, hidden, hidden).allow_tf32(true).inference(&x)?, Level::Sm90);
+        let ranked = Compiler::ranked(&Rnn::new(cell, hidden, hidden).allow_tf32(tf32).inference(&x)?, level);
         assert_eq!(ranked[0].0, engine, "{cell:?} of {hidden} on {batch}");
         assert!(ranked[0].1.launches().count() < 16, "the steps are a loop");
     }
@@ -38,7 +41,7 @@ fn recurrent_kernels_compile() -> Result<()> {
     let stacked = Rnn::new(RnnCell::Lstm, 40, 128).layers(2).direction(RnnDirection::Both).dropout(0.5);
     for (rnn, x) in [
         (stacked.packed(&lengths, 50), TensorDesc::new(DType::F16, &[400, 40])?),
-        (Rnn::new(RnnCell::Lstm, 40, 128).projection(64), x),
+        (Rnn::new(RnnCell::Lstm, 40, 640).projection(320).allow_tf32(true), x),
         (Rnn::new(RnnCell::Gru, 40, 100).lengths(&lengths), x.with_dtype(DType::F64)),
     ] {
         let training = rnn.training(&x)?;

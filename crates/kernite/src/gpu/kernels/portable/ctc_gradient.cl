@@ -1,4 +1,4 @@
-// The softmax of a step, less each class's share of the paths, with a block for each step of each example. One thread
+// The softmax of a step, less each class's share of the paths, with a team for each step of each example. One thread
 // adds up the labels of a class in their order, so there are no atomics.
 
 // Both directions count the step's own chance.
@@ -9,7 +9,7 @@
 
 KERNEL {
   SHARED real exchange[THREADS];
-  const index_t time = BLOCK_ID / batch, example = BLOCK_ID % batch;
+  LOCATE_ROW;
   const index_t length = sizes[2 * example], count = sizes[2 * example + 1];
   const Chance total = chance(totals[2 * example], totals[2 * example + 1]);
   const bool is_nan = total.mantissa != total.mantissa;
@@ -18,11 +18,11 @@ KERNEL {
   real blanks = 0;
   if (!is_constant) {
     const Chance own = of_logarithm(LOG_SOFTMAX(time, blank));
-    for (index_t index = THREAD_ID; index <= count; index += THREADS) blanks += SHARE(2 * index, own);
+    for (index_t index = MEMBER; index <= count; index += TEAM) blanks += SHARE(2 * index, own);
   }
-  OVER_BLOCK(blanks, PLUS);
+  OVER_TEAM(blanks, PLUS);
 
-  for (index_t kind = THREAD_ID; kind < classes; kind += THREADS) {
+  for (index_t kind = MEMBER; kind < classes && !is_spare; kind += TEAM) {
     real value = is_nan && time < length ? NAN : 0;
     if (!is_constant) {
       const Chance own = of_logarithm(LOG_SOFTMAX(time, kind));

@@ -1,14 +1,14 @@
-// The greatest logit of a step and the logarithm of its softmax's sum, with a block for each step of each example.
+// The greatest logit of a step and the logarithm of its softmax's sum, with a team for each step of each example.
 
 KERNEL {
   SHARED real exchange[THREADS];
-  const index_t time = BLOCK_ID / batch, example = BLOCK_ID % batch;
+  LOCATE_ROW;
   real most = -INFINITY, sum = 0;
-  for (index_t kind = THREAD_ID; kind < classes; kind += THREADS) most = fmax(most, LOGIT(time, kind));
-  OVER_BLOCK(most, fmax);
-  for (index_t kind = THREAD_ID; kind < classes; kind += THREADS) sum += exp(LOGIT(time, kind) - most);
-  OVER_BLOCK(sum, PLUS);
-  if (THREAD_ID == 0) {
+  for (index_t kind = MEMBER; kind < classes; kind += TEAM) most = fmax(most, LOGIT(time, kind));
+  OVER_TEAM(most, fmax);
+  for (index_t kind = MEMBER; kind < classes; kind += TEAM) sum += exp(LOGIT(time, kind) - most);
+  OVER_TEAM(sum, PLUS);
+  if (MEMBER == 0 && !is_spare) {
     NORMALISER(time, 0) = most;
     NORMALISER(time, 1) = log(sum);
   }

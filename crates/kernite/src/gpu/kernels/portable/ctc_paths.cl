@@ -12,25 +12,63 @@
 #define EARLIER(step, state) \
   ((state) < 0 || (step) == 0 ? chance(1, (state) == 0 ? 0 : (real)NEVER) \
                               : CHANCE_AT(PATH(direction, (step) - 1, state)))
+#define TIME_OF(step) (direction ? length - 1 - (step) : (step))
+
+#define AHEAD 4
+#define FETCH_STEPS(first) \
+  EACH(i, AHEAD) { \
+    const index_t time = TIME_OF(MIN((first) + i, length - 1)); \
+    coming[i][0] = LOGIT(time, kind), coming[i][1] = NORMALISER(time, 0), coming[i][2] = NORMALISER(time, 1); \
+  }
 
 KERNEL {
   const index_t direction = BLOCK_ID / batch, example = BLOCK_ID % batch;
   const i64 given_length = lengths[example * lengths_step], given_count = LABEL_COUNT(example);
   bool is_possible = given_length >= 0 && given_length <= steps && given_count >= 0 && given_count <= longest;
-  i64 end = given_count;
-  for (index_t earlier = 0; earlier < example && IS_CONCATENATED && is_possible; ++earlier) {
-    is_possible = LABEL_COUNT(earlier) >= 0 && LABEL_COUNT(earlier) <= longest;
-    if (is_possible) end += LABEL_COUNT(earlier);
+  u64 end = given_count;
+  for (index_t earlier = 0; earlier < example && IS_CONCATENATED; ++earlier) {
+    is_possible &= (u64)LABEL_COUNT(earlier) <= (u64)longest;
+    end += LABEL_COUNT(earlier);
   }
-  is_possible = is_possible && end <= all_labels;
+  is_possible = is_possible && end <= (u64)all_labels;
   const index_t before = is_possible ? (index_t)(end - given_count) : 0;
-  for (index_t index = 0; index < given_count && is_possible; ++index) {
-    is_possible = LABEL(index) >= 0 && LABEL(index) < classes && LABEL(index) != blank;
+  for (index_t index = is_possible ? (index_t)given_count : 0; index-- > 0;) {
+    is_possible &= ((u64)LABEL(index) < (u64)classes) & (LABEL(index) != blank);
   }
   const index_t length = is_possible ? (index_t)given_length : 0, count = is_possible ? (index_t)given_count : 0;
 
+#if HAS_THREAD_FOR_EACH_STATE
+  // The states pass through shared memory, behind two that no path reaches. Logits are fetched AHEAD steps early.
+  SHARED Chance passed[2][THREADS + 2];
+  const int state = THREAD_ID;
+  const bool is_live = state <= 2 * count && length > 0;
+  const index_t kind = is_live ? CLASS_OF(state) : 0;
+  const int far = is_live && state > 1 && kind != CLASS_OF(state - 2) ? state : 0;
+  Chance own = chance(1, state == 0 ? 0 : (real)NEVER);
+  passed[0][state + 2] = own;
+  for (int i = state; i < 4; i += THREADS) passed[i / 2][i % 2] = chance(1, (real)NEVER);
+  real coming[AHEAD][3];
+  if (is_live) FETCH_STEPS(0);
+  for (index_t first = 0; first < length; first += AHEAD) {
+    Chance emitted[AHEAD];
+    if (is_live) {
+      EACH(i, AHEAD) emitted[i] = of_logarithm(coming[i][0] - coming[i][1] - coming[i][2]);
+      FETCH_STEPS(first + AHEAD);
+    }
+    EACH(i, AHEAD) {
+      BARRIER();
+      if (is_live && first + i < length) {
+        own = times(sum_of(own, passed[i % 2][state + 1], passed[i % 2][far]), emitted[i]);
+        passed[1 - i % 2][state + 2] = own;
+        const real pair[2] = {own.mantissa, own.exponent};
+        STORE_VECTOR(paths, PATH(direction, first + i, state), 2, pair);
+      }
+    }
+  }
+  BARRIER();
+#else
   for (index_t step = 0; step < length; ++step) {
-    const index_t time = direction ? length - 1 - step : step;
+    const index_t time = TIME_OF(step);
     for (index_t state = THREAD_ID; state <= 2 * count; state += THREADS) {
       const index_t kind = CLASS_OF(state), far = state > 1 && kind != CLASS_OF(state - 2) ? state - 2 : -1;
       const Chance reached = sum_of(EARLIER(step, state), EARLIER(step, state - 1), EARLIER(step, far));
@@ -40,6 +78,7 @@ KERNEL {
     }
     BARRIER();
   }
+#endif
 
   if (THREAD_ID == 0 && direction == 0) {
     Chance total = sum_of(EARLIER(length, 2 * count), EARLIER(length, 2 * count - 1), chance(0, (real)NEVER));

@@ -5,7 +5,7 @@
 
 KERNEL {
   SHARED real meeting[2 * THREADS];
-  const index_t own = BLOCK_ID * TEAMS + THREAD_ID / TEAM, first = own * sharers;
+  const index_t own = BLOCK_ID * TEAMS + OWN_TEAM, first = own * sharers;
   const bool is_live = first < cell_count;
   real sums[2] = {0, 0};
 #if IS_BACKWARD

@@ -50,10 +50,13 @@ KERNEL {
   BEGIN_FOLD;
 #if GATHERS
   EACH_BATCH {
-    RAW_VECTOR(x, LANES) xs[BATCH];
+    RAW_VECTOR(x, LANES) xs[BATCH], multipliers[BATCH];
     EACH(u, BATCH) {
       LOCATE_ITEM(u);
       LOAD_RAW(x, AT(x), xs[u]);
+#if HAS_FACTORS
+      LOAD_RAW(factors, AT(factors), multipliers[u]);
+#endif
     }
     // A batch is folded by itself first, which keeps the rounding of a long sum small.
     State parts[STATES];
@@ -63,6 +66,9 @@ KERNEL {
         EACH(l, LANES) {
           State term;
           term.value = TERM(DECODE(x, xs[u].lane[l]));
+#if HAS_FACTORS
+          term.value *= DECODE(factors, multipliers[u].lane[l]);
+#endif
 #if FINDS_POSITION
           LOCATE_ITEM(u);
           term.position = position_reduced + l * position_lane;

@@ -6,11 +6,13 @@
 KERNEL {
   index_t time = GLOBAL_ID;
   if (time >= count) return;
-  const index_t feature = take_digit(&time, features), direction = take_digit(&time, directions);
+  const index_t feature = take_digit(&time, vectors) * LANES, direction = take_digit(&time, directions);
   const index_t example = take_digit(&time, examples);
-  real value = padding;
+  real values[LANES];
+  EACH(l, LANES) values[l] = padding;
 #if HAS_SOURCE
-  if (!MASKS || time < table[1 + example]) value = LOAD(from, OFFSET(from));
+  if (!MASKS || time < table[1 + example]) LOAD_VECTOR(from, OFFSET(from), LANES, values);
 #endif
-  BLEND(to, OFFSET(to), table[0] ? (real)NAN : value);
+  EACH(l, LANES) values[l] = table[0] ? (real)NAN : values[l];
+  BLEND_VECTOR(to, OFFSET(to), LANES, values);
 }

@@ -12,6 +12,11 @@ template <bool TRANSPOSES> DEVICE void load_matrices(u32* words, u32 row) {
                  : "r"(row));
 }
 
+// The tensor core cuts f32 to TF32. Half a step more, on average, removes the bias at a third of a rounding's cost.
+DEVICE void unbias_tf32(u32* words) {
+  EACH(i, 4) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
+}
+
 // Starts filling 16 bytes of shared memory with `bytes` of global memory, and then zeros.
 DEVICE void start_copy(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));

@@ -31,14 +31,14 @@ KERNEL {
       const int channel = take_digit(&tap, chunks) * CHUNK;
       ROLLED_FOR(int step = first_step; step < first_step + steps; ++step, ring.advance()) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-        const Corner corner = CORNER_OF(step * PIXELS);
+        const Corner corner = CORNER_OF(step * PIXELS, SPATIAL_RANK);
         if (lane == 0) ring.claim(STAGE_BYTES);
         __syncwarp();
         if (lane < GRADIENT_PANELS)
           load_tile(buffer + lane * GRADIENT_PANEL_BYTES, gradient, ring.full(), first_filter + 64 * lane,
                     step * PIXELS, group);
         if (lane < PANELS)
-          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), spatial_rank, corner, channel,
+          load_pixels(buffer + GRADIENT_BYTES + lane * PANEL_BYTES, source, ring.full(), SPATIAL_RANK, corner, channel,
                       group, group_channels, OFFSETS_OF(tap));
       }
     }

@@ -44,7 +44,7 @@ KERNEL {
 
   if (warpgroup == CONSUMERS) {
     become_producer();
-    if (THREAD_ID % 128 == 0)
+    if (is_feeder())
       ROLLED_FOR(int number = 0; number < jobs; ++number) {
         const Tile tile = tile_numbered(number);
         ROLLED_FOR(int channel = 0; channel < chunks * CHUNK; channel += CHUNK)
@@ -107,12 +107,12 @@ KERNEL {
                     moved(pixels[row], (h * SOURCE_STEP_H * PITCH + w * SOURCE_STEP_W) * ROW_BYTES + 32 * slice),
                     moved(weights, w * TAP_PITCH + slice * RIGHT_SLICE_BYTES));
           commit_products();
+          pass_turn(team, TEAMS > 1 && number + 1 < jobs && load + 1 == loads && h + 1 == WINDOW_H);
           await_products<1>();
           if (!IS_RESIDENT && (load > 0 || h > 0)) tap_ring.release_previous();
           if (load > 0 && h == 0) halo_ring.release_previous();
         }
       }
-      if (TEAMS > 1 && number + 1 < jobs) pass_turn(team);
       await_products<0>();
       pin<ROWS * TILE_N / 2>(sums[0]);
       halo_ring.release_previous();

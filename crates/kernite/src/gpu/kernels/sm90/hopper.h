@@ -99,6 +99,14 @@ DEVICE void load_tile(u32 to, const TensorMap& map, u32 barrier, int i, int j, i
 // The same in every lane, in a way that the compiler can see.
 DEVICE int own_warpgroup() { return __shfl_sync(~0u, THREAD_ID / 128, 0); }
 
+// Picks one thread of a warpgroup, in a way that lets the compiler keep its addresses in uniform registers.
+DEVICE bool is_feeder() {
+  if (__shfl_sync(~0u, THREAD_ID / 32 % 4, 0) != 0) return false;
+  u32 is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+  return is_elected;
+}
+
 #if CONSUMER_REGISTERS
 constexpr int PRODUCER_REGISTERS = (CONSUMERS == 2 ? 504 : 512) - CONSUMERS * CONSUMER_REGISTERS;
 DEVICE void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS)); }
@@ -110,4 +118,8 @@ DEVICE void become_consumer() {}
 
 // Two teams of consumers take alternate jobs, so that one stores while the other multiplies.
 DEVICE void await_turn(int team) { asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(128 * CONSUMERS) : "memory"); }
-DEVICE void pass_turn(int team) { asm volatile("bar.arrive %0, %1;" ::"r"(2 - team), "n"(128 * CONSUMERS) : "memory"); }
+
+// Best called within a job's last step: after the loop, the compiler first works out the addresses for storing.
+DEVICE void pass_turn(int team, bool is_due = true) {
+  if (is_due) asm volatile("bar.arrive %0, %1;" ::"r"(2 - team), "n"(128 * CONSUMERS) : "memory");
+}

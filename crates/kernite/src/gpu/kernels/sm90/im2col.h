@@ -1,14 +1,14 @@
-// Runs of output pixels, and the source pixels that one tap takes for them. With spatial_rank 0 the two are the same.
+// Runs of output pixels, and the source pixels that one tap takes for them. At a rank of 0 the two are the same.
 
 struct Corner {
   int n, d, h, w;
 };
 
 // Where the window of the pixel numbered `number` begins.
-#define CORNER_OF(number) \
+#define CORNER_OF(number, rank) \
   [&] { \
     index_t n = number; \
-    if (spatial_rank == 0) return Corner{0, 0, 0, (int)n}; \
+    if (rank == 0) return Corner{0, 0, 0, (int)n}; \
     const int w = take_digit(&n, grid_w), h = take_digit(&n, grid_h), d = take_digit(&n, grid_d); \
     return Corner{(int)n, (int)(d * stride_d + lower_d), (int)(h * stride_h + lower_h), \
                   (int)(w * stride_w + lower_w)}; \

@@ -15,19 +15,21 @@ struct Job {
 KERNEL {
   extern __shared__ ALIGNED(1024) char shared[];
   const u32 buffers = shared_address(shared);
-  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES, TEAM_SIZE, left, right);
+  Ring<STAGES> ring = begin_block<STAGES>(buffers + STAGES * STAGE_BYTES + BULK_BLOCK_BYTES, TEAM_SIZE, left, right);
 
   const int jobs = (all_jobs - BLOCK_ID + BLOCKS - 1) / BLOCKS, warpgroup = own_warpgroup();
   auto job_numbered = [&](int number) {
+    // Tiles go down a band of rows before they go across, so that those in progress share operands in the cache.
     index_t group = BLOCK_ID + number * BLOCKS;
-    const index_t column = take_digit(&group, column_tiles), row = take_digit(&group, row_tiles);
+    const index_t row_in_band = take_digit(&group, band), column = take_digit(&group, column_tiles);
+    const index_t row = take_digit(&group, bands) * band.value + row_in_band;
     const index_t split = take_digit(&group, splits);
     return Job{row * TILE_M, column * TILE_N, split, group, MIN(split_steps, all_steps - split * split_steps)};
   };
 
   if (warpgroup == CONSUMERS) {
     become_producer();
-    if (THREAD_ID % 128 == 0)
+    if (is_feeder())
       ROLLED_FOR(int number = 0; number < jobs; ++number) {
         const Job job = job_numbered(number);
         ROLLED_FOR(int step = 0; step < job.steps; ++step, ring.advance()) {
@@ -43,6 +45,9 @@ KERNEL {
       }
   } else {
     become_consumer();
+#ifdef BULK_ROW
+    BulkStore bulk(buffers + STAGES * STAGE_BYTES);
+#endif
     const int team = warpgroup / TEAM_SIZE, first_row = warpgroup % TEAM_SIZE * ROWS * 64;
     ROLLED_FOR(int number = 0; number < jobs; ++number) {
       const Job job = job_numbered(number);
@@ -62,17 +67,29 @@ KERNEL {
       if (TEAMS > 1 && number > 0) await_turn(team);
       ROLLED_FOR(int step = 0; step < job.steps; ++step) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
+        auto hand_over = [&] { pass_turn(team, TEAMS > 1 && number + 1 < jobs && step + 1 == job.steps); };
 #if LEFT_IS_TRANSPOSED && ELEMENT_BYTES == 4
         multiply_planar(sums, ring, buffer + first_row * ROW_BYTES, right_operand(buffer + LEFT_BYTES));
+        hand_over();
 #else
-        multiply_stage<LEFT_IS_TRANSPOSED>(sums, ring, buffer + first_row * ROW_BYTES, buffer + LEFT_BYTES, step == 0);
+        multiply_stage<LEFT_IS_TRANSPOSED>(sums, ring, buffer + first_row * ROW_BYTES, buffer + LEFT_BYTES, step == 0,
+                                           hand_over);
 #endif
       }
-      if (TEAMS > 1 && number + 1 < jobs) pass_turn(team);
       await_products<0>();
       pin<ROWS * TILE_N / 2>(sums[0]);
       if (!LEFT_IS_TRANSPOSED || ELEMENT_BYTES == 2) ring.release_previous();
+#ifdef BULK_ROW
+      if (out_beta == 0) {
+        EACH(row, ROWS)
+          bulk.store(out_map, out_alpha, sums[row], job.column, job.row + first_row + 64 * row, job.group, job.split);
+        continue;
+      }
+#endif
       store(sums[0]);
     }
+#ifdef BULK_ROW
+    bulk.finish();
+#endif
   }
 }

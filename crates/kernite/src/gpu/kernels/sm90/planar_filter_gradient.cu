@@ -50,14 +50,14 @@ KERNEL {
       const int channel = take_digit(&tap, chunks) * 32;
       ROLLED_FOR(int step = first_step; step < first_step + steps; ++step, ring.advance()) {
         const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-        const Corner corner = CORNER_OF(step * 32);
+        const Corner corner = CORNER_OF(step * 32, SPATIAL_RANK);
         if (lane == 0) {
           ring.claim(STAGE_BYTES);
           if (!TURNS) load_tile(buffer + SOURCE_BYTES, gradient, ring.full(), step * 32, first_filter, group);
         }
         __syncwarp();
         if (lane < PANELS)
-          load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), spatial_rank, corner, channel, group,
+          load_pixels(buffer + lane * PLANAR_BYTES, source, ring.full(), SPATIAL_RANK, corner, channel, group,
                       group_channels, OFFSETS_OF(tap));
         if (TURNS && lane < GRADIENT_PANELS)
           load_tile(buffer + SOURCE_BYTES + lane * PLANAR_BYTES, gradient, ring.full(), first_filter + 32 * lane,

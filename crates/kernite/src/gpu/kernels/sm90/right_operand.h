@@ -24,9 +24,10 @@ DEVICE u64 right_operand(u32 address) { return operand<ROW_BYTES>(address); }
 #endif
 
 // Waits for the ring's buffer, starts adding its product to the sums, and releases the buffer before it unless this
-// `is_first`. `left` holds this warpgroup's ROWS x 64 rows.
-template <bool TRANSPOSES_LEFT, int SIZE>
-DEVICE void multiply_stage(f32 (*sums)[TILE_N / 2], Ring<SIZE>& ring, u32 left, u32 right, bool is_first) {
+// `is_first`. `left` holds this warpgroup's ROWS x 64 rows. `meanwhile` is called once the product has started.
+template <bool TRANSPOSES_LEFT, int SIZE, class Action>
+DEVICE void multiply_stage(f32 (*sums)[TILE_N / 2], Ring<SIZE>& ring, u32 left, u32 right, bool is_first,
+                           Action meanwhile) {
   const u64 a = operand<ROW_BYTES>(left), b = right_operand(right);
   ring.await();
   begin_products();
@@ -36,6 +37,7 @@ DEVICE void multiply_stage(f32 (*sums)[TILE_N / 2], Ring<SIZE>& ring, u32 left, 
           sums[row], moved(a, row * 64 * ROW_BYTES + slice * (TRANSPOSES_LEFT ? 16 * ROW_BYTES : 32)),
           moved(b, slice * RIGHT_SLICE_BYTES));
   commit_products();
+  meanwhile();
   await_products<1>();
   if (!is_first) ring.release_previous();
   ring.advance();

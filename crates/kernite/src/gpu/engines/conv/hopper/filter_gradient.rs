@@ -1,7 +1,7 @@
 //! The filter gradient, with TMA gathering each tap's pixels.
 
 use super::maps::{Image, Windows};
-use super::{IN_STEP_SHARE, filter_output, produce_filter, row_widths, split_cost, within_taps};
+use super::{IN_STEP_SHARE, produce_filter, row_widths, split_cost, within_taps};
 use crate::gpu::engines::conv::phase::forward_axis;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{Schedule, schedule};
@@ -87,7 +87,7 @@ impl<'a> Operands<'a> {
         let axes = std::array::from_fn(|axis| forward_axis(problem, axis));
         let (windows, gradient) =
             (Windows::new(Image::of(problem, slot::X), &axes)?, Image::of(problem, slot::Y).flat()?);
-        Ok(Self { problem, windows, gradient, output: filter_output(problem) })
+        Ok(Self { problem, windows, gradient, output: Output::of_filter_with_channels_last(problem) })
     }
 
     fn chunks(&self, tiling: Tiling) -> usize {

@@ -4,6 +4,7 @@ use super::maps::{Filter, Image, Windows};
 use super::{AXES, LOWERCASE_AXES, row_widths};
 use crate::gpu::capabilities::Capabilities;
 use crate::gpu::engines::conv::phase::{Gather, Phase};
+use crate::gpu::engines::product::bulk_store::BulkStore;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::overlapped;
 use crate::gpu::engines::product::wgmma::{BARRIER_BYTES, Left, TEAM_LAYOUTS, Teams, Warpgroups, job_cycles, stages};
@@ -81,11 +82,25 @@ impl Operands {
     /// The ring's stages, and whether a block's filter can stay in them. It can if all of its tiles have the same
     /// columns, and each lap of the ring takes whole tiles, which is worth up to a third of the stages.
     fn ring(&self, tiling: Tiling, device: &Capabilities) -> (usize, bool) {
-        let most = stages(tiling.stage_bytes(), 0, device).min(MOST_STAGES);
+        let most =
+            stages(tiling.stage_bytes(), BulkStore::bytes(self.bulk(tiling, device).as_ref()), device).min(MOST_STAGES);
         let whole = most - most % self.steps(tiling).max(1);
         let has_own_columns = self.output.groups == 1 && device.units.is_multiple_of(self.tiles(tiling)[1]);
         let has_all_phases = self.own_phases(tiling, device) == self.phases.len();
         if has_own_columns && has_all_phases && 3 * whole >= 2 * most { (whole, true) } else { (most, false) }
+    }
+
+    /// A layer that waits for memory has more use for the stages that these buffers would take.
+    fn bulk(&self, tiling: Tiling, device: &Capabilities) -> Option<BulkStore> {
+        let depth = self.gather.depth * self.gather.window.iter().product::<usize>();
+        let lanes = device.units * device.tensor_lanes * 2 / self.output.dtype.size();
+        let multiplying = self.output.len() as f64 * depth as f64 / (lanes as f64 * device.clock);
+        let pays = self.phases.len() == 1 && multiplying > self.memory_seconds(device);
+        BulkStore::new(&self.output, 1, tiling.teams.warpgroups).filter(|_| pays)
+    }
+
+    fn memory_seconds(&self, device: &Capabilities) -> f64 {
+        device.memory_seconds(self.windows.image.bytes() + self.filter.bytes + self.output.bytes())
     }
 
     /// Along the rows and along the columns.
@@ -112,10 +127,7 @@ impl Operands {
         let steps = self.steps(tiling) as f64 / self.phases.len() as f64;
         let step = teams.step_cycles(tiling.row_bytes, self.tiles(tiling)[1]);
         let cycles = job_cycles(jobs, teams.count, steps * step, teams.storing_cycles(&self.output));
-        overlapped(
-            cycles / device.clock,
-            device.memory_seconds(self.windows.image.bytes() + self.filter.bytes + self.output.bytes()),
-        )
+        overlapped(cycles / device.clock, self.memory_seconds(device))
     }
 
     fn recipe(&self, tiling: Tiling, seconds: f64, context: Context<'_>) -> Recipe {
@@ -133,7 +145,9 @@ impl Operands {
         };
 
         let text = include_str!("../../../kernels/sm90/gather.cu");
-        let mut launch = warpgroups.launch("wgmma_gather", text, &self.output);
+        let bulk = self.bulk(tiling, device);
+        let mut launch =
+            BulkStore::bind(bulk.as_ref(), warpgroups.launch("wgmma_gather", text, &self.output), &self.output);
         launch =
             self.filter.bind(self.windows.bind(launch, row_bytes, tiling.teams.rows()), row_bytes, warpgroups.columns);
         for (i, axis) in self.gather.axes.iter().enumerate() {
@@ -156,6 +170,7 @@ impl Operands {
             .flag("SPREADS_PHASES", own_phases < self.phases.len())
             .define("MOST_STAGES", MOST_STAGES)
             .define("PHASES", self.phases.len())
+            .index("spatial_rank", self.windows.rank)
             .index("stages", stages)
             .index("batch", self.output.row_sizes[0])
             .index("chunks", self.chunks(tiling))
@@ -163,7 +178,7 @@ impl Operands {
             .index("filter_jobs", filter_tiles * own_phases)
             .divisor("row_tiles", row_tiles)
             .divisor("column_tiles", column_tiles)
-            .dynamic_shared(stages * tiling.stage_bytes() + BARRIER_BYTES)
+            .dynamic_shared(stages * tiling.stage_bytes() + BulkStore::bytes(bulk.as_ref()) + BARRIER_BYTES)
             .grid(tiles.min(context.device.units), warpgroups.threads());
         Recipe::single(launch, seconds)
     }

@@ -2,7 +2,7 @@
 
 use super::halo::MAX_BOX;
 use super::maps::Image;
-use super::{AXES, LOWERCASE_AXES, filter_output, produce_filter, row_widths, split_cost, within_taps};
+use super::{AXES, LOWERCASE_AXES, produce_filter, row_widths, split_cost, within_taps};
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{Schedule, schedule};
 use crate::gpu::engines::product::tma::Addressable;
@@ -84,7 +84,7 @@ impl Tiling {
 impl<'a> Operands<'a> {
     fn new(problem: &'a ConvProblem) -> Result<Self, String> {
         let (source, gradient) = (Image::of(problem, slot::X).spatial(3)?, Image::of(problem, slot::Y).spatial(3)?);
-        Ok(Self { problem, source, gradient, output: filter_output(problem) })
+        Ok(Self { problem, source, gradient, output: Output::of_filter_with_channels_last(problem) })
     }
 
     /// The rows by which the last copy of the filters is shifted.

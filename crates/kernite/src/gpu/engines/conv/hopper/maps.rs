@@ -94,7 +94,7 @@ pub(super) struct Windows {
     pub image: Image,
     tensor: Addressable,
     /// 0 where each result meets just its own pixel.
-    rank: usize,
+    pub rank: usize,
     /// The results of the largest phase.
     pub grid: [usize; 3],
     lower: [isize; 3],
@@ -161,7 +161,7 @@ impl Windows {
         row_bytes: usize,
         pixels: usize,
     ) -> KernelLaunch {
-        (0..3).fold(self.bind(launch, row_bytes, pixels), |launch, i| {
+        (0..3).fold(self.bind(launch, row_bytes, pixels).define("SPATIAL_RANK", self.rank), |launch, i| {
             let offset = self.offset(i, &forward_axis(problem, i).phases[0]);
             launch
                 .divisor(format!("window_{}", LOWERCASE_AXES[i]), problem.geometry.window[i])
@@ -189,7 +189,6 @@ impl Windows {
         (0..3)
             .fold(launch, per_axis)
             .header(include_str!("../../../kernels/sm90/im2col.h"))
-            .index("spatial_rank", self.rank)
             .define("ROW_BYTES", row_bytes)
             .tensor_map("source", map, self.image.slot)
             .index("group_channels", self.image.channels)

@@ -87,14 +87,6 @@ fn produce_filter(output: &Output, schedule: &Schedule, product: impl FnOnce(&Ou
     recipe
 }
 
-/// The output of a filter gradient, with channels as the innermost digit of its rows.
-fn filter_output(problem: &ConvProblem) -> Output {
-    let mut output = Output::of(problem, true);
-    output.row_sizes.rotate_left(1);
-    output.strides.rows.rotate_left(1);
-    output
-}
-
 /// As `with_fragments` sees a filter gradient, but with vectors that never cross from one tap to the next.
 fn within_taps(output: &Output, channels: usize) -> Output {
     Output { aligned: output.aligned && (channels * output.dtype.size()).is_multiple_of(16), ..*output }

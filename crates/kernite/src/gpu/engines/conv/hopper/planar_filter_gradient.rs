@@ -1,7 +1,7 @@
 //! The filter gradient in TF32, from a channels-last source.
 
 use super::maps::{Image, Windows};
-use super::{IN_STEP_SHARE, filter_output, split_cost, within_taps};
+use super::{IN_STEP_SHARE, split_cost, within_taps};
 use crate::gpu::engines::conv::phase::forward_axis;
 use crate::gpu::engines::product::output::Output;
 use crate::gpu::engines::product::schedule::{Schedule, schedule};
@@ -66,7 +66,7 @@ impl<'a> Operands<'a> {
         let image = Image::of(problem, slot::Y);
         let (gradient, turns) =
             image.flat_planes().map(|map| (map, false)).or_else(|_| image.flat().map(|map| (map, true)))?;
-        Ok(Self { problem, windows, gradient, turns, output: filter_output(problem) })
+        Ok(Self { problem, windows, gradient, turns, output: Output::of_filter_with_channels_last(problem) })
     }
 
     fn panels(&self) -> usize {

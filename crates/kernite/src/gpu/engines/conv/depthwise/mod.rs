@@ -1,5 +1,7 @@
 //! Depthwise convolution: one input and one output channel in each group.
 
+mod patches;
+
 use super::images::{Images, Target, kernel, pair, require_two_dimensions};
 use crate::DType;
 use crate::gpu::engines::product::schedule::overlapped;
@@ -12,8 +14,8 @@ use crate::op::Problem;
 use crate::op::conv::{ConvProblem, Pass, slot};
 use crate::op::map::{self, MapProblem};
 
-const DATA: &str = include_str!("../../kernels/portable/depthwise.cl");
-const FILTER: &str = include_str!("../../kernels/portable/depthwise_filter.cl");
+const DATA: &str = include_str!("../../../kernels/portable/depthwise.cl");
+const FILTER: &str = include_str!("../../../kernels/portable/depthwise_filter.cl");
 
 const THREADS: usize = 128;
 
@@ -47,10 +49,57 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         Err(reason) => return declined("depthwise", reason),
     };
     let tiles = layer.tiles().map(|tile| (layer.seconds(tile), tile));
-    quickest_or_refused("depthwise", tiles.collect(), |_, tile| {
+    let mut bids = quickest_or_refused("depthwise", tiles.collect(), |_, tile| {
         let Tile { size: [rows, columns], lanes, rolls } = tile;
         (format!("{rows}x{columns}x{lanes}{}", if rolls { "r" } else { "" }), layer.recipe(tile))
+    });
+    bids.extend(patches::bids(&layer));
+    bids
+}
+
+/// Whether a kernel can have a line of code for each tap.
+pub(super) fn require_small_window(problem: &ConvProblem) -> Result<(), String> {
+    require_two_dimensions(problem)?;
+    let geometry = &problem.geometry;
+    require!(
+        geometry.stride.iter().chain(&geometry.dilation).all(|&step| step <= 4),
+        "needs strides and dilations up to 4"
+    );
+    require!(geometry.taps() <= 128, "needs at most 128 taps");
+    Ok(())
+}
+
+/// What the sides of a tile are multiples of.
+pub(super) fn tile_unit(problem: &ConvProblem) -> [usize; 2] {
+    if problem.pass == Pass::BackwardData { pair(problem.geometry.stride) } else { [1; 2] }
+}
+
+/// The rows and columns of the source that a tile of `size` reads, as `INPUTS` counts them.
+pub(super) fn reach(problem: &ConvProblem, size: [usize; 2]) -> [usize; 2] {
+    let geometry = &problem.geometry;
+    [1, 2].map(|axis| {
+        let (size, stride, extent) = (size[axis - 1], geometry.stride[axis], geometry.extent(axis));
+        let phase = geometry.pad[axis] % stride;
+        match problem.pass {
+            Pass::BackwardData => (extent - 1).saturating_sub(phase) / stride + (size - 1 + phase) / stride + 1,
+            _ => (size - 1) * stride + extent,
+        }
     })
+}
+
+/// A kernel that uses `depthwise.h`, with tiles of `size`.
+pub(super) fn sliding(name: &'static str, text: &'static str, problem: &ConvProblem, size: [usize; 2]) -> KernelLaunch {
+    let (geometry, is_transposed) = (&problem.geometry, problem.pass == Pass::BackwardData);
+    let phase = [1, 2].map(|axis| if is_transposed { geometry.pad[axis] % geometry.stride[axis] } else { 0 });
+    kernel(name, text, problem.dtype)
+        .header(include_str!("../../../kernels/depthwise.h"))
+        .flag("TRANSPOSED", is_transposed)
+        .define_pair("TILE", size)
+        .define_pair("WINDOW", pair(geometry.window))
+        .define_pair("STRIDE", pair(geometry.stride))
+        .define_pair("DILATION", pair(geometry.dilation))
+        .define_pair("PHASE", phase)
+        .per_axis("pad", geometry.pad)
 }
 
 /// What one thread takes.
@@ -73,13 +122,7 @@ struct Layer<'a> {
 impl<'a> Layer<'a> {
     fn new(problem: &'a ConvProblem, context: Context<'a>) -> Result<Self, String> {
         require!(problem.channels == 1 && problem.filters == 1, "needs one input and one output channel in each group");
-        require_two_dimensions(problem)?;
-        let geometry = &problem.geometry;
-        require!(
-            geometry.stride.iter().chain(&geometry.dilation).all(|&step| step <= 4),
-            "needs strides and dilations up to 4"
-        );
-        require!(geometry.taps() <= 128, "needs at most 128 taps");
+        require_small_window(problem)?;
         let [x, y] = [slot::X, slot::Y].map(|slot| Images::of(problem, slot).depthwise(context));
         let (source, tiled) = if problem.pass == Pass::BackwardData { (y, x) } else { (x, y) };
         Ok(Self { problem, context, source, tiled })
@@ -92,7 +135,7 @@ impl<'a> Layer<'a> {
     fn tiles(&self) -> impl Iterator<Item = Tile> {
         let most = if self.context.aligned { 16 / self.problem.dtype.size() } else { 1 };
         let most = self.source.channel_lanes(self.tiled.channel_lanes(most));
-        let unit = if self.problem.pass == Pass::BackwardData { pair(self.problem.geometry.stride) } else { [1; 2] };
+        let unit = tile_unit(self.problem);
         // A processor gains nothing from a large tile, and is slow to compile one.
         let sides: &[usize] = if self.context.device.is_processor() { &[2] } else { &[1, 2, 4, 7, 8] };
         let sizes =
@@ -109,18 +152,6 @@ impl<'a> Layer<'a> {
         tiles.filter(|&tile| self.registers(tile) <= THREAD_REGISTERS)
     }
 
-    /// The rows and columns of the source that a tile reads.
-    fn inputs(&self, tile: Tile) -> [usize; 2] {
-        let geometry = &self.problem.geometry;
-        [0, 1].map(|axis| {
-            let (size, stride, extent) = (tile.size[axis], geometry.stride[axis + 1], geometry.extent(axis + 1));
-            match self.problem.pass {
-                Pass::BackwardData => (size + extent - 1).div_ceil(stride),
-                _ => (size - 1) * stride + extent,
-            }
-        })
-    }
-
     /// The rows and columns of the tile that are in registers at a time.
     fn held(&self, tile: Tile) -> [usize; 2] {
         [if tile.rolls { self.problem.geometry.window[1] } else { tile.size[0] }, tile.size[1]]
@@ -128,8 +159,9 @@ impl<'a> Layer<'a> {
 
     fn registers(&self, tile: Tile) -> usize {
         let [rows, columns] = self.held(tile);
-        let values =
-            (rows + usize::from(tile.rolls)) * columns + self.problem.geometry.taps() + 2 * self.inputs(tile)[1];
+        let values = (rows + usize::from(tile.rolls)) * columns
+            + self.problem.geometry.taps()
+            + 2 * reach(self.problem, tile.size)[1];
         values * tile.lanes * self.real().size() / 4 + 36
     }
 
@@ -152,7 +184,7 @@ impl<'a> Layer<'a> {
     /// From the instructions that are issued, the cache lines that they touch, and the memory that is moved.
     fn seconds(&self, tile: Tile) -> f64 {
         let (ConvProblem { dtype, geometry, pass, .. }, device) = (self.problem, self.context.device);
-        let (cells, inputs, outputs) = (self.cells(tile), self.inputs(tile), tile.size[0] * tile.size[1]);
+        let (cells, inputs, outputs) = (self.cells(tile), reach(self.problem, tile.size), tile.size[0] * tile.size[1]);
         let (loads, filter_loads) =
             (inputs[0] * inputs[1], if *pass == Pass::BackwardFilter { 0 } else { geometry.taps() });
         let skipped = if *pass == Pass::BackwardData { geometry.stride[1] * geometry.stride[2] } else { 1 };
@@ -203,19 +235,9 @@ impl<'a> Layer<'a> {
     }
 
     fn kernel(&self, name: &'static str, text: &'static str, tile: Tile) -> KernelLaunch {
-        let (geometry, is_transposed) = (&self.problem.geometry, self.problem.pass == Pass::BackwardData);
-        let phase = [1, 2].map(|axis| if is_transposed { geometry.pad[axis] % geometry.stride[axis] } else { 0 });
-        let launch = kernel(name, text, self.problem.dtype)
-            .header(include_str!("../../kernels/depthwise.h"))
-            .flag("TRANSPOSED", is_transposed)
+        let launch = sliding(name, text, self.problem, self.held(tile))
             .flag("ROLLS", tile.rolls)
-            .define_pair("TILE", self.held(tile))
             .index("strip_rows", tile.size[0])
-            .define_pair("WINDOW", pair(geometry.window))
-            .define_pair("STRIDE", pair(geometry.stride))
-            .define_pair("DILATION", pair(geometry.dilation))
-            .define_pair("PHASE", phase)
-            .per_axis("pad", geometry.pad)
             .resident_blocks(self.resident(tile));
         self.source.bind("in", launch)
     }

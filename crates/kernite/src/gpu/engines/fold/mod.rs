@@ -1,5 +1,7 @@
 //! The launches that reductions, batch norm and softmax share: see `kernels/fold.h`.
 
+pub(super) mod resident;
+
 use super::walk::{Fit, THREADS, Walk, dividing};
 use super::{Bid, Context, require};
 use crate::gpu::capabilities::Level;
@@ -210,7 +212,7 @@ impl Fold {
             launch = launch.index(format!("{name}_lane"), step);
         }
         launch
-            .header(include_str!("../kernels/fold.h"))
+            .header(include_str!("../../kernels/fold.h"))
             .flag("GATHERS", gathers)
             .flag("FINISHES", finishes)
             .flag("APPLIES", applies)
