@@ -16,6 +16,9 @@ use crate::status::Result;
 /// A program that never trains leaves its gradients waiting for good.
 const MOST_WAITING: usize = 1024;
 
+/// Gradients keep about three busy.
+const MANY_CORES: usize = 5;
+
 /// A compiler recurses as deep as a main thread would let it.
 const STACK_BYTES: usize = 8 << 20;
 
@@ -26,10 +29,13 @@ struct Queue {
     gradients: VecDeque<Job>,
     /// The last is taken first, which is the order of a backward pass.
     due: Vec<Job>,
+    /// Layers that may come next. They wait for all that is due.
+    guesses: Vec<Job>,
     workers: usize,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { gradients: VecDeque::new(), due: Vec::new(), workers: 0 });
+static QUEUE: Mutex<Queue> =
+    Mutex::new(Queue { gradients: VecDeque::new(), due: Vec::new(), guesses: Vec::new(), workers: 0 });
 static WORKER_ENDED: Condvar = Condvar::new();
 static SPARE_CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(0, |it| it.get() - 1));
 
@@ -47,6 +53,20 @@ pub fn now(device: &Device, job: impl FnOnce() -> Result + Send + 'static) {
         queue.due.push(Box::new(job));
         queue.hire();
     }
+}
+
+/// As [`now`], for jobs that are more often wasted than not, and so must take no core from the others.
+/// They replace the earlier guesses, which would otherwise still be compiling during the client's next steps.
+pub fn guess<J: FnOnce() -> Result + Send + 'static>(device: &Device, jobs: impl Iterator<Item = J>) {
+    if is_worthwhile(device) && *SPARE_CORES >= MANY_CORES {
+        let mut queue = lock(&QUEUE);
+        queue.guesses = jobs.map(|job| Box::new(job) as Job).collect();
+        queue.hire();
+    }
+}
+
+pub fn stop_guessing() {
+    lock(&QUEUE).guesses.clear();
 }
 
 /// As [`now`], but only after the next [`sign_of_training`].
@@ -79,7 +99,7 @@ impl Queue {
                 libc::atexit(dismiss);
             }
         }
-        for _ in 0..self.due.len().min(*SPARE_CORES - self.workers) {
+        for _ in 0..(self.due.len() + self.guesses.len()).min(*SPARE_CORES - self.workers) {
             let worker = thread::Builder::new().name("kernite-ahead".into()).stack_size(STACK_BYTES);
             self.workers += usize::from(worker.spawn(work).is_ok());
         }
@@ -88,7 +108,7 @@ impl Queue {
 
 fn work() {
     let mut queue = lock(&QUEUE);
-    while let Some(job) = queue.due.pop() {
+    while let Some(job) = queue.due.pop().or_else(|| queue.guesses.pop()) {
         drop(queue);
         _ = catch_unwind(AssertUnwindSafe(job));
         queue = lock(&QUEUE);
@@ -103,6 +123,7 @@ extern "C" fn dismiss() {
     if OWNER.load(Ordering::Relaxed) == process::id() {
         let mut queue = lock(&QUEUE);
         queue.due.clear();
+        queue.guesses.clear();
         drop(WORKER_ENDED.wait_while(queue, |queue| queue.workers > 0));
     }
 }

@@ -36,7 +36,7 @@ pub fn type_code(dtype: DType) -> c_int {
     TYPES.iter().find(|&&(_, known)| known == dtype).map_or(0, |&(code, _)| code)
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Shape {
     desc: Option<TensorDesc>,
     /// As they were given, since `desc` forgets those of axes of size 1.

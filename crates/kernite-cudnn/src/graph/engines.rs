@@ -1,7 +1,7 @@
 //! The engines that a graph lists: a few of Kernite's for its main operation, each with an index and notes.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use kernite::{Algorithm, AnyPlan, Candidate, DType, Device, DeviceKind, PlanOptions};
@@ -9,8 +9,7 @@ use kernite::{Algorithm, AnyPlan, Candidate, DType, Device, DeviceKind, PlanOpti
 use super::execute::Executable;
 use super::flow::Flow;
 use super::matcher;
-use super::program::Program;
-use crate::ahead;
+use super::program::{Plannable, Program};
 use crate::status::{Result, failure, require};
 
 /// The indices of strict engines, and of those on TF32. They leave out 5 and the others that clients ban.
@@ -37,9 +36,10 @@ pub struct Engine {
     is_tf32: bool,
     /// None if an operand is empty.
     offer: Option<Offer>,
-    program: Arc<Program>,
-    device: Device,
-    is_built: Arc<AtomicBool>,
+    pub program: Arc<Program>,
+    pub device: Device,
+    /// Or is being built ahead.
+    pub is_built: Arc<AtomicBool>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -93,6 +93,12 @@ fn listed(program: Program, device: &Device, is_tf32: bool) -> Result<Vec<Engine
     Ok(offers.into_iter().zip(INDICES[usize::from(is_tf32)]).map(engine).collect())
 }
 
+/// Compiles the engine that would head the list of a graph of `operation` alone.
+pub fn prepare_best(operation: &dyn Plannable, device: &Device, dtype: DType) -> Result {
+    let (contenders, _) = shortlist(&operation.candidates(device), device, Some(dtype))?;
+    Ok(operation.plan(device, &PlanOptions::new().engine(&contenders[0].name))?.prepare()?)
+}
+
 /// The contenders, among which is a plain one, and any other that needs less workspace than they all do.
 fn shortlist(candidates: &[Candidate], device: &Device, dtype: Option<DType>) -> Result<(Vec<Offer>, Option<Offer>)> {
     let offer = |candidate: &Candidate| {
@@ -129,32 +135,6 @@ impl Engine {
             _ => None,
         });
         self.is_tf32.then_some(NOTE_TENSOR_CORE).into_iter().chain(family).collect()
-    }
-
-    /// Has other cores compile what a client that builds this one of `engines` is likely to build next.
-    pub fn foresee(&self, engines: &[Self]) {
-        let is_built = |engine: &Self| engine.is_built.load(Ordering::Relaxed);
-        let is_first = !engines.iter().any(is_built);
-        if self.is_built.swap(true, Ordering::Relaxed) {
-            return;
-        }
-        if !is_first {
-            // Only a search builds a second, and it goes on to build them all.
-            for other in engines.iter().filter(|other| !other.is_built.swap(true, Ordering::Relaxed)).cloned() {
-                ahead::now(&self.device, move || other.build().map(drop));
-            }
-            return;
-        }
-        if self.program.is_gradient {
-            ahead::sign_of_training();
-        }
-        for gradient in self.program.gradients.iter().cloned() {
-            let (device, dtype) = (self.device.clone(), self.program.product_type);
-            ahead::if_training(&self.device, move || {
-                let (contenders, _) = shortlist(&gradient.candidates(&device), &device, dtype)?;
-                Ok(gradient.plan(&device, &PlanOptions::new().engine(&contenders[0].name))?.prepare()?)
-            });
-        }
     }
 
     /// Plans every step and compiles its kernels.

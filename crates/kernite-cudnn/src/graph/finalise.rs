@@ -10,7 +10,7 @@ use super::engines::{self, Engine};
 use super::execute::Executable;
 use super::flow::{Flow, Node, Tensor};
 use super::kind::Kind;
-use super::stored;
+use super::{foresight, stored};
 use crate::status::{Failure, Result, failure, report, require};
 
 const FALLBACK_MODE: i64 = 2;
@@ -134,10 +134,9 @@ fn plan(plan: &mut Descriptor) -> Result {
         NOT_SUPPORTED: needed <= workspace,
         "the stored plan has {workspace} bytes of workspace, but this device and release need {needed}; build it again"
     );
-    engine.foresee(engines_of(chosen.link(ENGINE_OPERATION_GRAPH)?)?);
-    let executable = Executable { workspace, ..engine.build()? };
+    let built = foresight::build(engine, engines_of(chosen.link(ENGINE_OPERATION_GRAPH)?)?)?;
     plan.put(EXECUTION_PLAN_WORKSPACE_SIZE, workspace as i64);
-    plan.conclude(executable);
+    plan.conclude(Executable { workspace, ..built });
     Ok(())
 }
 

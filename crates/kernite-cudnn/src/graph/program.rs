@@ -1,13 +1,13 @@
 //! What a graph becomes: one main operation, any light steps around it, and where their operands come from.
 
 use std::ops::{Add, Mul, Neg, RangeInclusive};
-use std::sync::Arc;
 
 use kernite::op::{Convert, Expression, Fill, Operation, Pointwise};
 use kernite::{AnyPlan, Candidate, DType, Device, Plan, PlanOptions, TensorDesc, bf16, f16};
 
 use super::attribute::Attribute::TENSOR_CONSTANT_VALUE;
 use super::flow::Tensor;
+use super::layer::{Layer, Pass};
 use crate::status::{Result, failure, require};
 
 /// Of the temporaries in the workspace.
@@ -190,9 +190,8 @@ pub struct Program {
     /// The type that a convolution or a product multiplies.
     pub product_type: Option<DType>,
     pub is_ragged: bool,
-    /// The passes that a client which trains will ask for later.
-    pub gradients: Vec<Arc<dyn Plannable>>,
-    pub is_gradient: bool,
+    /// The convolution, if it has no epilogue.
+    pub layer: Option<(Layer, Pass)>,
 }
 
 impl Program {

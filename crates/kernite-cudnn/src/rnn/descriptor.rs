@@ -1,6 +1,7 @@
 //! The descriptor of a network, and where its weights lie.
 
 use std::ffi::{c_int, c_uint};
+use std::sync::OnceLock;
 
 use kernite::op::{self, RnnCell, RnnDirection, RnnParameter};
 use kernite::{DType, TensorDesc};
@@ -22,7 +23,20 @@ const FMA_MATH: c_int = 3;
 const PROJECTION_ID: usize = 8;
 
 #[derive(Default)]
-pub struct Network(Option<Settings>);
+pub struct Network {
+    settings: Option<Settings>,
+    /// Worked out once, since PyTorch asks for each part 100 times in every backward pass.
+    parts: OnceLock<Parts>,
+}
+
+/// The bytes of all the weights, and the matrix and the bias of each id of each layer and direction.
+struct Parts {
+    bytes: usize,
+    pairs: Vec<[Part; 2]>,
+}
+
+/// A shape and its offset in bytes, unless the network lacks it.
+type Part = Option<(Shape, usize)>;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -43,7 +57,7 @@ pub struct Settings {
 impl In<Network> {
     pub fn settings(&self) -> Result<&Settings> {
         let network = self.get("the RNN descriptor")?;
-        network.0.as_ref().ok_or_else(|| failure!(BAD_PARAM, "the RNN descriptor has not been set"))
+        network.settings.as_ref().ok_or_else(|| failure!(BAD_PARAM, "the RNN descriptor has not been set"))
     }
 }
 
@@ -54,8 +68,26 @@ impl Settings {
         Operand::new(name, &desc, data)
     }
 
-    /// One gate's part of a parameter as `[1, rows, columns]`, and its offset in bytes. `None` has all its rows.
-    fn part(&self, layer: usize, parameter: RnnParameter, gate: Option<usize>) -> Result<Option<(Shape, usize)>> {
+    fn ids(&self) -> usize {
+        2 * self.gates + usize::from(self.widths[1] > 0)
+    }
+
+    fn parts(&self) -> Result<Parts> {
+        let pair = |index: usize| {
+            let (layer, id) = (index / self.ids(), index % self.ids());
+            let of_gate = |parameter| self.part(layer, parameter, Some(id % self.gates));
+            Ok(match id {
+                PROJECTION_ID => [self.part(layer, RnnParameter::Projection, None)?, None],
+                _ if id < self.gates => [of_gate(RnnParameter::InputMatrix)?, of_gate(RnnParameter::InputBias)?],
+                _ => [of_gate(RnnParameter::StateMatrix)?, of_gate(RnnParameter::StateBias)?],
+            })
+        };
+        let pairs = (0..self.layers * self.directions * self.ids()).map(pair).collect::<Result<_>>()?;
+        Ok(Parts { bytes: self.rnn.weights(self.dtype)?.span_bytes(), pairs })
+    }
+
+    /// One gate's part of a parameter as `[1, rows, columns]`. `None` has all its rows.
+    fn part(&self, layer: usize, parameter: RnnParameter, gate: Option<usize>) -> Result<Part> {
         let (all, start) =
             self.rnn.parameter(self.dtype, layer / self.directions, layer % self.directions, parameter)?;
         if all.is_empty() {
@@ -124,7 +156,8 @@ extern "C" fn cudnnSetRNNDescriptor_v8(
         rnn.weights(dtype)?;
         let (directions, widths) =
             (1 + usize::from(is_both), [projection.unwrap_or(hidden), hidden * usize::from(cell == RnnCell::Lstm)]);
-        network.set(Network(Some(Settings { rnn, dtype, directions, widths, layers, dropout, gates, hidden, given })))
+        let settings = Settings { rnn, dtype, directions, widths, layers, dropout, gates, hidden, given };
+        network.set(Network { settings: Some(settings), parts: OnceLock::new() })
     })
 }
 
@@ -241,20 +274,15 @@ extern "C" fn cudnnGetRNNWeightParams(
     bias: Out<Data>,
 ) -> Status {
     guard(|| {
-        let settings @ &Settings { gates, layers, directions, .. } = handle.open().and(network.settings())?;
-        let needed = settings.rnn.weights(settings.dtype)?.span_bytes();
-        require!(size >= needed, "the weight space has {size} bytes, but {needed} are needed");
-        let layer = variant("pseudoLayer", layer, (layers * directions) as c_int)? as usize;
-        let id = variant("linLayerID", id, (2 * gates + usize::from(settings.widths[1] > 0)) as c_int)? as usize;
-        let pair = |matrix, bias| {
-            Ok([settings.part(layer, matrix, Some(id % gates))?, settings.part(layer, bias, Some(id % gates))?])
+        let (settings, known) = (handle.open().and(network.settings())?, &network.get("the RNN descriptor")?.parts);
+        let Parts { bytes, pairs } = match known.get() {
+            Some(parts) => parts,
+            None => settings.parts().map(|parts| known.get_or_init(|| parts))?,
         };
-        let parts: Result<_> = match id {
-            PROJECTION_ID => Ok([settings.part(layer, RnnParameter::Projection, None)?, None]),
-            _ if id < gates => pair(RnnParameter::InputMatrix, RnnParameter::InputBias),
-            _ => pair(RnnParameter::StateMatrix, RnnParameter::StateBias),
-        };
-        for (part, (desc, address)) in parts?.into_iter().zip([(matrix_desc, matrix), (bias_desc, bias)]) {
+        require!(size >= *bytes, "the weight space has {size} bytes, but {bytes} are needed");
+        let layer = variant("pseudoLayer", layer, (settings.layers * settings.directions) as c_int)? as usize;
+        let pair = &pairs[layer * settings.ids() + variant("linLayerID", id, settings.ids() as c_int)? as usize];
+        for (part, (desc, address)) in pair.iter().zip([(matrix_desc, matrix), (bias_desc, bias)]) {
             let (shape, data) = part.map_or_else(Default::default, |(shape, offset)| (shape, weights.plus(offset)));
             desc.set_if_wanted(shape);
             address.write_if_wanted(data);

@@ -95,6 +95,8 @@ int cuMemFree_v2(size_t* block) {
 }
 
 int cuMemHostAlloc(void** block, size_t bytes) { return *block = malloc(bytes), 0; }
+int cuMemHostRegister_v2(void) { return 0; }
+int cuMemHostUnregister(void) { return 0; }
 int cuMemsetD8Async(void* to, char value, size_t bytes) { return memset(to, value, bytes), say("zero"); }
 
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes, Stream* stream) {

@@ -2,8 +2,6 @@
 //!
 //! What follows a forward convolution or a product is its epilogue. Any other chain is a step of its own.
 
-use std::sync::Arc;
-
 use kernite::op::{Conv, Expression, MatMul, Reduce};
 use kernite::{DType, TensorDesc};
 
@@ -11,7 +9,8 @@ use super::formula::Formula;
 use crate::graph::attribute::Attribute::{self, *};
 use crate::graph::flow::{Flow, Node, Tensor};
 use crate::graph::kind::Kind;
-use crate::graph::program::{Binding, Plannable, Program, Step, descs};
+use crate::graph::layer::{Layer, Pass};
+use crate::graph::program::{Binding, Program, Step, descs};
 use crate::reduce;
 use crate::shape::same_sizes;
 use crate::status::{Result, failure, require};
@@ -237,15 +236,14 @@ impl<'a> Matcher<'a> {
             }
         };
         self.program.push_main(main.step(&inputs, output, None, self.tf32)?);
-        match (main.node.kind(), &descs(&inputs)[..]) {
-            (Kind::ConvolutionForward, [x, w]) => {
-                let (conv, y) = (main.convolution(x, w, self.tf32)?, &output.desc);
-                let gradients = &mut self.program.gradients;
-                gradients.extend(conv.backward_filter(x, y, w).map(|pass| Arc::new(pass) as Arc<dyn Plannable>));
-                gradients.extend(conv.backward_data(y, w, x).map(|pass| Arc::new(pass) as Arc<dyn Plannable>));
-            }
-            (Kind::ConvolutionBackwardData | Kind::ConvolutionBackwardFilter, _) => self.program.is_gradient = true,
-            _ => {}
+        let layer = match (main.node.kind(), &descs(&inputs)[..]) {
+            (Kind::ConvolutionForward, &[x, w]) => Some(([x, w, output.desc], Pass::Forward)),
+            (Kind::ConvolutionBackwardData, &[y, w]) => Some(([output.desc, w, y], Pass::BackwardData)),
+            (Kind::ConvolutionBackwardFilter, &[x, y]) => Some(([x, output.desc, y], Pass::BackwardFilter)),
+            _ => None,
+        };
+        if let Some(([x, w, y], pass)) = layer {
+            self.program.layer = Some((Layer { conv: main.convolution(&x, &w, self.tf32)?, x, w, y }, pass));
         }
         if result.is_virtual() {
             self.held = Some((result.id(), output));
