@@ -97,7 +97,7 @@ pub struct Arguments {
     /// Spread this share of each label over all classes, such as 0.1
     #[arg(long, value_name = "SHARE")]
     label_smoothing: Option<f64>,
-    /// Make up for uneven classes: draw each equally often, or weigh the pixels of rare ones more
+    /// Make up for uneven classes: draw each equally often with a margin for rare ones, or weigh their pixels more
     #[arg(long)]
     balance: bool,
     /// cross-entropy, binary-cross-entropy or, with masks, dice [default: the model's own]

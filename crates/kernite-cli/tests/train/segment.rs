@@ -98,6 +98,13 @@ fn masks_give_the_same_weights_however_they_are_stored() {
 }
 
 #[test]
+fn soft_edges_get_a_warning() {
+    let workshop = workshop(|mask, path| as_grey(&image::imageops::blur(&recoded(mask, [0, 255, 255]), 1.0), path));
+    let output = kernite(workshop.path(), &format!("{TRAIN} --epochs 1")).output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("black and white with soft edges"));
+}
+
+#[test]
 fn a_missing_or_misfitting_mask_is_named_before_training() {
     let workshop = workshop(as_grey);
     let (folder, file) = (workshop.path(), workshop.path().join("data/masks/7.v2.png"));

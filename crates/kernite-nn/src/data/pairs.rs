@@ -102,6 +102,14 @@ fn is_binary(counts: &Histogram) -> bool {
     counts[1..IGNORED.into()].iter().all(|&count| count == 0)
 }
 
+/// Whether dozens of values, up to nearly white, together have fewer pixels than white alone.
+fn has_soft_edges(counts: &Histogram) -> bool {
+    let greys = &counts[1..IGNORED.into()];
+    greys.iter().filter(|&&count| count > 0).count() >= 24
+        && greys[240..].iter().any(|&count| count > 0)
+        && greys.iter().sum::<u64>() < counts[usize::from(IGNORED)]
+}
+
 /// Refuses a class number of `classes` or more.
 fn examples(pairs: &[Pair], is_binary: bool, classes: usize) -> Result<Examples> {
     for Pair { mask, counts, .. } in pairs {
@@ -129,7 +137,12 @@ pub(super) fn open(folder: &Path, seed: u64, warn: &mut dyn FnMut(String)) -> Re
     let last = last.map(|last| examples(&last.scan(warn)?, is_binary, classes)).transpose()?;
     let (train, test) = (examples(&train, is_binary, classes)?, examples(&test, is_binary, classes)?);
     let sizes = train.class_sizes();
-    if let absent @ [first, ..] =
+    if has_soft_edges(&counts) {
+        warn(format!(
+            "the masks look black and white with soft edges, but each grey counts as one of {classes} classes, and \
+             white is ignored; for two classes, keep only 0 and 255"
+        ));
+    } else if let absent @ [first, ..] =
         &Vec::from_iter((0..classes).filter(|&class| sizes.get(class).is_none_or(|&size| size == 0)))[..]
     {
         warn(format!(

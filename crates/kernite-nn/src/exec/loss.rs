@@ -19,7 +19,8 @@ pub(crate) enum Answers {
     /// The output to aim for.
     Values(Slot),
     /// `weights` is `[example, pixel, 1]`, and `shares`, `[example, pixel, class]`, divides each among the classes.
-    Shares { shares: Slot, weights: Slot },
+    /// `margins`, `[1, 1, class]`, are taken off the logits.
+    Shares { shares: Slot, weights: Slot, margins: Slot },
 }
 
 impl Pass<'_> {
@@ -46,9 +47,10 @@ impl Pass<'_> {
                 plan.run(output.read().view(), targets.read().view(), gradient.write().view().blend(slope, 0.0))?;
                 self.add_mean_squares(&gradient, slope.powi(-2), &losses)?;
             }
-            Answers::Shares { shares, weights } => {
+            Answers::Shares { shares, weights, margins } => {
                 let mut math = Math { device: self.device, pool: self.pool, dtype: shares.desc.dtype() };
-                let logits = math.map(&[&output.part(0, shares.desc.sizes())?], |[logit]| logit)?;
+                let logits =
+                    math.map(&[&output.part(0, shares.desc.sizes())?, margins], |[logit, margin]| logit - margin)?;
                 let (terms, slopes) = match loss {
                     Loss::Dice => math.dice(&logits, shares, weights)?,
                     Loss::BinaryCrossEntropy => math.binary_cross_entropy(&logits, shares, weights)?,

@@ -280,7 +280,8 @@ impl Settings {
         Self { label_smoothing: share, ..self }
     }
 
-    /// Draws every class equally often, or with masks weighs each pixel by one over the root of its class's size.
+    /// Draws every class equally often, and has a rare one win by a wider margin. With masks it weighs each pixel by
+    /// one over the root of its class's size instead.
     pub fn balance(self, balance: bool) -> Self {
         Self { balance, ..self }
     }

@@ -132,7 +132,7 @@ impl Feed {
             "label smoothing and balancing need classes, but the loss is {}", model.loss
         );
         let mixes = settings.mixup > 0.0;
-        let is_soft = model.loss != Loss::CrossEntropy || model.segments() || is_smoothed || mixes;
+        let is_soft = model.loss != Loss::CrossEntropy || model.segments() || is_smoothed || mixes || settings.balance;
         let has_shares = is_soft && model.loss.classifies();
         let normalises = model.preprocess.normalises() && route.source != Source::Values;
         let mut increments = [0; 2 * UPDATE];
@@ -302,7 +302,7 @@ impl Feed {
         };
         if let Some(mixup) = &self.mixup {
             let slots = match &answers {
-                Answers::Shares { shares, weights } => vec![&input, shares, weights],
+                Answers::Shares { shares, weights, .. } => vec![&input, shares, weights],
                 Answers::Values(targets) if self.answers.is_some() => vec![&input, targets],
                 _ => vec![&input],
             };

@@ -106,6 +106,22 @@ fn scores_and_losses_have_their_worked_values() -> Result<()> {
 }
 
 #[test]
+fn balancing_takes_a_margin_off_a_rare_class() -> Result<()> {
+    let (model, shape) = (Model::new([1, 1, 1], [Layer::from(Linear::new(2))])?, [1, 1, 1]);
+    let mut weights = model.initial_weights(0);
+    weights.get_mut("0.bias").unwrap().values_mut().fill(0.0);
+    let labels = [[0; 121].as_slice(), &[1; 25]].concat();
+    let examples = Examples::from_values(shape, &[0.0; 146])?.with_labels(&labels)?;
+    // Both logits are 0, and half of the draws are of each class. The margin is 22 / 5 - 22 / 11.
+    let expected = (2.4f32.exp().ln_1p() + (-2.4f32).exp().ln_1p()) / 2.0;
+    for device in devices() {
+        let (loss, _) = step(&device, &model, &weights, &examples, &Settings::new().batch_size(146).balance(true));
+        assert_close("the loss", &[loss as f32], &[expected], 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
 fn mixup_mixes_inputs_and_answers_alike() -> Result<()> {
     let ((model, weights), values) = (identity([2, 1, 1]), noise(3, 14));
     let model = model.with_loss(Loss::SquaredError);
