@@ -91,6 +91,9 @@ def started(args: argparse.Namespace) -> Iterator[Kernite]:
 
 
 def error(ours: torch.Tensor, theirs: torch.Tensor) -> float:
-    """The greatest difference, as a share of the greatest value. NaN counts as infinite."""
+    """The greatest difference, as a share of the greatest value. NaN counts as infinite.
+
+    Where terms of about 1 cancel exactly, as in the gradient of a softmax over one key, it is the difference itself.
+    """
     difference = (ours.double() - theirs.double()).abs().nan_to_num(math.inf).max().item()
-    return difference / max(theirs.abs().max().item(), 1e-3)
+    return difference / max(theirs.abs().max().item() or 1, 1e-3)
