@@ -20,7 +20,7 @@ pub(crate) enum Answers {
     Values(Slot),
     /// `weights` is `[example, pixel, 1]`, and `shares`, `[example, pixel, class]`, divides each among the classes.
     /// `margins`, `[1, 1, class]`, are taken off the logits.
-    Shares { shares: Slot, weights: Slot, margins: Slot },
+    Shares { shares: Slot, weights: Slot, margins: Box<Slot> },
 }
 
 impl Pass<'_> {

@@ -55,7 +55,7 @@ impl Shares {
         let shares = math.map(&[&labels, &self.classes, &weights], |[label, class, weight]| {
             label.equal(class).select(real(self.right), real(self.wrong)) * weight
         })?;
-        Ok(Answers::Shares { shares, weights, margins: self.margins.clone() })
+        Ok(Answers::Shares { shares, weights, margins: self.margins.clone().into() })
     }
 }
 

@@ -21,7 +21,7 @@ const DIRECT_BIAS_SHARE: f64 = 1.5;
 const DROPOUT_SHARE: f64 = 2.5;
 
 /// The registers that dropout, or a bias that is read from global memory, takes from a thread.
-const EXTRA_REGISTERS: usize = 24;
+const EXTRA_REGISTERS: usize = 26;
 
 #[derive(Clone, Copy)]
 pub(super) struct Pass<'a> {

@@ -12,7 +12,8 @@ use crate::op::map;
 
 /// One block fills a unit, so each of its threads can have 128 registers.
 const THREADS: usize = 512;
-const LOADS_IN_FLIGHT: usize = 8;
+/// Alone, and where an epilogue's inputs take registers too.
+const LOADS_IN_FLIGHT: [usize; 2] = [8, 6];
 /// The most states in a group, and the bytes of each.
 const MOST_STATES: usize = 128;
 const STATE_BYTES: usize = 12;
@@ -40,7 +41,7 @@ impl Fold {
         require!(device.level >= Level::Sm80, "needs sm_80");
         require!(self.gathered > 0 && dtype != DType::F64, "needs statistics to gather in f32");
         let shape = self.shape(context, Fit::Tight, false);
-        let (threads, batch) = (THREADS, LOADS_IN_FLIGHT / self.gathered);
+        let (threads, batch) = (THREADS, LOADS_IN_FLIGHT[usize::from(!self.inputs.is_empty())] / self.gathered);
         let (states, blocks) = (if shape.kept_is_inner { shape.lanes } else { 1 }, device.units);
         let widths = (0..6).map(|power| 1 << power).filter(|&acrosses| match shape.kept_is_inner {
             true => acrosses * states <= MOST_STATES && acrosses < 2 * shape.kept.len(),

@@ -76,8 +76,11 @@ KERNEL {
   int a_place = PLACE(A, 0), b_place = PLACE(B, 0);
   KEEP(a_place);
   KEEP(b_place);
+  // A thread that fetches more than this has no registers to spare.
+#if TILE_K * (TILE_M + TILE_N) <= 16 * THREADS
   KEEP(quad_m);
   KEEP(quad_n);
+#endif
 
   real sums[OWN_M][OWN_N] = {{0}};
   RAW_VECTOR(a, A_VECTOR) a_held[COPIES(A)];

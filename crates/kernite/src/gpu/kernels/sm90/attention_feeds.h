@@ -153,14 +153,19 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
     if (const Job job = JOB(number); number = job.next_number, true)
 #define EACH_VISIT(visit, job) ROLLED_FOR(Visit visit = job.first_visit(); job.has(visit); visit = job.after(visit))
 
-// Each of the producer's warps fills one feed for all of the block's jobs, so that none waits behind another.
+// Each of the producer's warps fills one feed for all of the block's jobs, so that none waits behind another. One loop
+// for all would need more registers than the producer has.
 #define FEED_EACH_JOB(warp) \
-  EACH_JOB(job) { \
-    if (warp % 4 == 0 && !job.is_empty()) FILL_OWN(); \
-    if (warp % 4 == 1) \
+  if (warp % 4 == 0) { \
+    EACH_JOB(job) \
+      if (!job.is_empty()) FILL_OWN(); \
+  } else if (warp % 4 == 1) { \
+    EACH_JOB(job) \
       EACH_VISIT(visit, job) FILL_FIRST(visit); \
-    if (warp % 4 == 2) \
+  } else if (warp % 4 == 2) { \
+    EACH_JOB(job) \
       EACH_VISIT(visit, job) FILL_SECOND(visit); \
-    if (warp % 4 == 3 && STAGES_BIAS) \
+  } else if (STAGES_BIAS) { \
+    EACH_JOB(job) \
       EACH_VISIT(visit, job) FILL_BIAS(visit); \
   }
