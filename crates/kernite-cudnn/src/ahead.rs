@@ -10,8 +10,7 @@ use std::{process, thread};
 
 use kernite::{Device, DeviceKind};
 
-use crate::handle::lock;
-use crate::status::Result;
+use crate::status::{Result, lock};
 
 /// A program that never trains leaves its gradients waiting for good.
 const MOST_WAITING: usize = 1024;

@@ -3,14 +3,14 @@
 use std::ffi::{c_int, c_void};
 use std::hash::Hash;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use kernite::op::Operation;
 use kernite::{AnyPlan, DType, Device, DeviceKind, Plan, PlanCache, Stream, TensorDesc, log};
 
 use crate::ffi::{In, Out, Owned, store, variant};
 use crate::operands::{Lane, Operand, Operands, Workspace};
-use crate::status::{Result, SUCCESS, Status, guard};
+use crate::status::{Result, SUCCESS, Status, guard, lock};
 use crate::{ahead, version};
 
 /// Streams whose scratch a handle keeps, since a graph captured on one may still use it.
@@ -27,10 +27,6 @@ pub struct Handle {
 pub trait Key: Hash + Eq + Clone + Send + 'static {}
 
 impl<K: Hash + Eq + Clone + Send + 'static> Key for K {}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl In<Handle> {
     pub fn open(&self) -> Result<&Handle> {

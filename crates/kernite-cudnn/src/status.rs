@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kernite::{ErrorKind, log};
 
@@ -91,6 +92,11 @@ pub fn report(function: &str, Failure { status, message }: Failure) -> Status {
     // Clients free their descriptors while threads exit, when the slot may be gone.
     let _ = LAST_ERROR.try_with(|last| last.replace(message));
     status
+}
+
+/// The guard has reported any panic, so a lock that it poisoned still serves.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -8,10 +8,10 @@ use kernite::{Plan, Tensor, TensorDesc, View};
 use super::{Fusion, Norm, SAVED, USUAL_EPSILON, forward};
 use crate::activation::Activation;
 use crate::ffi::{Data, In, Out, Scalar, store};
-use crate::handle::{Handle, lock};
+use crate::handle::Handle;
 use crate::operands::{Operand, Operands, Workspace};
 use crate::shape::Shape;
-use crate::status::{Result, Status, guard};
+use crate::status::{Result, Status, guard, lock};
 
 pub fn planned(
     handle: &Handle,

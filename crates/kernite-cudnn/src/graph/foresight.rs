@@ -10,8 +10,7 @@ use super::engines::{Engine, prepare_best};
 use super::execute::Executable;
 use super::layer::{Layer, Network, Pass};
 use crate::ahead;
-use crate::handle::lock;
-use crate::status::Result;
+use crate::status::{Result, lock};
 
 /// A plan that takes longer than this has compiled a kernel, and not just read one from the disk.
 const COMPILATION: Duration = Duration::from_millis(50);

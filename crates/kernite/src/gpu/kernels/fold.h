@@ -9,8 +9,14 @@
 // A vector lies along the kept axes, with a state for each lane, or along the reduced axes, with one for all.
 #define STATE_OF(l) ((l) % STATES)
 
-// An applying launch goes through memory backwards, since what was read last is still in the cache.
+// OpenCL takes this only in a kernel's outermost scope.
+#define MEETING SHARED State meeting[STATES][THREADS]
 #define BEGIN_FOLD \
+  MEETING; \
+  BEGIN_GROUP
+
+// An applying launch goes through memory backwards, since what was read last is still in the cache.
+#define BEGIN_GROUP \
   index_t split = GATHERS ? BLOCK_ID : BLOCKS - 1 - BLOCK_ID, outer_thread = THREAD_ID; \
   const index_t group = take_digit(&split, groups), inner_thread = take_digit(&outer_thread, inner_threads); \
   const index_t across = kept_is_inner ? inner_thread : outer_thread; \
@@ -34,13 +40,12 @@
 #define AT(p) (p##_kept + p##_reduced)
 
 // sm80/resident_fold.h has a block take many groups, and keep what it gathers.
-#define EACH_GROUP
+#define EACH_GROUP MEETING;
 #define KEEP(p, which, u, raw)
 #define LOAD_AGAIN(p, which, u, raw) LOAD_RAW(p, AT(p), raw)
 
 // Leaves the block's result in every thread.
 #define COMBINE_IN_BLOCK \
-  SHARED State meeting[STATES][THREADS]; \
   const int spacing = kept_is_inner ? acrosses : 1; \
   EACH(s, STATES) meeting[s][THREAD_ID] = states[s]; \
   BARRIER(); \

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::super::Engine;
 use super::super::run::{Example, Run, pieces};
-use super::matrix::{Matrix, Reserved, WORDS, load, pair};
+use super::matrix::{Matrix, Reserved, SIDE, WORDS, load, pair};
 use super::scores::{Strip, narrow};
-use super::tiles::{SIDE, multiply};
+use super::tiles::multiply;
 use super::{KEYS, next_block, padded, seconds, span};
 use crate::backend::Address;
 use crate::cpu::blocks::{Cut, Scratch, unravel};

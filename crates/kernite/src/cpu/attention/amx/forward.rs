@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::super::Engine;
 use super::super::run::{Example, Run, common, pieces};
-use super::matrix::{Matrix, Reserved, WORDS};
+use super::matrix::{Matrix, Reserved, SIDE, WORDS};
 use super::scores::{Scores, Strip, narrow};
-use super::tiles::{SIDE, multiply};
+use super::tiles::multiply;
 use super::{KEYS, next_block, padded, seconds, span};
 use crate::backend::Address;
 use crate::cpu::blocks::{Cut, Scratch, unravel};

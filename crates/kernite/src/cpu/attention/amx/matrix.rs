@@ -5,7 +5,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{SIDE, padded};
+use super::padded;
 use crate::backend::Address;
 use crate::cpu::blocks::{Part, Scratch};
 use crate::cpu::simd::Vector;
@@ -14,6 +14,9 @@ use crate::cpu::transfer::{Blend, Strided, Vectors, narrow_rows};
 
 /// In a vector, and in a tile's row.
 pub(super) const WORDS: usize = 16;
+
+/// The rows and the columns of the four tiles of sums together, and the depth of one step.
+pub(super) const SIDE: usize = 2 * WORDS;
 
 /// Where a matrix is in a worker's scratch.
 pub(super) struct Reserved {

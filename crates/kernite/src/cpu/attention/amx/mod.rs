@@ -11,8 +11,7 @@ mod tiles;
 
 use std::ops::Range;
 
-use matrix::Matrix;
-use tiles::SIDE;
+use matrix::{Matrix, SIDE};
 
 use super::propose;
 use super::run::{Example, Run, common};

@@ -2,12 +2,9 @@
 
 use std::arch::asm;
 
-use super::matrix::{Matrix, WORDS};
+use super::matrix::{Matrix, SIDE, WORDS};
 use crate::cpu::ahead::Fetcher;
 use crate::cpu::simd::amx::Tiles;
-
-/// The rows and the columns of the four tiles of sums together, and the depth of one step.
-pub(super) const SIDE: usize = 2 * WORDS;
 
 /// Gives `sums`, or if it `adds` adds to it, the product of `left`, whose words pair its columns, and `right`, whose
 /// words pair its rows.

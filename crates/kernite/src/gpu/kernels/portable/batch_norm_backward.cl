@@ -28,7 +28,7 @@
 
 KERNEL {
   EACH_GROUP {
-    BEGIN_FOLD;
+    BEGIN_GROUP;
     real centres[STATES], inverses[STATES], gains[STATES], biases[STATES];
     EACH(s, STATES) {
       centres[s] = mean[SMALL(s)];

@@ -6,7 +6,7 @@
 
 KERNEL {
   EACH_GROUP {
-    BEGIN_FOLD;
+    BEGIN_GROUP;
     real pivots[STATES];
     EACH(s, STATES) pivots[s] = GATHERS || FINISHES ? LOAD(x, x_kept + s) : 0;
 #if GATHERS

@@ -5,7 +5,7 @@
 // owner in the team, to which all send their parts, and which sends the total back.
 
 #undef EACH_GROUP
-#undef BEGIN_FOLD
+#undef BEGIN_GROUP
 #undef EXCHANGE_STATES
 #undef KEEP
 #undef LOAD_AGAIN
@@ -94,7 +94,7 @@ extern __shared__ ALIGNED(16) stash_t stash[];
   const index_t team = take_digit(&split, teams); \
   ROLLED_FOR(index_t group = team; group * ACROSSES < kept_count; group += teams.value)
 
-#define BEGIN_FOLD \
+#define BEGIN_GROUP \
   const index_t across = THREAD_ID % ACROSSES, along = THREAD_ID / ACROSSES; \
   const bool is_live = group * ACROSSES + across < kept_count, is_leader = is_live && along == 0 && split == 0; \
   const index_t kept = is_live ? group * ACROSSES + across : 0, end = is_live ? reduced_count : 0; \
