@@ -99,7 +99,8 @@ fn masks_give_the_same_weights_however_they_are_stored() {
 
 #[test]
 fn soft_edges_get_a_warning() {
-    let workshop = workshop(|mask, path| as_grey(&image::imageops::blur(&recoded(mask, [0, 255, 255]), 1.0), path));
+    let disc = |x: u32, y: u32| Luma([(128.0 * (23.0 - (x as f32 - 30.3).hypot(y as f32 - 24.1))) as u8]);
+    let workshop = workshop(|mask, path| as_grey(&GrayImage::from_fn(mask.width(), mask.height(), disc), path));
     let output = kernite(workshop.path(), &format!("{TRAIN} --epochs 1")).output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("black and white with soft edges"));
 }

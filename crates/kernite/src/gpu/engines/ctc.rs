@@ -54,6 +54,8 @@ pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
         launch.define("TEAM", team).grid((steps * batch).div_ceil(threads / team), threads)
     };
     let threads = [32, 160].into_iter().find(|&threads| states <= threads).unwrap_or(544).min(device.max_threads);
+    // PoCL crashes on that form of the kernel, which a processor has no use for.
+    let has_thread_for_each_state = states <= threads && !device.is_processor();
     let reading = device.memory_seconds((logits.len() * logits.dtype().size()) as f64);
 
     let launch = kernel("ctc_normalisers", include_str!("../kernels/portable/ctc_normalisers.cl"));
@@ -65,7 +67,7 @@ pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
         .input("label_lengths", label_lengths.dtype(), slot::LABEL_LENGTHS)
         .blended("loss", real, slot::LOSS)
         .flag("IS_CONCATENATED", labels.rank() == 1)
-        .flag("HAS_THREAD_FOR_EACH_STATE", states <= threads)
+        .flag("HAS_THREAD_FOR_EACH_STATE", has_thread_for_each_state)
         .scalar("unspelled", unspelled)
         .index("all_labels", labels.len())
         .index("labels_example", labels.strides()[0])
@@ -75,7 +77,7 @@ pub(super) fn bids(problem: &CtcProblem, context: Context<'_>) -> Vec<Bid> {
         .index("loss_step", loss.strides()[0])
         .grid(directions * batch, threads);
     let turns = steps as f64 * states.div_ceil(launch.threads) as f64 * launch.blocks.div_ceil(4 * device.units) as f64;
-    recipe.run.push(launch, turns * STEP_CYCLES[usize::from(states <= threads)] / device.clock);
+    recipe.run.push(launch, turns * STEP_CYCLES[usize::from(has_thread_for_each_state)] / device.clock);
 
     if let Some(gradient) = gradient {
         let launch = on_paths("ctc_gradient", include_str!("../kernels/portable/ctc_gradient.cl"));

@@ -51,12 +51,13 @@ DEVICE Chance of_logarithm(real logarithm) {
   const bool is_spare = GLOBAL_ID / TEAM >= steps * batch; \
   const index_t row = is_spare ? steps * batch - 1 : GLOBAL_ID / TEAM, time = row / batch, example = row % batch
 
-// Replaces `value` with `meet(a, b)` over the team, in a fixed order.
+// Replaces `value` with `meet(a, b)` over the team, in a fixed order. Each use needs THREADS reals of its own to
+// `exchange` in, since PoCL may load the result again after a later barrier.
 #if IS_CUDA && TEAM <= 32
-#define OVER_TEAM(value, meet) \
+#define OVER_TEAM(value, meet, exchange) \
   UNROLLED_FOR(int apart = TEAM / 2; apart > 0; apart /= 2) value = meet(value, __shfl_xor_sync(~0u, value, apart))
 #else
-#define OVER_TEAM(value, meet) \
+#define OVER_TEAM(value, meet, exchange) \
   { \
     exchange[THREAD_ID] = value; \
     for (int half_of = TEAM / 2; half_of > 0; half_of /= 2) { \

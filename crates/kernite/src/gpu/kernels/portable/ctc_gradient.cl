@@ -20,7 +20,7 @@ KERNEL {
     const Chance own = of_logarithm(LOG_SOFTMAX(time, blank));
     for (index_t index = MEMBER; index <= count; index += TEAM) blanks += SHARE(2 * index, own);
   }
-  OVER_TEAM(blanks, PLUS);
+  OVER_TEAM(blanks, PLUS, exchange);
 
   for (index_t kind = MEMBER; kind < classes && !is_spare; kind += TEAM) {
     real value = is_nan && time < length ? NAN : 0;
