@@ -16,6 +16,7 @@ mod timing;
 use std::path::Path;
 use std::time::Instant;
 
+use kernite::op::MatMul;
 use kernite::{AnyPlan, Device, Recording, Tensor, TensorDesc};
 use request::{Described, Outcome, Request};
 use serde_json::json;
@@ -26,6 +27,10 @@ fn plan(device: &Device, request: &Request) -> Outcome<AnyPlan> {
         "ctc" => recurrent::plan_ctc(device, request),
         "rnn" => recurrent::plan(device, request),
         "norm" => norm::plan(device, request),
+        "product" => {
+            let product = MatMul::new(&request.tensor("a")?, &request.tensor("b")?)?;
+            request.plan(device, &product.allow_tf32(request.setting("tf32")?))
+        }
         "resize" => resampling::resize(device, request),
         "grid sample" => resampling::grid_sample(device, request),
         "affine grid" => resampling::affine_grid(device, request),

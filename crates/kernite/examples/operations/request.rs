@@ -26,7 +26,7 @@ impl Described {
 pub struct Request {
     pub operation: String,
     tensors: HashMap<String, Described>,
-    /// The operation's own, its run-time scalars by their names in the plan, and perhaps an `engine`, and `pack`.
+    /// The operation's own, its run-time scalars by their names in the plan, and perhaps `engine`, `tune` and `pack`.
     settings: HashMap<String, serde_json::Value>,
 }
 
@@ -52,6 +52,7 @@ impl Request {
     {
         let engine: Option<String> = self.setting("engine")?;
         let options = engine.map_or_else(PlanOptions::new, |engine| PlanOptions::new().engine(&engine));
-        Ok(device.plan_with(operation, &options)?.into())
+        let tune = self.setting::<Option<bool>>("tune")? == Some(true);
+        Ok(device.plan_with(operation, &options.tune(tune))?.into())
     }
 }

@@ -13,6 +13,7 @@ mod upload;
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Instant;
 
 use self::api::{Api, CAPTURE_RELAXED, Lack, STREAM_NON_BLOCKING, api, call};
 use self::context::{Context, handle};
@@ -26,6 +27,7 @@ use super::runtime::{Function, Runtime};
 use crate::backend::{Address, Backend, DeviceInfo, Driver, Graph, Queue};
 use crate::cache::Cache;
 use crate::error::{Result, ensure, error};
+use crate::log::log;
 use crate::{DeviceKind, ErrorKind};
 
 struct Cuda {
@@ -198,7 +200,9 @@ impl Runtime for Cuda {
         let cubin = match self.cache.load(&key) {
             Some(cubin) => cubin,
             None => {
+                let start = Instant::now();
                 let cubin = self.nvrtc.compile(name, source, &self.architecture)?.cubin;
+                log(format_args!("{name} took {:.0?} to compile", start.elapsed()));
                 self.cache.store(&key, &cubin);
                 cubin
             }

@@ -3,8 +3,10 @@
 STATIC_ASSERT(OWN == 64 * CONSUMERS, "consumers cover the tile");
 constexpr bool CUTS_OWN = OWNS_KEYS ? CUTS_KEYS : CUTS_QUERIES, CUTS_OTHER = OWNS_KEYS ? CUTS_QUERIES : CUTS_KEYS;
 
-template <int SIZE, int BYTES> struct Feed : Ring<SIZE> {
-  static constexpr int ALL_BYTES = SIZE * BYTES;
+// A consumer releases a buffer with one lane of each warp, or with ALL_LANES: compute-sanitizer does not see that a
+// lane's loads come before another lane's arrival.
+template <int SIZE, int BYTES, bool ALL_LANES = false> struct Feed : Ring<SIZE> {
+  static constexpr int ALL_BYTES = SIZE * BYTES, READERS = (ALL_LANES ? 128 : 4) * CONSUMERS;
   u32 buffers;
 
   DEVICE u32 buffer() const { return buffers + this->stage * BYTES; }
@@ -16,7 +18,7 @@ template <int SIZE, int BYTES> struct Feed : Ring<SIZE> {
   // A consumer's warp has finished with the buffer.
   DEVICE void release() {
     __syncwarp();
-    if (THREAD_ID % 32 == 0) arrive(this->full() + 8);
+    if (ALL_LANES || THREAD_ID % 32 == 0) arrive(this->full() + 8);
     this->advance();
   }
 
@@ -39,7 +41,7 @@ template <int SIZE, int BYTES> struct Feed : Ring<SIZE> {
 };
 
 typedef Feed<OWN_STAGES, OWN_BYTES> OwnFeed;
-typedef Feed<STAGES, First::BYTES> FirstFeed;
+typedef Feed<STAGES, First::BYTES, OWNS_KEYS> FirstFeed;
 typedef Feed<STAGES, Second::BYTES> SecondFeed;
 typedef Feed<BIAS_STAGES, BIAS_BYTES> BiasFeed;
 constexpr int FIRST_AT = OwnFeed::ALL_BYTES, SECOND_AT = FIRST_AT + FirstFeed::ALL_BYTES;
@@ -83,9 +85,9 @@ DEVICE void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
   FirstFeed first = {{buffers + BARRIERS_AT + 128}, buffers + FIRST_AT}; \
   SecondFeed second = {{buffers + BARRIERS_AT + 256}, buffers + SECOND_AT}; \
   BiasFeed biases = {{buffers + BARRIERS_AT + 384}, buffers + BIAS_AT}; \
-  first.create(4 * CONSUMERS), second.create(4 * CONSUMERS), biases.create(4 * CONSUMERS); \
+  first.create(first.READERS), second.create(second.READERS), biases.create(biases.READERS); \
   if (THREAD_ID == 0) prefetch_map(v_map); \
-  begin_block<OWN_STAGES>(own.barriers, 4 * CONSUMERS, q_map, k_map)
+  begin_block<OWN_STAGES>(own.barriers, own.READERS, q_map, k_map)
 
 #if SUMS_FIRST
 #define IF_SUMS_FIRST(...) __VA_ARGS__

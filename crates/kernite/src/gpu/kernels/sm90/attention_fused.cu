@@ -60,7 +60,7 @@ struct Tickets : Feed<2, 0> {
 
   DEVICE int take() {
     await();
-    const int number = __shfl_sync(~0u, numbers[stage], 0);
+    const int number = __shfl_sync(~0u, THREAD_ID % 32 == 0 ? numbers[stage] : 0, 0);
     release();
     return number;
   }
