@@ -248,7 +248,12 @@ impl KernelLaunch {
         Self { rare_beta, ..self }
     }
 
-    /// Compiles the rare beta in if it is 0, as every beta of a run is unless the run `blends`.
+    pub fn rarely_blended_slot(&self) -> Option<usize> {
+        let Argument::Scalar(Factor::Beta(slot)) = self.arguments[self.rare_beta?].1 else { return None };
+        Some(slot)
+    }
+
+    /// Compiles the rare beta in if it is 0, as it is unless the run `blends`.
     pub fn settle_beta(&mut self, blends: bool) {
         let Some(position) = self.rare_beta else { return };
         let (_, beta) = &mut self.arguments[position];

@@ -94,7 +94,7 @@ impl Program {
     }
 
     fn blends(&self, call: &Call) -> bool {
-        call.args.iter().any(|arg| arg.beta != 0.0) && self.recipe.launches().any(|launch| launch.rare_beta.is_some())
+        self.recipe.launches().filter_map(KernelLaunch::rarely_blended_slot).any(|slot| call.args[slot].beta != 0.0)
     }
 
     fn compiled(&self, blends: bool) -> Result<&Compiled> {

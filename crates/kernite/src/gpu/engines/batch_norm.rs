@@ -12,16 +12,16 @@ pub(super) fn bids(problem: &BatchNormProblem, context: Context<'_>) -> Vec<Bid>
     let BatchNormProblem { x, out, parameters, residual, dy, y, reduced, .. } = *problem;
     let (dtype, terms) = (x.dtype(), (x.len() / parameters.len()) as f64);
     let (launch, gathered) = match problem.mode {
-        Mode::Training => (forward(problem).scalar("terms", terms), 1),
+        Mode::Training => (forward(problem).scalar("unbiased_share", (terms - 1.0).max(1.0).recip()), 1),
         Mode::Inference => (forward(problem), 0),
-        Mode::Backward | Mode::BackwardFrozen => {
-            (backward(problem).scalar("share", terms.recip()), 2 + usize::from(y.is_some()))
-        }
+        Mode::Backward | Mode::BackwardFrozen => (backward(problem), 2 + usize::from(y.is_some())),
     };
     let launch = launch
         .input("x", dtype, slot::X)
         .input("scale", parameters.dtype(), slot::SCALE)
         .blended("out", dtype, slot::OUT)
+        .rarely_blends("out")
+        .scalar("share", terms.recip())
         .scalar("epsilon", problem.epsilon);
     let named = [("x", Some(x)), ("out", Some(out)), ("residual", residual), ("dy", dy), ("y", y)];
     let streamed: Vec<_> = named.into_iter().filter_map(|(name, desc)| Some((name, desc?))).collect();

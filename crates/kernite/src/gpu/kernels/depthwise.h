@@ -67,12 +67,12 @@
       }
 
 #define EACH_IN_ROW(tap_row, product) \
-  EACH(j, INPUTS(W)) \
+  EACH(s, WINDOW_W) \
     EACH(column, TILE_W) \
-      if (MEET(W, j, column)) \
+      if (INPUT_AT(W, column, s) >= 0) \
         EACH(l, LANES) { \
-          const int r = tap_row, s = TAP(W, j, column); \
-          const real input = inputs[j][l]; \
+          const int r = tap_row; \
+          const real input = inputs[MAX(INPUT_AT(W, column, s), 0)][l]; \
           product; \
         }
 

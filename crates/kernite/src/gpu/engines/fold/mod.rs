@@ -63,6 +63,10 @@ struct Shape {
 }
 
 impl Shape {
+    fn states(&self) -> usize {
+        if self.kept_is_inner { self.lanes } else { 1 }
+    }
+
     fn groups(&self) -> usize {
         self.kept.len().div_ceil(self.acrosses)
     }
@@ -218,7 +222,7 @@ impl Fold {
             .flag("APPLIES", applies)
             .flag("HAS_STATES", self.gathered > 0)
             .define("LANES", shape.lanes)
-            .define("STATES", if shape.kept_is_inner { shape.lanes } else { 1 })
+            .define("STATES", shape.states())
             .define("BATCH", shape.batch)
             .walk("kept", &shape.kept, shape.fit)
             .walk("reduced", &shape.reduced, shape.fit)

@@ -18,7 +18,7 @@ const LOADS_IN_FLIGHT: [usize; 2] = [8, 6];
 const MOST_STATES: usize = 128;
 const STATE_BYTES: usize = 12;
 /// Of a unit's shared memory, what is left to its first cache, where loads land.
-const LANDING_BYTES: usize = 32 << 10;
+const LANDING_BYTES: usize = 33 << 10;
 /// The share of the L2 cache that still holds what was gathered when it is applied.
 const CACHED_SHARE: f64 = 0.35;
 /// Memory idles for so long while a block combines its states, and while a team does.
@@ -34,6 +34,11 @@ struct Teams {
     seconds: f64,
 }
 
+/// Of shared memory, for the states of a block's warps and their totals.
+fn meeting_bytes(shape: &Shape) -> usize {
+    (shape.threads / 32 + 1) * shape.acrosses * shape.states() * STATE_BYTES
+}
+
 impl Fold {
     /// The kernel must loop with `EACH_GROUP`, and use `KEEP` and `LOAD_AGAIN` on the tensors that it gathers.
     pub fn resident(&self, context: Context<'_>) -> Result<Recipe, String> {
@@ -42,7 +47,7 @@ impl Fold {
         require!(self.gathered > 0 && dtype != DType::F64, "needs statistics to gather in f32");
         let shape = self.shape(context, Fit::Tight, false);
         let (threads, batch) = (THREADS, LOADS_IN_FLIGHT[usize::from(!self.inputs.is_empty())] / self.gathered);
-        let (states, blocks) = (if shape.kept_is_inner { shape.lanes } else { 1 }, device.units);
+        let (states, blocks) = (shape.states(), device.units);
         let widths = (0..6).map(|power| 1 << power).filter(|&acrosses| match shape.kept_is_inner {
             true => acrosses * states <= MOST_STATES && acrosses < 2 * shape.kept.len(),
             false => acrosses == 1,
@@ -56,6 +61,8 @@ impl Fold {
 
         let (mut recipe, is_split) = (Recipe::default(), shape.splits > 1);
         let mail_words = usize::from(is_split) * teams * shape.acrosses * states * (shape.splits + 1) * STATE_BYTES / 2;
+        // In whole vectors, so that one kernel clears it.
+        let mail_words = mail_words.next_multiple_of(4);
         let mail = recipe.workspace(4 * mail_words.max(1));
         if is_split {
             let zeroing = zeros(DType::I32, mail_words, Context { aligned: true, ..context })?;
@@ -64,13 +71,13 @@ impl Fold {
         let launch = self
             .step(&shape, Steps { gathers: true, finishes: true, applies: true })
             .header(include_str!("../../kernels/sm80/resident_fold.h"))
-            .define("ACROSSES", shape.acrosses)
-            .define("PARTS_IN_LANE", shape.splits.div_ceil(32))
+            .index("across_bits", shape.acrosses.ilog2() as usize)
+            .define("PARTS_IN_LANE", blocks.div_ceil(32))
             .define("GATHERED", self.gathered)
             .output("mail", DType::I32, mail)
             .divisor("teams", teams)
             .index("kept_items", kept_items)
-            .dynamic_shared(kept_items * self.item_bytes(&shape))
+            .dynamic_shared(kept_items * self.item_bytes(&shape) + meeting_bytes(&shape))
             .resident_blocks(1)
             .when(is_split, |launch| launch.together(Together::Grid))
             .grid(teams * shape.splits, threads);
@@ -85,10 +92,9 @@ impl Fold {
 
     fn in_teams(&self, shape: Shape, teams: usize, device: &Capabilities) -> Teams {
         let splits = (device.units / teams).min(shape.reduced_count.div_ceil(shape.alongs));
-        let (shape, states) = (Shape { splits, ..shape }, if shape.kept_is_inner { shape.lanes } else { 1 });
+        let shape = Shape { splits, ..shape };
         let (items, item_bytes) = (shape.reduced_count.div_ceil(splits * shape.alongs), self.item_bytes(&shape));
-        let meeting = (shape.threads / 32 + 1) * shape.acrosses * states * STATE_BYTES + 1024;
-        let kept_items = items.min(device.shared.saturating_sub(LANDING_BYTES + meeting) / item_bytes);
+        let kept_items = items.min(device.shared.saturating_sub(LANDING_BYTES + meeting_bytes(&shape)) / item_bytes);
 
         let (waves, blocks) = (shape.groups().div_ceil(teams), teams * splits);
         let cached_items = CACHED_SHARE * device.l2_bytes as f64 / (blocks * item_bytes) as f64;

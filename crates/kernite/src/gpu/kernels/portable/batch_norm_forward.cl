@@ -26,7 +26,7 @@ KERNEL {
     EACH(s, STATES) {
 #if HAS_STATES
       centres[s] = pivots[s] + states[s].mean;
-      inverses[s] = rsqrt(states[s].squares / terms + epsilon);
+      inverses[s] = rsqrt(states[s].squares * share + epsilon);
 #else
       centres[s] = mean[SMALL(s)];
       inverses[s] = rsqrt(spread[SMALL(s)] + epsilon);
@@ -45,7 +45,7 @@ KERNEL {
 #endif
 #if TRACKS
         BLEND(running_mean, SMALL(s), centres[s]);
-        BLEND(running_variance, SMALL(s), terms > 1 ? states[s].squares / (terms - 1) : 0);
+        BLEND(running_variance, SMALL(s), states[s].squares * unbiased_share);
 #endif
       }
 #endif

@@ -2,7 +2,8 @@
 // that it gathers in shared memory, and the rest are few enough for the L2 cache.
 //
 // A team of `splits` blocks takes one group of ACROSSES kept points after another. Each of the group's states has an
-// owner in the team, to which all send their parts, and which sends the total back.
+// owner in the team, to which all send their parts, and which sends the total back. The sizes of groups and teams are
+// arguments, so that one kernel serves all of a network's layers.
 
 #undef EACH_GROUP
 #undef BEGIN_GROUP
@@ -10,7 +11,9 @@
 #undef KEEP
 #undef LOAD_AGAIN
 
-constexpr int WARPS = THREADS / 32, WIDTH = ACROSSES * STATES, WORDS = sizeof(State) / 4;
+#define ACROSSES (1 << across_bits)
+#define WIDTH (STATES << across_bits)
+constexpr int WARPS = THREADS / 32, WORDS = sizeof(State) / 4;
 
 union StateWords {
   State state;
@@ -18,13 +21,13 @@ union StateWords {
 };
 
 // Leaves in each of the first `last` of every 2 * `first` lanes the combination of all that are `last` apart.
-DEVICE State combine_lanes(State own, int first, int last) {
-  UNROLLED_FOR(int reach = first; reach >= last; reach /= 2) {
-    StateWords other = {own};
-    EACH(w, WORDS) other.words[w] = __shfl_down_sync(~0u, other.words[w], reach);
-    own = combine(own, other.state);
-  }
-  return own;
+template <int COUNT> DEVICE void combine_lanes(State* own, int first, int last) {
+  ROLLED_FOR(int reach = first; reach >= last; reach /= 2)
+    EACH(i, COUNT) {
+      StateWords other = {own[i]};
+      EACH(w, WORDS) other.words[w] = __shfl_down_sync(~0u, other.words[w], reach);
+      own[i] = combine(own[i], other.state);
+    }
 }
 
 // Each word travels with a tag, which tells the reader that it has come, so there is no fence. Memory starts as zeros.
@@ -55,35 +58,35 @@ template <int MOST> DEVICE State receive(const u64* from, int count, u32 tag) {
 }
 
 // Replaces each thread's `states` with the team's totals. `mail` is [state, split], and then the totals.
-DEVICE void exchange_states(State* states, u64* mail, int split, int splits, u32 tag) {
-  constexpr int PARTS = MIN(THREADS / WIDTH, WARPS);
-  SHARED State meeting[WARPS][WIDTH], totals[WIDTH];
-  const int warp = THREAD_ID / 32, lane = THREAD_ID % 32, owned = THREAD_ID / PARTS;
-  EACH(s, STATES) {
-    const State combined = combine_lanes(states[s], 16, ACROSSES);
-    if (lane < ACROSSES) meeting[warp][s * ACROSSES + lane] = combined;
-  }
+DEVICE void exchange_states(State* states, State* meeting, u64* mail, int across_bits, int split, int splits, u32 tag) {
+  State* const totals = meeting + WARPS * WIDTH;
+  const int parts = MIN(THREADS / STATES >> across_bits, WARPS), part = THREAD_ID & parts - 1;
+  const int warp = THREAD_ID / 32, lane = THREAD_ID % 32, owned = THREAD_ID >> __popc(parts - 1);
+  combine_lanes<STATES>(states, 16, ACROSSES);
+  if (lane < ACROSSES)
+    EACH(s, STATES) meeting[warp * WIDTH + s * ACROSSES + lane] = states[s];
   BARRIER();
-  if (32 * warp < WIDTH * PARTS) {
-    State own = meeting[THREAD_ID % PARTS][owned % WIDTH];
-    EACH(i, WARPS / PARTS - 1) own = combine(own, meeting[THREAD_ID % PARTS + (i + 1) * PARTS][owned % WIDTH]);
-    own = combine_lanes(own, PARTS / 2, 1);
-    if (THREAD_ID % PARTS == 0 && owned < WIDTH) {
+  if (32 * warp < WIDTH * parts) {
+    const State* const column = meeting + (owned & WIDTH - 1);
+    State own = column[part * WIDTH];
+    ROLLED_FOR(int other = part + parts; other < WARPS; other += parts) own = combine(own, column[other * WIDTH]);
+    combine_lanes<1>(&own, parts / 2, 1);
+    if (part == 0 && owned < WIDTH) {
       if (splits > 1) send(mail + (owned * splits + split) * WORDS, own, tag);
       else totals[owned] = own;
     }
   }
   if (splits > 1) {
     u64* const answers = mail + WIDTH * splits * WORDS;
-    for (int state = split + warp * splits; state < WIDTH; state += WARPS * splits) {
-      const State part = receive<PARTS_IN_LANE>(mail + (state * splits + lane) * WORDS, splits - lane, tag);
-      const State total = combine_lanes(part, 16, 1);
+    ROLLED_FOR(int state = split + warp * splits; state < WIDTH; state += WARPS * splits) {
+      State total = receive<PARTS_IN_LANE>(mail + (state * splits + lane) * WORDS, splits - lane, tag);
+      combine_lanes<1>(&total, 16, 1);
       if (lane == 0) send(answers + state * WORDS, total, tag);
     }
     if (THREAD_ID < WIDTH) totals[THREAD_ID] = receive<1>(answers + THREAD_ID * WORDS, 1, tag);
   }
   BARRIER();
-  EACH(s, STATES) states[s] = totals[s * ACROSSES + lane % ACROSSES];
+  EACH(s, STATES) states[s] = totals[s * ACROSSES + (lane & ACROSSES - 1)];
 }
 
 #define stash_t x_t
@@ -95,17 +98,19 @@ extern __shared__ ALIGNED(16) stash_t stash[];
   ROLLED_FOR(index_t group = team; group * ACROSSES < kept_count; group += teams.value)
 
 #define BEGIN_GROUP \
-  const index_t across = THREAD_ID % ACROSSES, along = THREAD_ID / ACROSSES; \
+  const index_t across = THREAD_ID & ACROSSES - 1, along = THREAD_ID >> across_bits; \
   const bool is_live = group * ACROSSES + across < kept_count, is_leader = is_live && along == 0 && split == 0; \
   const index_t kept = is_live ? group * ACROSSES + across : 0, end = is_live ? reduced_count : 0; \
-  const index_t pace = splits * (THREADS / ACROSSES), start = split * (THREADS / ACROSSES) + along; \
+  const index_t pace = splits * (THREADS >> across_bits), start = split * (THREADS >> across_bits) + along; \
   const index_t stride = pace * BATCH; \
   LOCATE_kept(kept); \
   State states[STATES]; \
   EACH(s, STATES) states[s] = nothing()
 
+// The warps meet after the stash.
 #define EXCHANGE_STATES \
-  exchange_states(states, (u64*)mail + team * WIDTH * (splits + 1) * WORDS, split, splits, group + 1)
+  exchange_states(states, (State*)(stash + kept_items * GATHERED * THREADS * LANES), \
+                  (u64*)mail + team * WIDTH * (splits + 1) * WORDS, across_bits, split, splits, group + 1)
 
 #define IS_KEPT(u) (turn * BATCH + (u) < kept_items)
 #define STASHED(which, u) ((((turn * BATCH + (u)) * GATHERED + (which)) * THREADS + THREAD_ID) * LANES)
