@@ -74,8 +74,11 @@ impl Backend for Cpu {
         let (isa, limit) = (self.isa, conditions.workspace_limit);
         match problem {
             Problem::Conv(problem) => conv::offers(isa, problem, conditions),
-            Problem::MatMul(problem) => gemm::offers(isa, problem, limit),
-
+            Problem::MatMul(problem) => {
+                let on_pairs = conv::on_pairs(isa, &problem.as_conv(), conditions).into_iter();
+                let on_pairs = on_pairs.map(|it| Offer { algorithm: None, ..it });
+                gemm::offers(isa, problem, limit).into_iter().chain(on_pairs).collect()
+            }
             Problem::Attention(problem) => attention::offers(isa, problem),
             Problem::BatchNorm(problem) => only("batch-norm", batch_norm::propose(isa, problem)),
             Problem::CrossEntropy(problem) => vec![

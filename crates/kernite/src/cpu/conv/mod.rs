@@ -5,6 +5,8 @@ mod correlation;
 mod depthwise;
 mod direct;
 mod fft;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod pairs;
 mod panels;
 mod partials;
 mod patch;
@@ -67,9 +69,20 @@ pub(super) fn offers(isa: Isa, problem: &ConvProblem, conditions: Conditions) ->
     let offer = |algorithm, (engine, outcome)| Offer { engine, algorithm: Some(algorithm), outcome };
     let mut offers: Vec<_> =
         implicit_gemm(&setting, problem).into_iter().map(|engine| offer(Algorithm::ImplicitGemm, engine)).collect();
+    offers.extend(on_pairs(isa, problem, conditions));
     offers.extend(winograd::offers(&setting, problem));
     offers.extend(fft::offers(&setting, problem));
     offers
+}
+
+/// The engines for bf16, which serve matrix products too.
+#[cfg_attr(not(all(target_arch = "x86_64", target_os = "linux")), expect(unused_variables))]
+pub(super) fn on_pairs(isa: Isa, problem: &ConvProblem, conditions: Conditions) -> Vec<Offer> {
+    #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+    if problem.dtype == crate::DType::BF16 {
+        return pairs::offers(&Setting::new(isa, problem, conditions), problem);
+    }
+    Vec::new()
 }
 
 fn implicit_gemm(setting: &Setting, problem: &ConvProblem) -> Vec<(String, Result<Proposal, String>)> {

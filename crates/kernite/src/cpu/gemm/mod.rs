@@ -3,6 +3,8 @@
 mod blocked;
 mod few_rows;
 mod matrices;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub(super) mod pairs;
 mod product;
 pub(super) mod runs;
 
