@@ -38,10 +38,21 @@ typedef struct ALIGNED(8) {
   index_t d0 = number; \
   const index_t d3 = take_digit(&d0, size##3), d2 = take_digit(&d0, size##2), d1 = take_digit(&d0, size##1)
 
-// Finds this block's tile and its share of the depth, and lists the sites of its rows.
-#define BEGIN_CONTRACTION \
-  SHARED Site row_sites[TILE_M], depth_sites[2 * THREADS]; \
-  SHARED index_t b_offsets[2 * THREADS]; \
+// A tile is copied in vectors, with neighbouring threads along its contiguous side. `X` is A or B.
+// Sizes are powers of two.
+#define A_EXTENT TILE_M
+#define B_EXTENT TILE_N
+#define VECTORS(X) (X##_EXTENT * TILE_K / X##_VECTOR)
+#define COPIES(X) ((VECTORS(X) + THREADS - 1) / THREADS)
+#define LINE(X) ((X##_ALONG_DEPTH ? TILE_K : X##_EXTENT) / X##_VECTOR)
+#define ALONG(X, copy) (((int)((u32)THREAD_ID % LINE(X)) + (copy) * THREADS % LINE(X)) * X##_VECTOR)
+#define ACROSS(X, copy) ((int)((u32)THREAD_ID / LINE(X)) + (copy) * THREADS / LINE(X))
+#define INDEX_OF(X, copy) (X##_ALONG_DEPTH ? ACROSS(X, copy) : ALONG(X, copy))
+#define DEPTH_OF(X, copy) (X##_ALONG_DEPTH ? ALONG(X, copy) : ACROSS(X, copy))
+#define HAS_COPY(X, copy) (VECTORS(X) % THREADS == 0 || THREAD_ID + (copy) * THREADS < VECTORS(X))
+
+// Finds this block's tile and its share of the depth.
+#define FIND_TILE \
   index_t group = BLOCK_ID; \
   const index_t first_column = take_digit(&group, column_tiles) * TILE_N, \
                 first_row = take_digit(&group, row_tiles) * TILE_M; \
@@ -50,7 +61,36 @@ typedef struct ALIGNED(8) {
   a += group * a_group; \
   b += group * b_group; \
   SETTLE(a); \
-  SETTLE(b); \
+  SETTLE(b)
+
+// After BEGIN_STEP, LOCATE_A and LOCATE_B each declare `offset` and `exists` for one of this thread's vectors.
+#if IS_PLAIN
+// The depth has one stride and there is no padding. Rows and columns past the end repeat the first, and are not stored.
+#define BEGIN_CONTRACTION \
+  FIND_TILE; \
+  index_t a_offsets[COPIES(A)], b_offsets[COPIES(B)]; \
+  EACH(copy, COPIES(A)) { \
+    const index_t row_ = first_row + INDEX_OF(A, copy); \
+    SPLIT_DIGITS(row_ < rows ? row_ : 0, row_size); \
+    a_offsets[copy] = a_start + WEIGH(index_t, a_row) + (first_depth + DEPTH_OF(A, copy)) * a_step; \
+  } \
+  EACH(copy, COPIES(B)) { \
+    const index_t column_ = first_column + INDEX_OF(B, copy); \
+    b_offsets[copy] = (column_ < columns ? column_ * b_column : 0) + (first_depth + DEPTH_OF(B, copy)) * b_step; \
+  }
+
+#define BEGIN_STEP(step) const index_t step_depth = (step) * TILE_K
+#define LOCATE_PLAINLY(X, p, copy) \
+  const index_t offset = p##_offsets[copy] + step_depth * p##_step; \
+  const int exists = DEPTH_OF(X, copy) < own_depth - step_depth
+#define LOCATE_A(copy) LOCATE_PLAINLY(A, a, copy)
+#define LOCATE_B(copy) LOCATE_PLAINLY(B, b, copy)
+
+#else
+#define BEGIN_CONTRACTION \
+  SHARED Site row_sites[TILE_M], depth_sites[2 * THREADS]; \
+  SHARED index_t b_offsets[2 * THREADS]; \
+  FIND_TILE; \
   for (int i = THREAD_ID; i < TILE_M; i += THREADS) { \
     SPLIT_DIGITS(first_row + i, row_size); \
     row_sites[i].offset = a_start + WEIGH(index_t, a_row); \
@@ -76,20 +116,6 @@ typedef struct ALIGNED(8) {
   if ((u32)(step) % STEPS_PER_BATCH == 0) LIST_DEPTHS((step) / STEPS_PER_BATCH + 1); \
   const int first_site = (u32)(step) * TILE_K % (2 * THREADS)
 
-// A tile is copied in vectors, with neighbouring threads along its contiguous side. `X` is A or B.
-// Sizes are powers of two.
-#define A_EXTENT TILE_M
-#define B_EXTENT TILE_N
-#define VECTORS(X) (X##_EXTENT * TILE_K / X##_VECTOR)
-#define COPIES(X) ((VECTORS(X) + THREADS - 1) / THREADS)
-#define LINE(X) ((X##_ALONG_DEPTH ? TILE_K : X##_EXTENT) / X##_VECTOR)
-#define ALONG(X, copy) (((int)((u32)THREAD_ID % LINE(X)) + (copy) * THREADS % LINE(X)) * X##_VECTOR)
-#define ACROSS(X, copy) ((int)((u32)THREAD_ID / LINE(X)) + (copy) * THREADS / LINE(X))
-#define INDEX_OF(X, copy) (X##_ALONG_DEPTH ? ACROSS(X, copy) : ALONG(X, copy))
-#define DEPTH_OF(X, copy) (X##_ALONG_DEPTH ? ALONG(X, copy) : ACROSS(X, copy))
-#define HAS_COPY(X, copy) (VECTORS(X) % THREADS == 0 || THREAD_ID + (copy) * THREADS < VECTORS(X))
-
-// Each declares `offset` and `exists` for one of this thread's vectors.
 #define LOCATE_A(copy) \
   const Site row_ = row_sites[INDEX_OF(A, copy)], depth_ = depth_sites[first_site + DEPTH_OF(A, copy)]; \
   const index_t offset = row_.offset + depth_.offset; \
@@ -100,3 +126,4 @@ typedef struct ALIGNED(8) {
   const index_t depth_ = b_offsets[first_site + DEPTH_OF(B, copy)], column_ = first_column + (int)INDEX_OF(B, copy); \
   const index_t offset = depth_ + column_ * b_column; \
   const int exists = depth_ >= 0 && column_ < columns
+#endif

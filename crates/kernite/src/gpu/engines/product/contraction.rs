@@ -162,6 +162,21 @@ impl Contraction {
         })
     }
 
+    /// The strides of `a` and `b` along the depth, if it is as good as one digit and nothing lies in padding.
+    ///
+    /// A thread then keeps an offset for each of its copies, so these must be whole vectors.
+    pub fn plain_steps(&self, copying: [Copying; 2]) -> Option<[isize; 2]> {
+        let mut digits = self.depth.iter().rev().filter(|digit| digit.size > 1).peekable();
+        let (&&Digit { a, b, .. }, mut run) = (digits.peek()?, 1);
+        let is_one_digit = digits.all(|digit| {
+            let follows = [digit.a, digit.b] == [a, b].map(|step| step.wrapping_mul(run));
+            run *= digit.size as isize;
+            follows
+        });
+        let is_in_vectors = copying.iter().all(|it| it.vector * self.dtype.size() == 16);
+        (is_one_digit && is_in_vectors && self.fields.guards == Fields::UNBOUNDED.guards).then_some([a, b])
+    }
+
     /// Adds what `contraction.h` needs. The depth is split into pieces of `split_steps` tiles.
     pub fn bind(&self, launch: KernelLaunch, tile: Tile, copying: [Copying; 2], split_steps: usize) -> KernelLaunch {
         let splits = self.depth().div_ceil(split_steps * tile.k).max(1);
@@ -180,7 +195,12 @@ impl Contraction {
                 .bits(format!("position_depth{i}"), depth.position(&self.fields))
                 .when(i > 0, |launch| launch.divisor(format!("depth_size{i}"), depth.size.max(1)));
         }
+        let steps = self.plain_steps(copying);
+        let [a_step, b_step] = steps.unwrap_or_default();
         launch
+            .flag("IS_PLAIN", steps.is_some())
+            .signed("a_step", a_step)
+            .signed("b_step", b_step)
             .define("TILE_M", tile.m)
             .define("TILE_N", tile.n)
             .define("TILE_K", tile.k)

@@ -31,7 +31,7 @@ const SHAPES: [Shape; 11] = [
 const SUSTAINED_SHARE: f64 = 0.9;
 const SUSTAINED_SHARE_BESIDE_WGMMA: f64 = 0.62;
 /// A unit's cycles for a warp's copy: its own price, and that of each byte of a vector.
-const COPY_CYCLES: [f64; 2] = [3.0, 0.5];
+const COPY_CYCLES: [f64; 2] = [3.0, 0.25];
 /// On a copy whose elements have gaps between them.
 const SPACED_COPY_FACTOR: f64 = 2.5;
 /// A unit's cycles for a warp's copy of scattered elements, or of those too short for `cp.async`.
@@ -44,7 +44,7 @@ const LONE_BLOCK_FACTOR: f64 = 1.3;
 const LEAST_STEP_CYCLES: f64 = 350.0;
 const BLOCKING_COPY_CYCLES: f64 = 1500.0;
 /// A unit's cycles for a block to list its sites and fill its ring.
-const START_CYCLES: f64 = 1200.0;
+const START_CYCLES: f64 = 1600.0;
 
 struct Tiling {
     tile: Tile,

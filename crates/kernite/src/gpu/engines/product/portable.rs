@@ -2,6 +2,8 @@
 
 use super::contraction::{Contraction, Copying, Tile};
 use super::schedule::{BlockCost, Schedule, schedule};
+use crate::DType;
+use crate::gpu::capabilities::Level;
 use crate::gpu::engines::shortlist::quickest;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::KernelLaunch;
@@ -10,7 +12,8 @@ use crate::gpu::recipe::Recipe;
 /// A block's rows and columns, and each thread's.
 type Shape = ([usize; 2], [usize; 2]);
 
-const SHAPES: [Shape; 11] = [
+const SHAPES: [Shape; 12] = [
+    ([128, 128], [16, 8]),
     ([128, 128], [8, 8]),
     ([128, 64], [8, 8]),
     ([64, 128], [8, 8]),
@@ -26,6 +29,11 @@ const SHAPES: [Shape; 11] = [
 
 /// A thread's instructions to copy into shared memory: for each vector, and for each of its elements.
 const COPY_INSTRUCTIONS: [f64; 2] = [10.0, 1.5];
+/// The same in a plain product, and a thread's further instructions in each step.
+const PLAIN_COPY_INSTRUCTIONS: [f64; 2] = [4.0, 1.0];
+const STEP_INSTRUCTIONS: usize = 50;
+/// On a step, and on a block's ends, when a thread's sums leave room for few warps.
+const FEW_WARPS_FACTORS: [f64; 2] = [1.03, 2.5];
 /// On a copy whose threads each read a sector of their own.
 const SCATTERED_COPY_FACTOR: f64 = 4.0;
 /// Instruction slots for each word read from shared memory, which serves a quarter of the lanes at a time.
@@ -48,7 +56,12 @@ struct Tiling {
 pub(in crate::gpu) fn bids(parts: &[Contraction], context: Context<'_>) -> Vec<Bid> {
     // On a processor a new tile costs more to compile than it ever saves.
     let shapes = if context.device.is_processor() { &SHAPES[SHAPES.len() - 1..] } else { &SHAPES };
-    let fits = |([m, n], [own_m, own_n]): &&Shape| m * n / (own_m * own_n) <= context.device.max_threads;
+    // Only CUDA is sure to give a thread the registers for the largest share, and then only in f32.
+    let most_sums =
+        if context.device.level >= Level::Cuda && parts.iter().all(|it| it.dtype != DType::F64) { 128 } else { 64 };
+    let fits = |([m, n], [own_m, own_n]): &&Shape| {
+        own_m * own_n <= most_sums && m * n / (own_m * own_n) <= context.device.max_threads
+    };
     let candidates = shapes.iter().filter(fits).map(|&shape| {
         let tilings: Vec<_> = parts.iter().map(|part| tiling(part, shape, context)).collect();
         (tilings.iter().map(|tiling| tiling.schedule.seconds).sum(), tilings)
@@ -80,26 +93,31 @@ fn tiling(part: &Contraction, ([m, n], [own_m, own_n]): Shape, context: Context<
     let copying = part.copying(widest).map(|c| Copying { vector: if c.vector == widest { widest } else { 1 }, ..c });
     // What is fetched waits in registers, which also bounds the depth of a step.
     let held = |k: usize| k * (m + n) / threads * real.size() / 4;
-    let fits = |&k: &usize| shared(k) <= device.static_shared && held(k) <= if own_m * own_n == 64 { 18 } else { 24 };
+    let fits = |&k: &usize| shared(k) <= device.static_shared && held(k) <= if own_m * own_n >= 64 { 18 } else { 24 };
     let tile = Tile { m, n, k: [16, 8].into_iter().find(fits).unwrap_or(4), threads };
 
     let registers = (own_m * own_n + 2 * (own_m + own_n)) * real.size() / 4 + 32;
     let resident = device.resident(threads, registers.next_multiple_of(32)).clamp(1, 8);
+    let [each_vector, each_element] =
+        if part.plain_steps(copying).is_some() { PLAIN_COPY_INSTRUCTIONS } else { COPY_INSTRUCTIONS };
     let copy_cost = |copying: Copying| {
-        (COPY_INSTRUCTIONS[0] / copying.vector as f64 + COPY_INSTRUCTIONS[1])
+        (each_vector / copying.vector as f64 + each_element)
             * if copying.is_coalesced() { 1.0 } else { SCATTERED_COPY_FACTOR }
     };
     let penalty = device.penalty(real) as f64;
     // Small shares of the tile wait for shared memory.
     let reads = (real.size() * (own_m + own_n)) as f64 / (4 * own_m * own_n) as f64;
     let arithmetic = (m * n) as f64 * (penalty + reads).max(SHARED_READ_SLOTS * reads);
-    let instructions =
-        tile.k as f64 * (arithmetic + m as f64 * copy_cost(copying[0]) + n as f64 * copy_cost(copying[1]));
+    let instructions = tile.k as f64
+        * (arithmetic + m as f64 * copy_cost(copying[0]) + n as f64 * copy_cost(copying[1]))
+        + (STEP_INSTRUCTIONS * threads) as f64;
+    let [step_stalls, end_stalls] = if own_m * own_n > 64 { FEW_WARPS_FACTORS } else { [1.0; 2] };
     let lanes = device.lanes as f64;
     let cost = BlockCost {
-        step: instructions / lanes,
+        step: step_stalls * instructions / lanes,
         step_latency: (LONE_BLOCK_FACTOR * instructions / threads.min(device.lanes) as f64).max(LEAST_STEP_CYCLES),
-        ends: (m * n) as f64 * part.output.cycles_to_store() + (START_INSTRUCTIONS * threads) as f64 / lanes,
+        ends: end_stalls
+            * ((m * n) as f64 * part.output.cycles_to_store() + (START_INSTRUCTIONS * threads) as f64 / lanes),
         resident,
     };
     let schedule =

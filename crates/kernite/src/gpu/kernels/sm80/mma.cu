@@ -125,11 +125,12 @@ KERNEL {
   const u32 b_to = b_tile + B_Layout::at(ACROSS(B, 0), ALONG(B, 0)),
             b_from = b_tile + B_Fragments::own_offset(warp_column);
 
-  // Steps past the end copy zeros, which keeps branches out of the main loop.
   ROLLED_FOR(int step = 0; step < STAGES - 1; ++step) {
     BEGIN_STEP(step);
-    COPY_OPERAND(A, a, a_to + step * STAGE_BYTES)
-    COPY_OPERAND(B, b, b_to + step * STAGE_BYTES)
+    if (step < steps) {
+      COPY_OPERAND(A, a, a_to + step * STAGE_BYTES)
+      COPY_OPERAND(B, b, b_to + step * STAGE_BYTES)
+    }
     commit_copies();
     if (step == STAGES - 2) await_copies<STAGES - 2>();
     BARRIER();
@@ -145,6 +146,7 @@ KERNEL {
   load_slice(0);
   ROLLED_FOR(index_t step = 0; step < steps; ++step) {
     BEGIN_STEP(step + STAGES - 1);
+    const bool copies = step + STAGES - 1 < steps;
     EACH(slice, SLICES) {
       if (slice == SLICES - 1) {
         commit_copies();
@@ -154,8 +156,8 @@ KERNEL {
         stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
       }
       load_slice((slice + 1) % SLICES);
-      if (slice == 0) COPY_OPERAND(A, a, a_to + free_stage)
-      if (slice == SLICES / 2 - 1) COPY_OPERAND(B, b, b_to + free_stage)
+      if (slice == 0 && copies) COPY_OPERAND(A, a, a_to + free_stage)
+      if (slice == SLICES / 2 - 1 && copies) COPY_OPERAND(B, b, b_to + free_stage)
       EACH(m, WARP_M / 16)
         EACH(n, WARP_N / 8)
           multiply_add(sums[m] + 4 * n, left[slice % 2][m], right[slice % 2][n / 2] + n % 2 * QUARTERS / 2);

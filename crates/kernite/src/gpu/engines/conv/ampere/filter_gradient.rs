@@ -30,6 +30,8 @@ const TILE_PIXELS: [usize; 3] = [128, 256, 512];
 const PIXEL_MULTIPLE: usize = 32;
 /// For each step, to find its tile and meet at a barrier.
 const STEP_CYCLES: f64 = 150.0;
+/// On its products, for finding each fragment in the patch.
+const ADDRESSING_FACTOR: f64 = 1.15;
 /// The least that a step takes, when the copies for it began only one step before.
 const COPY_LATENCY_CYCLES: f64 = 1500.0;
 /// For a block to list its sites, and the partial sums that it stores in each cycle.
@@ -144,7 +146,8 @@ impl<'a> Operands<'a> {
         let Tiling { warps, source, gradient, .. } = tiling;
         // The cache serves a short pixel no faster than half a line.
         let copied = source.pixels * (16 * tiling.vectors).max(64) + 2 * gradient.pixels * warps.columns();
-        let step = warps.cycles(gradient.pixels / 16, copied, self.problem.dtype, context.device) + STEP_CYCLES;
+        let step = ADDRESSING_FACTOR * warps.cycles(gradient.pixels / 16, copied, self.problem.dtype, context.device)
+            + STEP_CYCLES;
         let cost = BlockCost {
             step,
             step_latency: (warps.latency_factor() * step).max(COPY_LATENCY_CYCLES / (tiling.stages - 1) as f64),

@@ -35,8 +35,8 @@ const STAGES: usize = 3;
 const STEP_CYCLES: f64 = 25.0;
 /// The least that a step takes.
 const LEAST_STEP_CYCLES: f64 = 350.0;
-/// For a block to list its sites and its taps.
-const START_CYCLES: f64 = 500.0;
+/// For a block to list its sites and its taps, and to wait for its first patch.
+const START_CYCLES: f64 = 3500.0;
 
 struct Operands {
     dtype: DType,
