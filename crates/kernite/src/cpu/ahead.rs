@@ -2,8 +2,9 @@
 
 use super::simd::prefetch_far;
 
-const LINE_BYTES: usize = 64;
+pub(super) const LINE_BYTES: usize = 64;
 const MAX_REGIONS: usize = 4;
+const FEW_LINES: usize = 4;
 
 /// Runs of cache lines on a grid. Each level is a count and a pitch in bytes, from the inner one.
 #[derive(Clone, Copy, Default)]
@@ -81,6 +82,7 @@ impl Ahead {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Fetcher<'a> {
     regions: &'a [Region],
     /// The lines of a step.
@@ -93,6 +95,19 @@ pub(super) struct Fetcher<'a> {
 }
 
 impl Fetcher<'_> {
+    /// For `len` neighbouring elements, in so many `steps`.
+    #[inline]
+    pub fn along<T>(start: *const T, len: usize, steps: usize) -> Self {
+        let left = (len * size_of::<T>()).div_ceil(LINE_BYTES);
+        Self { regions: &[], rate: left.div_ceil(steps.max(1)), next: start.addr(), left, run: [0; 2] }
+    }
+
+    /// One from [`along`](Self::along), moved on by `bytes`.
+    #[inline]
+    pub fn after(self, bytes: usize) -> Self {
+        Self { next: self.next.wrapping_add(bytes), ..self }
+    }
+
     #[inline(always)]
     pub fn is_done(&self) -> bool {
         self.rate == 0
@@ -102,6 +117,16 @@ impl Fetcher<'_> {
     #[inline(always)]
     pub fn step(&mut self) {
         let mut wanted = self.rate;
+        // The usual few lines, without the loops.
+        if wanted <= FEW_LINES && wanted <= self.left {
+            for line in 0..FEW_LINES {
+                if line < wanted {
+                    prefetch_far(self.next.wrapping_add(line * LINE_BYTES));
+                }
+            }
+            (self.next, self.left) = (self.next.wrapping_add(wanted * LINE_BYTES), self.left - wanted);
+            return;
+        }
         while wanted > 0 {
             if self.left == 0 {
                 let [Region { start, lines, levels: [inner, outer] }, later @ ..] = self.regions else {

@@ -2,12 +2,23 @@
 //!
 //! `kernite bench --engines` prints each engine's estimate beside its time, which is how to measure a term again.
 
+use std::sync::LazyLock;
+
 use super::simd::Vector;
-use super::threads;
+use super::{machine, threads};
 use crate::op::nest::Axis;
 
 /// What one of a task's few large buffers may take, for all to stay in a core's own cache.
 pub(super) const BUFFER_BYTES: usize = 256 << 10;
+
+/// What stays in a core's own cache.
+pub(super) fn own_cache_bytes() -> usize {
+    static BYTES: LazyLock<usize> = LazyLock::new(|| {
+        machine::second_cache_bytes().map_or(4 * BUFFER_BYTES, |it| it.clamp(2 * BUFFER_BYTES, 4 * BUFFER_BYTES)) / 4
+            * 3
+    });
+    *BYTES
+}
 
 /// What stays in the last-level cache.
 pub(super) const SHARED_CACHE_BYTES: usize = 12 << 20;
@@ -67,6 +78,7 @@ pub(super) fn transfer(registers: Registers, lanes: (usize, usize), rows: (usize
         // Masked loads and stores, and the elements between come through the cache too.
         (2, _) => (10.0 + MEMORY) * vectors * rows.0 as f64,
         (_, 1) => 6.0 * vectors * rows.0.next_multiple_of(registers.lanes) as f64,
+        (_, 2) => (11.0 + MEMORY) * vectors * rows.0.next_multiple_of(registers.lanes) as f64,
         _ => 15.0 * vectors * rows.0 as f64 + 2.0 * elements,
     };
     shuffling + MEMORY * elements / registers.lanes as f64

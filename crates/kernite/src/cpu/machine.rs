@@ -7,6 +7,11 @@ pub(super) fn model() -> Option<String> {
     Some(after("/proc/cpuinfo", "model name")?.split_once(':')?.1.trim().into())
 }
 
+pub(super) fn second_cache_bytes() -> Option<usize> {
+    let text = read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+    text.trim().strip_suffix('K')?.parse::<usize>().ok()?.checked_mul(1024)
+}
+
 /// The least of the machine's memory and of the limits that `ulimit` and containers set.
 pub(super) fn memory() -> Option<usize> {
     let number = |file: &str, key: &str| after(file, key)?.split_whitespace().next()?.parse::<usize>().ok();

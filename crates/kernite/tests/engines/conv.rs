@@ -162,6 +162,12 @@ pub fn each_pass(name: &str, layer: &Layer) {
 }
 
 #[test]
+fn a_stem_may_have_more_images_than_are_folded_at_a_time() {
+    let conv = Conv::uniform(2, 2, 1);
+    each_pass("a large stem", &Layer { conv, x: vec![4, 3, 370, 370], w: vec![2, 3, 3, 3], is_tf32: true });
+}
+
+#[test]
 #[ignore = "meant for a GPU, and slow elsewhere"]
 fn long_layers() {
     check("conv long forward", 24, |trial| {
@@ -191,6 +197,6 @@ macro_rules! passes {
     )*};
 }
 
-passes!(depthwise: 32, overpadded: 32, patches: 12, pointwise: 24);
+passes!(depthwise: 32, overpadded: 32, patches: 12, pointwise: 24, strided: 32);
 
 passes!(arbitrary: 120, lopsided: 40, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);

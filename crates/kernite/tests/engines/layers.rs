@@ -121,6 +121,21 @@ pub fn dense(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.pick(&[1, 2, 3, 4, 8]), widths, &image, &vec![window; rank])
 }
 
+/// Windows that are longer than their stride, with few channels or with many.
+pub fn strided(trial: &mut Trial) -> Layer {
+    let random = &mut trial.random;
+    let (rank, is_stem) = (random.pick(&[1, 2, 2, 2, 3]), random.chance(0.5));
+    let stride = random.sizes(rank, 1..=if is_stem { 4 } else { 2 });
+    let window = Vec::from_iter(stride.iter().map(|&stride| random.size(stride..=2 * stride + 3)));
+    let [pad_before, pad_after] = [(); 2].map(|()| random.sizes(rank, 0..=4));
+    let (dilation, groups) =
+        if is_stem { (vec![1; rank], 1) } else { (random_setting(random, rank, 1, 3), random.size(1..=2)) };
+    let conv = Conv { stride, dilation, pad_before, pad_after, groups, flip: random.chance(0.4) };
+    let widths = [if is_stem { random.size(1..=4) } else { random.size(16..=40) }, random.size(16..=40)];
+    let image = random.sizes(rank, 1..=[70, 40, 9][rank - 1]);
+    Layer::new(conv, random.size(1..=3), widths, &image, &window)
+}
+
 /// Layers whose padding and dilation reach so far that many taps meet nothing else.
 pub fn overpadded(trial: &mut Trial) -> Layer {
     let random = usual_layout(trial);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::DType;
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
-use crate::cpu::blocks::{Block, Channels};
+use crate::cpu::blocks::{Block, Channels, unravel};
 use crate::cpu::cost::{self, Registers};
 use crate::cpu::pointwise::Schedule;
 use crate::op::conv::{ConvProblem, ConvStrides, slot};
@@ -235,6 +235,32 @@ impl Correlation {
         self.filter.axes[axis] *= if taps > 1 { period } else { 0 };
         self.target.offset += phase * self.target.axes[axis];
         self.target.axes[axis] *= if target > 1 { old.step } else { 0 };
+        Some(self)
+    }
+
+    /// Correlations at stride 1 over the height and the width, each with the taps that meet one phase of the source,
+    /// and with no epilogue. None if a phase lies wholly in the padding.
+    pub fn source_phases(&self) -> Option<Vec<Self>> {
+        let (whole, counts) = (Self { epilogue: None, ..*self }, [2, 3].map(|axis| self.slides[axis].phases()));
+        let firsts = (0..counts[0] * counts[1]).map(|number| unravel(number, counts));
+        firsts.map(|[row, column]| whole.source_phase(2, row)?.source_phase(3, column)).collect()
+    }
+
+    /// The taps along `axis` that meet the same phase as the tap `first`.
+    fn source_phase(mut self, axis: usize, first: usize) -> Option<Self> {
+        let old = self.slides[axis];
+        let factor = common_factor(old.step, old.dilation);
+        let (period, reached) = (old.step / factor, old.position(0, first));
+        let (phase, taps) = (reached.rem_euclid(old.step as isize) as usize, (old.taps - first).div_ceil(period));
+        let source = old.source.checked_sub(phase).filter(|&left| left > 0)?.div_ceil(old.step);
+        let (origin, dilation) =
+            (reached.div_euclid(old.step as isize), if taps > 1 { old.dilation / factor } else { 1 });
+        self.slides[axis] = Slide { source, target: old.target, taps, step: 1, dilation, origin };
+        let entry = if self.reversed { old.taps - 1 - first - (taps - 1) * period } else { first };
+        self.filter.offset += entry * self.filter.axes[axis];
+        self.filter.axes[axis] *= if taps > 1 { period } else { 0 };
+        self.source.offset += phase * self.source.axes[axis];
+        self.source.axes[axis] *= if source > 1 { old.step } else { 0 };
         Some(self)
     }
 

@@ -53,6 +53,8 @@ pub(super) struct Stages {
     clear: Option<Box<Clear>>,
     /// Each with the offset of its packed filter.
     stages: Vec<(Box<dyn Stage>, usize)>,
+    /// Whether each stage adds to what the one before it left in the target.
+    adds_up: bool,
     costs: Costs,
 }
 
@@ -86,6 +88,20 @@ impl Stages {
         Some(Self::new(None, forward.regions()?.iter().map(plan).collect::<Option<_>>()?))
     }
 
+    /// A stage for each of the [source's phases](Correlation::source_phases), in the forward pass or the filter gradient.
+    pub fn by_source_phases(
+        forward: &Correlation,
+        pass: Pass,
+        plan: impl Fn(&Correlation) -> Option<Box<dyn Stage>>,
+    ) -> Option<Self> {
+        let mut phases = forward.source_phases()?;
+        phases.last_mut()?.epilogue = forward.epilogue;
+        Some(Self {
+            adds_up: pass == Pass::Forward,
+            ..Self::new(None, phases.iter().map(plan).collect::<Option<_>>()?)
+        })
+    }
+
     fn new(clear: Option<Box<Clear>>, stages: Vec<Box<dyn Stage>>) -> Self {
         let mut all = Costs { run: clear.as_deref().map_or(0.0, Clear::cost), ..Costs::default() };
         let place = |stage: Box<dyn Stage>| {
@@ -101,7 +117,7 @@ impl Stages {
             (stage, offset)
         };
         let stages = stages.into_iter().map(place).collect();
-        Self { clear, stages, costs: all }
+        Self { clear, stages, adds_up: false, costs: all }
     }
 
     pub fn proposal(self, setting: &Setting) -> Proposal {
@@ -140,6 +156,9 @@ impl PlannedKernel for Stages {
             call.packed = packed.plus(*offset);
             // SAFETY: `pack` filled the same part. The stages run in turn, in a workspace sized for the largest.
             unsafe { stage.run(&call) };
+            if self.adds_up {
+                call.args[slot::Y].beta = 1.0;
+            }
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ mod product;
 pub(super) mod runs;
 
 use matrices::Matrices;
-pub(super) use product::{Beside, Finish, Finisher, Product};
+pub(super) use product::{Beside, Finish, Finisher, MOST_FETCHED, Product};
 
 use super::simd::Isa;
 use super::{cost, offer};

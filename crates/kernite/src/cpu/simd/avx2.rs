@@ -71,6 +71,10 @@ impl Vector for Singles {
             Self(_mm256_maskload_ps(from, _mm256_castps_si256(mask.0)));
         unsafe fn store_masked(self, to: *mut f32, mask: Self) =
             _mm256_maskstore_ps(to, _mm256_castps_si256(mask.0), self.0);
+        unsafe fn load_evens(from: *const f32) -> Self = {
+            let pairs = _mm256_shuffle_ps::<0b11_01_10_00>(_mm256_loadu_ps(from), _mm256_loadu_ps(from.add(7)));
+            Self(_mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_castps_pd(pairs))))
+        };
         // A masked store takes AMD's processors before Zen 4 as long as a dozen plain ones.
         unsafe fn store_first(self, to: *mut f32, count: usize) = {
             let (mut rest, mut to) = (_mm256_castps256_ps128(self.0), to);

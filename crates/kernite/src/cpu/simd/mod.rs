@@ -168,6 +168,8 @@ pub(super) trait Vector:
     const LANES: usize;
     /// How many the processor holds.
     const REGISTERS: usize;
+    /// Whether a masked store is quick on every processor that has it.
+    const MASKS_STORES: bool = Self::LANES * size_of::<Self::Real>() == 64;
 
     /// See [`vectorized!`].
     fn enabled<R>(body: impl FnOnce() -> R) -> R;
@@ -235,6 +237,13 @@ pub(super) trait Vector:
     unsafe fn store_first(self, to: *mut Self::Real, count: usize) {
         // SAFETY: the mask names just the first `count` lanes.
         unsafe { self.store_masked(to, Self::first(count)) }
+    }
+
+    /// Every other element. It reads `2 * LANES - 1`.
+    #[inline(always)]
+    unsafe fn load_evens(from: *const Self::Real) -> Self {
+        // SAFETY: the second load leaves out its last lane.
+        unsafe { Self::load(from).deinterleave(Self::load_first(from.add(Self::LANES), Self::LANES - 1)).0 }
     }
 
     /// Stores a whole vector past the cache, where the processor can.

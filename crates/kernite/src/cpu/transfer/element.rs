@@ -30,10 +30,7 @@ macro_rules! reals {
                         0 => V::of((*from).into()),
                         _ if Self::DTYPE != V::Real::DTYPE => load_each(from, step, count, f64::from),
                         1 => Stored::load_first(from.cast::<V::Real>(), count),
-                        2 => {
-                            let (from, (low, high)) = (from.cast::<V::Real>(), alternate_lanes::<V>(count));
-                            V::load_masked(from, low).deinterleave(V::load_masked(from.wrapping_add(V::LANES), high)).0
-                        }
+                        2 => load_alternate(from.cast::<V::Real>(), count),
                         _ => V::gather(from, step, count),
                     }
                 }
@@ -46,11 +43,15 @@ macro_rules! reals {
                     match step {
                         _ if Self::DTYPE != V::Real::DTYPE => store_each(value, to, step, count, Self::from_f64),
                         1 => Stored::store_first(value, to.cast::<V::Real>(), count),
-                        2 => {
+                        2 if V::MASKS_STORES => {
                             let (to, masks) = (to.cast::<V::Real>(), alternate_lanes::<V>(count));
                             let (low, high) = value.interleave(value);
                             low.store_masked(to, masks.0);
                             high.store_masked(to.wrapping_add(V::LANES), masks.1);
+                        }
+                        2 if count == V::LANES => {
+                            let (to, lanes) = (to.cast::<V::Real>(), value.lanes());
+                            (0..V::LANES).for_each(|lane| *to.add(2 * lane) = lanes[lane]);
                         }
                         _ => value.scatter(to, step, count),
                     }
@@ -118,6 +119,20 @@ integers! {
 #[inline(always)]
 fn low_bits(whole: f64, least: f64, most: f64) -> u64 {
     (whole.clamp(least, most) + (3u64 << 51) as f64).to_bits()
+}
+
+/// # Safety
+/// `count` is from 1 to `V::LANES`, and that many elements at stride 2 are valid for reading.
+#[inline(always)]
+pub(super) unsafe fn load_alternate<V: Vector>(from: *const V::Real, count: usize) -> V {
+    // SAFETY: `load_evens` stays between the first element and the last, and the masks name just those.
+    unsafe {
+        if count == V::LANES {
+            return V::load_evens(from);
+        }
+        let (low, high) = alternate_lanes::<V>(count);
+        V::load_masked(from, low).deinterleave(V::load_masked(from.wrapping_add(V::LANES), high)).0
+    }
 }
 
 /// The lanes of two vectors that `count` elements at stride 2 take.

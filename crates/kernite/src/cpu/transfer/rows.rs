@@ -95,6 +95,23 @@ pub(in crate::cpu) unsafe fn widen_rows<V: Vector>(
 ) {
     let (step, rest) = (from.step, len % V::LANES);
     let whole = len - rest;
+    // The rows of a product's panels are too short for a loop.
+    macro_rules! short {
+        ($from:ident, $vectors:literal) => {
+            // SAFETY: the rows are just so many whole vectors.
+            return vectorized!(V, unsafe {
+                for row in 0..rows {
+                    let vectors = $from.start.add(row * $from.pitch).cast::<[V; $vectors]>().read_unaligned();
+                    to.add(row * pitch).cast::<[V; $vectors]>().write_unaligned(vectors);
+                }
+            })
+        };
+    }
+    match from.direct::<V>() {
+        Some(from) if len == 2 * V::LANES => short!(from, 2),
+        Some(from) if len == 4 * V::LANES => short!(from, 4),
+        _ => {}
+    }
     // SAFETY: every vector lies in one of the rows, and the last of a row has only the elements that are left.
     with_element!(from.dtype, T => vectorized!(V, unsafe {
         let from = *from;

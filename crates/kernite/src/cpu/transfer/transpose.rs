@@ -1,5 +1,6 @@
 //! Turning squares of elements in registers.
 
+use super::element::load_alternate;
 use crate::cpu::simd::{MAX_LANES, Stored, Vector, vectorized};
 
 /// Has `store` take the first `columns` columns of the square whose first `rows` rows `load` gives. The rest is 0.
@@ -22,18 +23,21 @@ pub(super) fn turn<V: Vector>([rows, columns]: [usize; 2], load: impl Fn(usize) 
 }
 
 /// Turns up to one vector's count of `rows`, each of `len` elements, into `len` rows of `width` elements. Those past
-/// `rows` are 0.
+/// `rows` are 0. It reads every `STEP`th element of a row.
 ///
 /// # Safety
-/// Each pointer, with the pitch of its rows, is valid for its rectangle. `width` is at most `V::LANES`.
-pub(super) unsafe fn transpose_strip<V: Vector, S: Stored<Wide = V::Real>>(
+/// Each pointer, with the pitch of its rows, is valid for its rectangle. `width` is at most `V::LANES`. `STEP` is 1,
+/// or 2 for the vector's own type.
+pub(super) unsafe fn transpose_strip<V: Vector, S: Stored<Wide = V::Real>, const STEP: usize>(
     (from, from_pitch): (*const S, usize),
     (to, to_pitch): (*mut V::Real, usize),
     [rows, len, width]: [usize; 3],
 ) {
     vectorized!(V, {
         for first in (0..len).step_by(V::LANES) {
-            let (from, to) = (from.wrapping_add(first), to.wrapping_add(first * to_pitch));
+            // A last square overlaps the one before, which spares it the masks.
+            let first = if rows == V::LANES { first.min(len.saturating_sub(V::LANES)) } else { first };
+            let (from, to) = (from.wrapping_add(STEP * first), to.wrapping_add(first * to_pitch));
             let count = V::LANES.min(len - first);
             macro_rules! square {
                 ($rows:expr, $count:expr, $width:expr) => {
@@ -41,7 +45,10 @@ pub(super) unsafe fn transpose_strip<V: Vector, S: Stored<Wide = V::Real>>(
                         [$rows, $count],
                         // SAFETY: `turn` asks only for the rows that there are.
                         #[inline(always)]
-                        |row| unsafe { S::load_first(from.add(row * from_pitch), $count) },
+                        |row| unsafe {
+                            let from = from.add(row * from_pitch);
+                            if STEP == 1 { S::load_first(from, $count) } else { load_alternate(from.cast(), $count) }
+                        },
                         // SAFETY: and gives only the `count` columns that were loaded.
                         #[inline(always)]
                         |row, value| unsafe { Stored::store_first(value, to.add(row * to_pitch), $width) },

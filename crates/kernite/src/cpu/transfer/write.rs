@@ -93,7 +93,7 @@ impl<const N: usize> Rectangles<N> {
                         unsafe {
                             let (from, to) =
                                 ((from.add(row * pitch), pitch), (turned.add(row), self.sides.rows[SCRATCH]));
-                            transpose_strip::<V, V::Real>(from, to, [V::LANES.min(len - row), count, V::LANES]);
+                            transpose_strip::<V, V::Real, 1>(from, to, [V::LANES.min(len - row), count, V::LANES]);
                         }
                     }
                     visit(turned, &start, count, len);
@@ -103,7 +103,7 @@ impl<const N: usize> Rectangles<N> {
                 for (from, start, len) in (0..lanes.size).step_by(RUN).map(|first| run(at, lanes, first)) {
                     // SAFETY: the rows lie within the block, and `turned` holds a vector for each position of a run.
                     unsafe {
-                        transpose_strip::<V, V::Real>((from, pitch), (turned, rows.size), [rows.size, len, V::LANES])
+                        transpose_strip::<V, V::Real, 1>((from, pitch), (turned, rows.size), [rows.size, len, V::LANES])
                     };
                     visit(turned, &start, 1, len * rows.size);
                 }

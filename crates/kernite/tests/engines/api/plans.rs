@@ -51,7 +51,7 @@ fn the_default_plan_is_the_first_candidate() -> Result<()> {
 fn a_forced_family_runs_or_says_why_not() -> Result<()> {
     for device in devices() {
         let layer = Layer::new(device, 2);
-        let strided = Conv::new().stride([2, 2]).forward(layer.x.desc(), layer.w.desc())?;
+        let strided = Conv::new().stride([3, 3]).forward(layer.x.desc(), layer.w.desc())?;
         for &algorithm in Algorithm::ALL {
             let options = PlanOptions::new().algorithm(algorithm);
             let plan = device.plan_with(&layer.operation, &options)?;

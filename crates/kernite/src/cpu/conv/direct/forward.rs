@@ -193,11 +193,13 @@ impl Estimate for Tiling {
 fn tilings(shape: &Shape, packing: Packing) -> impl Iterator<Item = Tiling> {
     let Shape { ref correlation, registers, unit, panel_width, .. } = *shape;
     let (taps, buffer) = (correlation.taps(), shape.buffer_len());
-    let most_channels = match shape.patch([1; 4], correlation.channels, true).layout {
-        Layout::Planes => PLANE_ROWS * correlation.slides[3].taps / taps,
-        _ => usize::MAX,
+    let (depths, most_channels) = match shape.patch([1; 4], correlation.channels, true).layout {
+        Layout::Planes => ([MAX_DEPTH, MAX_DEPTH / 3], PLANE_ROWS * correlation.slides[3].taps / taps),
+        // A source that is transposed for each piece of the filters needs those to be few, and so shallow.
+        Layout::Pixels if correlation.source.channel > 1 && taps == 1 => ([MAX_DEPTH / 4, MAX_DEPTH / 6], usize::MAX),
+        _ => ([MAX_DEPTH, MAX_DEPTH / 3], usize::MAX),
     };
-    let most_channels = [MAX_DEPTH, MAX_DEPTH / 3].map(|depth| most_channels.min(depth / taps));
+    let most_channels = depths.map(|depth| most_channels.min(depth / taps));
     let channel_unit = if most_channels[0] >= registers.lanes { registers.lanes } else { 1 };
     let channel_cuts = most_channels.map(|most| Cut::at_most(correlation.channels, most, channel_unit));
     let distinct = if channel_cuts[0].size == channel_cuts[1].size { 1 } else { 2 };

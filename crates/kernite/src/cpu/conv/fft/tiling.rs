@@ -40,8 +40,6 @@ const FORMS: f64 = 3.0;
 const FORM: f64 = 3.0;
 /// The count of moves through memory that a form adds if it does not stay there.
 const SPILT_MOVES: f64 = 2.0;
-/// The bytes that stay in a core's cache.
-const OWN_CACHE_BYTES: f64 = 3.0 * cost::BUFFER_BYTES as f64;
 /// Setting up one of the products of a stack.
 const PRODUCT: f64 = cost::CALL / 2.0;
 /// One vector of taps at one frequency, either way.
@@ -326,7 +324,7 @@ impl Tiling {
         let (chunk, len, frequencies, lanes) =
             (self.chunks.full(), self.spans[0].len, self.frequencies(), registers.lanes);
         // Stacks that overflow a core's cache make each of their vectors dearer.
-        let spilt = (1.0 - OWN_CACHE_BYTES / self.own.bytes as f64).max(0.0);
+        let spilt = (1.0 - cost::own_cache_bytes() as f64 / self.own.bytes as f64).max(0.0);
         let column =
             transform_cost(len) + len as f64 * (COLUMN_VALUE + FORMS * (FORM + SPILT_MOVES * spilt * cost::MEMORY));
         let image_column = |side: &Side| column + SPECTRUM_VALUE * len.min(side.segments[0].extent) as f64;

@@ -16,6 +16,9 @@ use crate::cpu::gemm::Product;
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for, share};
 
+/// On the form in passes, where one core multiplies what others have transformed.
+const CROSSING_FACTOR: f64 = 1.22;
+
 struct Tiling {
     tiles: Tiles,
     form: Form,
@@ -123,7 +126,7 @@ impl Estimate for Tiling {
             Form::Passes => {
                 let (tasks, slices) = (bands.len * channels.count(), slices(cells.size).count());
                 let spreading = cost::elapsed(slices, channels.count() as f64 * source + bands.len as f64 * target);
-                let round = spreading + cost::elapsed(tasks, tasks as f64 * (product + collect));
+                let round = CROSSING_FACTOR * (spreading + cost::elapsed(tasks, tasks as f64 * (product + collect)));
                 ((tiles.correlation.groups * cells.count()) as f64 * round, adding(cells.count()))
             }
         };
@@ -333,27 +336,25 @@ impl FilterGradient {
     ) {
         let (tiling, tiles) = (&self.tiling, &self.tiling.tiles);
         let rows = tiling.channels.get(piece).len() * tiles.planes();
-        for point in 0..tiles.points() {
-            let b = target.wrapping_add(point * tiling.target.point);
-            let product = Product {
-                a: source.wrapping_add(point * tiling.source.point),
-                a_rows: &self.source_rows[..rows],
-                a_depth: &self.depth[..cells * tiles.per_cell()],
-                lanewise: false,
-                b,
-                b_pitch: tiling.target.row,
-                panel_width: tiles.panel_width,
-                panel_pitch: tiles.panel_width,
-                c: sums.wrapping_add(point * tiling.sums.point),
-                c_rows: &self.sums_rows[..rows],
-                columns: tiles.bands.get(band).len().next_multiple_of(V::LANES),
-                alpha: Real::ONE,
-                beta: if adds { Real::ONE } else { Real::ZERO },
-                ahead: Ahead::new(b.wrapping_add(tiling.target.point), tiling.target.point),
-            };
-            // SAFETY: the tables name rows of the three layouts, and the target's are filled up to whole vectors.
-            unsafe { product.run::<V>() };
-        }
+        let product = Product {
+            a: source,
+            a_rows: &self.source_rows[..rows],
+            a_depth: &self.depth[..cells * tiles.per_cell()],
+            lanewise: false,
+            b: target,
+            b_pitch: tiling.target.row,
+            panel_width: tiles.panel_width,
+            panel_pitch: tiles.panel_width,
+            c: sums,
+            c_rows: &self.sums_rows[..rows],
+            columns: tiles.bands.get(band).len().next_multiple_of(V::LANES),
+            alpha: Real::ONE,
+            beta: if adds { Real::ONE } else { Real::ZERO },
+            ahead: Ahead::NOTHING,
+        };
+        let steps = [tiling.source.point, tiling.target.point, tiling.sums.point];
+        // SAFETY: the tables name rows of the three layouts, and the target's are filled up to whole vectors.
+        unsafe { product.run_series::<V>((tiles.points(), steps), (&mut Ahead::NOTHING.over(0, 0), true)) };
     }
 
     /// Turns the sums of a block into taps: in their copy, or in the filter itself if there is only one.

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::square::Points;
-use super::tiles::{Place, Staging, Tiles};
+use super::tiles::{Place, STAGED_CHANNELS, Staging, Tiles};
 use super::{Form, POINT, PRODUCT_TRAFFIC, SPREAD_TRAFFIC, traffic};
 use crate::backend::{Address, Call};
 use crate::cpu::ahead::Ahead;
 use crate::cpu::blocks::{Channels, Cut, Part, Scratch, offsets, unravel};
 use crate::cpu::conv::{Costs, Packing, Setting, Stage};
 use crate::cpu::cost::{self, Estimate};
-use crate::cpu::gemm::{Finisher, Product};
+use crate::cpu::gemm::{Finisher, MOST_FETCHED, Product};
 use crate::cpu::simd::{Real, Vector, dispatch};
 use crate::cpu::threads::{self, parallel_for};
 
@@ -22,10 +22,10 @@ const PACK_TRAFFIC: f64 = 2.0;
 /// the whole wait for one that tasks read in short runs.
 const COLD_PACKED_VECTOR: f64 = 7.0;
 const COLD_PLAIN_VECTOR: f64 = 50.0;
+/// A vector of points that one core writes and another reads.
+const CROSSING_VECTOR: f64 = 3.0 * cost::MEMORY;
 /// The most bytes of a packed filter that compete with the points for a core's cache.
 const CACHED_FILTER_BYTES: usize = 2 * cost::BUFFER_BYTES;
-/// The most that stay there from one block of tiles to the next.
-const STAYING_FILTER_BYTES: usize = 3 * cost::BUFFER_BYTES;
 
 struct Tiling {
     tiles: Tiles,
@@ -58,12 +58,12 @@ impl Tiling {
             Packing::Ahead => MAX_DEPTH,
             Packing::InTasks => 2 * cost::BUFFER_BYTES / bytes(tiles.points() * band_width),
         };
-        let channels = Cut::at_most(correlation.channels, depth / tiles.planes(), registers.lanes);
+        let channels = Cut::at_most(correlation.channels, depth / tiles.planes(), STAGED_CHANNELS);
         let source = tiles.source_layout(cells.size, correlation.channels);
         let filter = tiles.layout(channels.size * tiles.planes(), band_width);
         let sums = tiles.layout(cells.size * tiles.per_cell(), band_width);
         let (mut scratch, mut shared) = (Scratch::default(), Scratch::default());
-        let staging = tiles.staging(&mut scratch, registers.lanes);
+        let staging = tiles.staging(&mut scratch, STAGED_CHANNELS);
         let own_filter = scratch.reserve(if packing == Packing::InTasks { bytes(filter.len) } else { 0 });
         let held = match form {
             Form::Fused => [source.len, sums.len].map(|len| scratch.reserve(bytes(len))),
@@ -122,7 +122,7 @@ impl Tiling {
 
     fn pack_scratch(&self) -> (Scratch, Staging) {
         let mut scratch = Scratch::default();
-        let staging = self.tiles.staging(&mut scratch, self.tiles.registers.lanes);
+        let staging = self.tiles.staging(&mut scratch, STAGED_CHANNELS);
         (scratch, staging)
     }
 
@@ -175,10 +175,11 @@ impl Tiling {
                     let (tasks, slices) = (bands.count() * splits, slices(cells.size).count());
                     let products = cost::elapsed(tasks, tasks as f64 * product(cells.size.div_ceil(*splits)));
                     let collecting = cost::elapsed(slices * bands.count(), bands.count() as f64 * collect);
-                    rounds
-                        * (cost::elapsed(slices * self.source_parts(cells.size).count(), spread)
-                            + products
-                            + collecting)
+                    let spreading = cost::elapsed(slices * self.source_parts(cells.size).count(), spread);
+                    let (workers, vectors) =
+                        (threads::count() as f64, self.shared.bytes / registers.lane_bytes / registers.lanes);
+                    let crossing = CROSSING_VECTOR * vectors as f64 * (1.0 - 1.0 / workers) / workers;
+                    rounds * (spreading + products + collecting + crossing)
                 }
             }
     }
@@ -226,7 +227,7 @@ pub(super) fn plan(
         pack: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::pack_with::<V>),
         run: dispatch!(setting.isa, tiles.correlation.dtype, V => Forward::run_with::<V>),
         finisher: tiles.finisher(),
-        fetches_in_tiles: tiling.packed_bytes()[0] <= STAYING_FILTER_BYTES,
+        fetches_in_tiles: tiling.packed_bytes()[0] <= cost::own_cache_bytes(),
         tiling,
     }))
 }
@@ -398,37 +399,27 @@ impl Forward {
                 // SAFETY: when packing in tasks, the worker's `own_filter` has the layout of one piece.
                 unsafe { tiles.spread_filter::<V>(place, &part, &filters, (panels, *filter)) };
             }
-            for point in 0..tiles.points() {
-                let (a, b) =
-                    (source.wrapping_add(point * tiling.source.point), panels.wrapping_add(point * filter.point));
-                let product = Product {
-                    a: a.wrapping_add(channels.start),
-                    a_rows: &self.source_rows[..rows],
-                    a_depth: &self.depth[..channels.len() * tiles.planes()],
-                    lanewise: false,
-                    b,
-                    b_pitch: filter.row,
-                    panel_width: tiles.panel_width,
-                    panel_pitch: tiles.panel_width,
-                    c: sums.wrapping_add(point * tiling.sums.point),
-                    c_rows: &self.sums_rows[..rows],
-                    columns: filters.len().next_multiple_of(V::LANES),
-                    alpha: Real::ONE,
-                    beta: if piece == 0 { Real::ZERO } else { Real::ONE },
-                    ahead: Ahead::new(b.wrapping_add(filter.point), filter.point),
-                };
-                let fetcher = fetcher.get_or_insert_with(|| product.fetcher::<V>(ahead, products));
-                // SAFETY: the tables name rows of the three layouts. The filter's are filled up to whole vectors, and
-                // the first piece does not read the sums.
-                unsafe {
-                    if self.fetches_in_tiles {
-                        product.run_fetching::<V>(None, fetcher);
-                    } else {
-                        fetcher.step();
-                        product.run::<V>();
-                    }
-                };
-            }
+            let product = Product {
+                a: source.wrapping_add(channels.start),
+                a_rows: &self.source_rows[..rows],
+                a_depth: &self.depth[..channels.len() * tiles.planes()],
+                lanewise: false,
+                b: panels,
+                b_pitch: filter.row,
+                panel_width: tiles.panel_width,
+                panel_pitch: tiles.panel_width,
+                c: sums,
+                c_rows: &self.sums_rows[..rows],
+                columns: filters.len().next_multiple_of(V::LANES),
+                alpha: Real::ONE,
+                beta: if piece == 0 { Real::ZERO } else { Real::ONE },
+                ahead: Ahead::NOTHING,
+            };
+            let fetcher = fetcher.get_or_insert_with(|| ahead.over(products * product.stretches::<V>(), MOST_FETCHED));
+            let steps = [tiling.source.point, filter.point, tiling.sums.point];
+            // SAFETY: the tables name rows of the three layouts. The filter's are filled up to whole vectors, and the
+            // first piece does not read the sums.
+            unsafe { product.run_series::<V>((tiles.points(), steps), (fetcher, !self.fetches_in_tiles)) };
         }
     }
 }

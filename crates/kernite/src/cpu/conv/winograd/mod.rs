@@ -1,9 +1,11 @@
 //! Winograd's method over the height and the width, with one matrix product for each point of the transform.
 //!
 //! The fused form takes a block of tiles through every step on one core. The other runs each step over all tiles, so
-//! that each transformed value is made once, however the product is shared out.
+//! that each transformed value is made once, however the product is shared out. A strided layer is taken a phase at a
+//! time, or with few channels is `folded`.
 
 mod filter_gradient;
+mod folded;
 mod forward;
 mod lines;
 mod square;
@@ -12,7 +14,8 @@ mod tiles;
 use tiles::Tiles;
 
 use super::correlation::Correlation;
-use super::{Packing, Setting, Stages};
+use super::direct::{self, Lanes};
+use super::{Packing, Setting, Stage, Stages};
 use crate::Algorithm;
 use crate::backend::Offer;
 use crate::cpu::cost;
@@ -22,6 +25,10 @@ use crate::winograd::MAX_SIZE;
 /// The most tiles that dilation may interleave.
 const MAX_PER_CELL: usize = 256;
 
+/// The phases of a stride that are worth a stage each, and the channels that then are.
+const MAX_PHASES: usize = 4;
+const LEAST_PHASED: usize = 16;
+
 // Terms of the estimate, in the units of `cost` unless they are counts or factors.
 /// Setting up the product at one point.
 const POINT: f64 = 100.0;
@@ -29,8 +36,6 @@ const POINT: f64 = 100.0;
 const PRODUCT_TRAFFIC: f64 = 0.6;
 /// The factor on [`traffic`] for storing an image's points.
 const SPREAD_TRAFFIC: f64 = 1.5;
-/// The bytes that stay in a core's own cache.
-const OWN_CACHE_BYTES: usize = 3 * cost::BUFFER_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Form {
@@ -39,17 +44,22 @@ enum Form {
 }
 
 pub(super) fn offers(setting: &Setting, problem: &ConvProblem) -> Vec<Offer> {
-    let forward = Correlation::forward(problem);
-    let packings = if problem.pass == Pass::BackwardFilter { &[Packing::InTasks][..] } else { &Packing::ALL };
+    let (forward, pass) = (Correlation::forward(problem), problem.pass);
+    let packings = if pass == Pass::BackwardFilter { &[Packing::InTasks][..] } else { &Packing::ALL };
     let mut offers = Vec::new();
     for (algorithm, form) in [(Algorithm::Winograd, Form::Fused), (Algorithm::WinogradNonFused, Form::Passes)] {
         for &packing in packings {
-            let plan = |correlation: &Correlation| match problem.pass {
-                Pass::BackwardFilter => filter_gradient::plan(setting, transforms(setting, correlation), form),
-                _ => forward::plan(setting, transforms(setting, correlation), form, packing),
-            };
-            let outcome = check(&forward).and_then(|()| {
-                let stages = Stages::each(setting, &forward, problem.pass, plan);
+            let plan = |part: &Correlation| plan(setting, part, pass, form, packing);
+            let outcome = check(&forward, pass).and_then(|()| {
+                let stages = match pass {
+                    _ if folded::applies(&forward) => {
+                        let turned =
+                            |it: &Correlation| plan(&if pass == Pass::BackwardData { it.phases()[0] } else { *it });
+                        folded::plan(setting, &forward, pass, turned).map(Stages::of)
+                    }
+                    Pass::BackwardData => Stages::each(setting, &forward, pass, plan),
+                    _ => Stages::by_source_phases(&forward, pass, plan),
+                };
                 stages.map(|stages| stages.proposal(setting)).ok_or_else(|| "has no transform for this window".into())
             });
             offers.push(Offer { engine: packing.name(&algorithm.to_string()), algorithm: Some(algorithm), outcome });
@@ -58,14 +68,35 @@ pub(super) fn offers(setting: &Setting, problem: &ConvProblem) -> Vec<Offer> {
     offers
 }
 
-fn check(forward: &Correlation) -> Result<(), String> {
+/// For a correlation at stride 1.
+fn plan(setting: &Setting, part: &Correlation, pass: Pass, form: Form, packing: Packing) -> Option<Box<dyn Stage>> {
+    // A phase may be left with one tap, and nothing to save.
+    let is_single = part.window()[2..] == [1; 2];
+    match pass {
+        Pass::BackwardFilter if is_single => {
+            Some(direct::filter_gradient::plan(setting, &part.flattened(), Lanes::Filters))
+        }
+        _ if is_single => Some(direct::forward::plan(setting, &part.flattened(), Lanes::Filters, packing)),
+        Pass::BackwardFilter => filter_gradient::plan(setting, transforms(setting, part), form),
+        _ => forward::plan(setting, transforms(setting, part), form, packing),
+    }
+}
+
+fn check(forward: &Correlation, pass: Pass) -> Result<(), String> {
     let [_, _, height, width] = forward.slides;
-    if height.step > 1 || width.step > 1 {
-        Err(format!("needs stride 1, but it is {}x{}", height.step, width.step))
-    } else if !(2..MAX_SIZE).contains(&height.taps.max(width.taps)) {
-        Err(format!("needs a window from 1x2 to {0}x{0}, but it is {1}x{2}", MAX_SIZE - 1, height.taps, width.taps))
+    let [rows, columns] = [height, width].map(|slide| slide.taps.div_ceil(slide.phases()));
+    let is_whole = [height.step, width.step] == [1; 2];
+    if !(2..MAX_SIZE).contains(&rows.max(columns)) {
+        let each = if is_whole { "" } else { " in each phase of the stride" };
+        Err(format!("needs a window from 1x2 to {0}x{0}{each}, but it is {rows}x{columns}", MAX_SIZE - 1))
     } else if height.dilation * width.dilation > MAX_PER_CELL {
         Err(format!("needs a dilation of at most 16x16, but it is {}x{}", height.dilation, width.dilation))
+    } else if is_whole || folded::applies(forward) {
+        Ok(())
+    } else if height.phases() * width.phases() > MAX_PHASES || forward.channels.min(forward.filters) < LEAST_PHASED {
+        Err(format!("needs stride 1, or at most {MAX_PHASES} phases with {LEAST_PHASED} channels on each side"))
+    } else if pass == Pass::Forward && !forward.is_wide() {
+        Err("needs stride 1, or f32 or f64 to add up the phases in".into())
     } else {
         Ok(())
     }
@@ -86,6 +117,6 @@ fn transforms(setting: &Setting, correlation: &Correlation) -> impl Iterator<Ite
 /// The cost of moving `len` elements to or from buffers that hold `held` bytes in all.
 fn traffic(tiles: &Tiles, len: usize, held: usize) -> f64 {
     let beyond = |cache: usize| (1.0 - cache as f64 / held as f64).max(0.0);
-    let each = cost::OVERLAPPED_MEMORY * (beyond(OWN_CACHE_BYTES) + beyond(cost::SHARED_CACHE_BYTES));
+    let each = cost::OVERLAPPED_MEMORY * (beyond(cost::own_cache_bytes()) + beyond(cost::SHARED_CACHE_BYTES));
     each * (len / tiles.registers.lanes) as f64
 }

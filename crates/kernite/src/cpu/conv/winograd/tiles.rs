@@ -21,6 +21,9 @@ use crate::winograd::MAX_SIZE;
 /// The channels that are transformed together.
 const BAND_BYTES: usize = 256;
 
+/// The filter's channels that are staged at once: a cache line of f32, and whole vectors of every width.
+pub(super) const STAGED_CHANNELS: usize = 16;
+
 /// The widest run of pixels that is staged at once, unless one cell is wider.
 const RUN_PIXELS: usize = 64;
 
@@ -432,7 +435,7 @@ impl Tiles {
     /// Transforms some channels of a band of the filter.
     ///
     /// # Safety
-    /// See [`Place`], whose staging has taps for one vector's count of channels. At each point, `to` has a row of
+    /// See [`Place`], whose staging has taps for [`STAGED_CHANNELS`]. At each point, `to` has a row of
     /// `band_width` for each channel and plane, which no other thread uses.
     pub unsafe fn spread_filter<V: Vector>(
         &self,
@@ -442,14 +445,18 @@ impl Tiles {
         (to, points): (*mut V::Real, Points),
     ) {
         let (square, taps) = (self.square::<V>(place, self.window(), Kind::Evaluate), staging.taps.reals(scratch));
-        for first in channels.clone().step_by(V::LANES) {
-            let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + V::LANES) };
+        for first in channels.clone().step_by(STAGED_CHANNELS) {
+            let part = Channels { groups: groups.clone(), channels: first..channels.end.min(first + STAGED_CHANNELS) };
+            let next = Channels { channels: part.channels.end..part.channels.end + STAGED_CHANNELS, ..part.clone() };
+            let ahead = self.matrix.ahead(call, &next, band.clone());
+            let mut fetcher = ahead.over(part.channels.len() * self.planes(), usize::MAX);
             let (windows, steps) = self.windows(part.channels.len());
             // SAFETY: the part fits the staging's taps, and `read` fills their rows up to whole vectors. Each window
             // has a row of `to`.
             unsafe {
                 self.matrix.read::<V>(call, &part, band.clone(), taps, self.band_width);
                 for (row, offset) in ((first - channels.start) * self.planes()..).zip(windows) {
+                    fetcher.step();
                     square.spread(
                         &square.whole(taps.add(offset), steps),
                         (to.add(row * points.row), points),

@@ -18,6 +18,12 @@ pub(super) const LATENCY: usize = 8;
 /// Rows that are swept over all panels together should stay in the first-level cache.
 const SWEEP_BYTES: usize = 12 << 10;
 
+/// Beyond this depth too few rows would stay there, and it is better to keep to one panel.
+const SHALLOW: usize = 200;
+
+/// The cache lines that a tile fetches in one of its stretches.
+pub(in crate::cpu) const MOST_FETCHED: usize = 4 * tile::STRETCH;
+
 impl Registers {
     /// The width of the panels that `columns` are best cut into: a whole number of vectors.
     pub fn panel_width(self, columns: usize) -> usize {
@@ -77,38 +83,80 @@ impl<T: Real> Product<'_, T> {
     /// As for `run`. With a `finish`, `alpha` is 1 and `beta` is 0 or 1, and each of its inputs has an element for each
     /// of `c`'s.
     pub unsafe fn run_and_finish<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>) {
+        let (cover, ahead) = (self.cover::<V>(finish), &self.ahead);
         // SAFETY: the contract is the same.
-        unsafe { self.run_fetching::<V>(finish, &mut self.fetcher::<V>(&self.ahead, 1)) }
+        unsafe { self.run_covered::<V>(&cover, finish, &mut ahead.over(cover.stretches, MOST_FETCHED)) }
     }
 
-    /// Spreads the fetching of `ahead` over so many products like this one.
-    #[inline]
-    pub fn fetcher<'a, V: Vector<Real = T>>(&self, ahead: &'a Ahead, products: usize) -> Fetcher<'a> {
-        let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
-        let tiles = self.a_rows.len().div_ceil(height) * self.columns.div_ceil(self.panel_width);
-        ahead.over(products * tiles * self.a_depth.len().div_ceil(tile::STRETCH), 4 * tile::STRETCH)
+    /// The steps that a fetcher takes in its tiles.
+    pub fn stretches<V: Vector<Real = T>>(&self) -> usize {
+        self.cover::<V>(None).stretches
     }
 
-    /// Advances `fetcher`, in place of fetching its own `ahead`.
+    /// Runs `count` products like this one, whose `a`, `b` and `c` are `steps` apart.
+    ///
+    /// With `fetches_b` each fetches the next one's `b`, and `fetcher` takes one step for each. Otherwise it takes
+    /// one for each of their [stretches](Self::stretches).
     ///
     /// # Safety
-    /// As for `run_and_finish`.
-    pub unsafe fn run_fetching<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>, fetcher: &mut Fetcher<'_>) {
+    /// As for `run`, for each of them.
+    pub unsafe fn run_series<V: Vector<Real = T>>(
+        mut self,
+        (count, [a, b, c]): (usize, [usize; 3]),
+        (fetcher, fetches_b): (&mut Fetcher<'_>, bool),
+    ) {
+        let cover = self.cover::<V>(None);
+        let mut next = Fetcher::along(self.b, b, cover.stretches);
+        for _ in 0..count {
+            next = next.after(b * size_of::<T>());
+            // SAFETY: the contract is the same.
+            unsafe {
+                if fetches_b {
+                    fetcher.step();
+                    self.run_covered::<V>(&cover, None, &mut next.clone());
+                } else {
+                    self.run_covered::<V>(&cover, None, fetcher);
+                }
+            }
+            (self.a, self.b, self.c) = (self.a.wrapping_add(a), self.b.wrapping_add(b), self.c.wrapping_add(c));
+        }
+    }
+
+    #[inline]
+    fn cover<V: Vector<Real = T>>(&self, finish: Option<&Finish<T>>) -> Cover {
         let (rows, depth) = (self.a_rows.len(), self.a_depth.len());
         let height = tile::max_rows(V::REGISTERS, self.panel_width / V::LANES, self.lanewise);
         let panels = self.columns.div_ceil(self.panel_width);
-        let (in_tile, later) = (finish.filter(|it| it.fits_tile()), finish.filter(|it| !it.fits_tile()));
-        let reread = if panels > 1 { depth } else { 0 }.max(if later.is_some() { self.columns } else { 0 });
-        let sweep = (SWEEP_BYTES / size_of::<T>()).checked_div(reread).map_or(rows, |it| (it / height).max(1) * height);
-        let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
-        for first in (0..rows).step_by(sweep) {
-            let end = rows.min(first + sweep);
+        let reread = if panels > 1 && depth <= SHALLOW { depth } else { 0 };
+        let reread = reread.max(if finish.is_some_and(|it| !it.fits_tile()) { self.columns } else { 0 });
+        let full = (SWEEP_BYTES / size_of::<T>()).checked_div(reread).map_or(rows, |it| (it / height).max(1) * height);
+        let stretches = rows.div_ceil(height) * panels * depth.div_ceil(tile::STRETCH);
+        let sweep = |rows: usize| {
             // Tiles of two heights, so that none is too short to hide the latency of its sums.
-            let pairs = (end - first).div_ceil(2);
+            let pairs = rows.div_ceil(2).max(1);
             let tiles = pairs.div_ceil(height / 2);
-            let (short, tall_tiles) = (pairs / tiles * 2, pairs % tiles);
-            let middle = first + tall_tiles * (short + 2);
-            for panel in 0..panels {
+            let short = pairs / tiles * 2;
+            Sweep { rows, short, tall_rows: pairs % tiles * (short + 2) }
+        };
+        Cover { panels, sweeps: [sweep(full), sweep(rows.checked_rem(full).unwrap_or(0))], stretches }
+    }
+
+    /// # Safety
+    /// As for `run_and_finish`, and `cover` is for these sizes and this `finish`.
+    #[inline(always)]
+    unsafe fn run_covered<V: Vector<Real = T>>(
+        &self,
+        cover: &Cover,
+        finish: Option<&Finish<T>>,
+        fetcher: &mut Fetcher<'_>,
+    ) {
+        let (in_tile, later) = (finish.filter(|it| it.fits_tile()), finish.filter(|it| !it.fits_tile()));
+        let select = if self.lanewise { tile::select::<V, true> } else { tile::select::<V, false> };
+        let (rows, mut first) = (self.a_rows.len(), 0);
+        while first < rows {
+            let Sweep { rows, short, tall_rows } = cover.sweeps[usize::from(rows - first < cover.sweeps[0].rows)];
+            let (middle, end) = (first + tall_rows, first + rows);
+            for panel in 0..cover.panels {
                 let column = panel * self.panel_width;
                 let columns = self.panel_width.min(self.columns - column);
                 let (b, c) = (self.b.wrapping_add(panel * self.panel_pitch), self.c.wrapping_add(column));
@@ -125,6 +173,23 @@ impl<T: Real> Product<'_, T> {
                 // SAFETY: the tiles have just stored these rows.
                 unsafe { finish.over_rows::<V>(self.c, &self.c_rows[first..end], self.columns) };
             }
+            first = end;
         }
     }
+}
+
+/// How tiles cover a product.
+struct Cover {
+    panels: usize,
+    /// A full one, and a shorter last one.
+    sweeps: [Sweep; 2],
+    stretches: usize,
+}
+
+/// Rows that pass over all panels together. The first `tall_rows` are in tiles that have two more than `short`.
+#[derive(Clone, Copy)]
+struct Sweep {
+    rows: usize,
+    short: usize,
+    tall_rows: usize,
 }

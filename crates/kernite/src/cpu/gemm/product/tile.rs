@@ -2,11 +2,11 @@
 
 use super::Product;
 use super::finish::{Finish, add, store_some};
-use crate::cpu::ahead::Fetcher;
+use crate::cpu::ahead::{Fetcher, LINE_BYTES};
 use crate::cpu::simd::{Real, Stored, Vector, prefetch, vectorized};
 
 /// The steps along the depth between two bursts of fetching.
-pub(super) const STRETCH: usize = 16;
+pub(super) const STRETCH: usize = 32;
 
 /// The fields of a [`Product`] for some rows of one panel.
 #[derive(Clone, Copy)]
@@ -65,21 +65,35 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWI
     fetcher: &mut Fetcher<'_>,
 ) {
     vectorized!(V, {
-        for (a_rows, c_rows) in panel.a_rows.chunks(ROWS).zip(panel.c_rows.chunks(ROWS)) {
-            // A short tile repeats its last row.
+        let ((a_tiles, a_rest), (c_tiles, c_rest)) = (panel.a_rows.as_chunks(), panel.c_rows.as_chunks());
+        // A short tile repeats its last row.
+        let filled = |rest: &[usize]| std::array::from_fn(|row| rest[row.min(rest.len() - 1)]);
+        let short = (!a_rest.is_empty()).then(|| [filled(a_rest), filled(c_rest)]);
+        let Product { alpha, beta, .. } = *product;
+        let adds = (alpha == Real::ONE && (beta == Real::ZERO || beta == Real::ONE)).then_some(beta == Real::ONE);
+        for number in 0.. {
+            let (a_rows, c_rows, height): (&[usize; ROWS], &[usize; ROWS], _) =
+                match (a_tiles.get(number), c_tiles.get(number), &short) {
+                    (Some(a_rows), Some(c_rows), _) => (a_rows, c_rows, ROWS),
+                    (.., Some([a_rows, c_rows])) if number == a_tiles.len() => (a_rows, c_rows, a_rest.len()),
+                    _ => break,
+                };
             let mut a = [product.a; ROWS];
-            for (row, a) in a.iter_mut().enumerate() {
-                *a = a.wrapping_add(a_rows[row.min(a_rows.len() - 1)]);
-            }
-            for &row in c_rows {
+            for row in 0..ROWS {
+                a[row] = a[row].wrapping_add(a_rows[row]);
                 for vector in 0..VECTORS {
-                    prefetch(panel.c.wrapping_add(row + vector * V::LANES));
+                    if (vector * size_of::<V>()).is_multiple_of(LINE_BYTES) {
+                        prefetch(panel.c.wrapping_add(c_rows[row] + vector * V::LANES));
+                    }
                 }
             }
             // SAFETY: `a` and `c_rows` are rows of the panel, whose width takes `VECTORS`.
             unsafe {
                 let sums = sum::<V, ROWS, VECTORS, LANEWISE>(product, a, panel.b, fetcher);
-                store(product, panel, sums, c_rows);
+                match adds {
+                    Some(adds) => store(panel, sums, c_rows, adds),
+                    None => blend(product, panel, sums, &c_rows[..height]),
+                }
             }
         }
     })
@@ -119,44 +133,45 @@ unsafe fn sum<V: Vector, const ROWS: usize, const VECTORS: usize, const LANEWISE
     sums
 }
 
+/// A row that repeats is stored again, with the same values.
+///
 /// # Safety
-/// At each offset in `c_rows`, `panel.c` has `columns` elements that no other thread uses. They end within the last
-/// vector, and are initialised unless `beta` is 0.
+/// At each offset in `rows`, `panel.c` has `columns` elements that no other thread uses. They end within the last
+/// vector, and are initialised if it `adds`.
 #[inline(always)]
 unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
-    product: &Product<'_, V::Real>,
-    panel: &Panel<'_, V::Real>,
+    &Panel { c, column, columns, finish, .. }: &Panel<'_, V::Real>,
     mut sums: [[V; VECTORS]; ROWS],
+    rows: &[usize; ROWS],
+    adds: bool,
+) {
+    let last = columns - (VECTORS - 1) * V::LANES;
+    // SAFETY: `last` stops at each row's `columns`, in `c` and in what the finish reads.
+    unsafe {
+        if adds {
+            add(&mut sums, c, (rows, usize::MAX), last);
+        }
+        if let Some(finish) = finish {
+            finish.apply(&mut sums, (rows, column), last);
+        }
+        for (sums, row) in sums.iter().zip(rows) {
+            for (vector, sum) in sums.iter().enumerate() {
+                store_some(*sum, c.add(row + vector * V::LANES), if vector + 1 < VECTORS { V::LANES } else { last });
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`store`], where no row repeats, and `c` is initialised unless `beta` is 0.
+#[inline(always)]
+unsafe fn blend<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    &Product { alpha, beta, .. }: &Product<'_, V::Real>,
+    &Panel { c, columns, .. }: &Panel<'_, V::Real>,
+    sums: [[V; VECTORS]; ROWS],
     c_rows: &[usize],
 ) {
-    let (Product { alpha, beta, .. }, Panel { c, column, columns, .. }) = (*product, *panel);
     let last = columns - (VECTORS - 1) * V::LANES;
-    if alpha == V::Real::ONE && (beta == V::Real::ZERO || beta == V::Real::ONE) {
-        // A short tile stores its last row again, with the same values.
-        let mut rows = [0; ROWS];
-        for (place, row) in rows.iter_mut().enumerate() {
-            *row = c_rows[place.min(c_rows.len() - 1)];
-        }
-        // SAFETY: `last` stops at each row's `columns`, in `c` and in what the finish reads.
-        unsafe {
-            if beta == V::Real::ONE {
-                add(&mut sums, c, (&rows, usize::MAX), last);
-            }
-            if let Some(finish) = panel.finish {
-                finish.apply(&mut sums, (&rows, column), last);
-            }
-            for (sums, row) in sums.iter().zip(&rows) {
-                for (vector, sum) in sums.iter().enumerate() {
-                    store_some(
-                        *sum,
-                        c.add(row + vector * V::LANES),
-                        if vector + 1 < VECTORS { V::LANES } else { last },
-                    );
-                }
-            }
-        }
-        return;
-    }
     // A copy, so that the loop that indexes it does not keep the sums in memory.
     let sums = std::hint::black_box(sums);
     for (sums, &row) in sums.iter().zip(c_rows) {
