@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use kernite::Algorithm::{Fft, FftTiled, Winograd, WinogradNonFused};
 use kernite::op::{Conv, ConvBackwardData, ConvBackwardFilter, ConvForward, Operation};
-use kernite::{Algorithm, Launch, Plan, Result, TensorDesc, View, ViewMut};
+use kernite::{Algorithm, AnyPlan, Launch, Plan, Result, TensorDesc, View, ViewMut};
 
 pub trait Pass: Operation + Sized + 'static {
     /// The two inputs and the output.
@@ -14,6 +14,7 @@ pub trait Pass: Operation + Sized + 'static {
     const PLAIN: &[c_int];
     /// The other algorithm numbers.
     const TRANSFORMS: [(c_int, Algorithm); 4];
+    const ERASED: fn(Plan<Self>) -> AnyPlan;
 
     fn new(conv: &Conv, operands: &[TensorDesc; 3]) -> Result<Self>;
 
@@ -28,6 +29,7 @@ impl Pass for ConvForward {
     const OPERANDS: [&str; 3] = ["x", "w", "y"];
     const PLAIN: &[c_int] = &[1, 0, 2, 3];
     const TRANSFORMS: [(c_int, Algorithm); 4] = [(4, Fft), (5, FftTiled), (6, Winograd), (7, WinogradNonFused)];
+    const ERASED: fn(Plan<Self>) -> AnyPlan = AnyPlan::from;
 
     fn new(conv: &Conv, [x, w, y]: &[TensorDesc; 3]) -> Result<Self> {
         conv.forward(x, w)?.with_output(y)
@@ -42,6 +44,7 @@ impl Pass for ConvBackwardData {
     const OPERANDS: [&str; 3] = ["w", "dy", "dx"];
     const PLAIN: &[c_int] = &[1, 0];
     const TRANSFORMS: [(c_int, Algorithm); 4] = [(2, Fft), (3, FftTiled), (4, Winograd), (5, WinogradNonFused)];
+    const ERASED: fn(Plan<Self>) -> AnyPlan = AnyPlan::from;
 
     fn new(conv: &Conv, [w, dy, dx]: &[TensorDesc; 3]) -> Result<Self> {
         conv.backward_data(dy, w, dx)
@@ -56,6 +59,7 @@ impl Pass for ConvBackwardFilter {
     const OPERANDS: [&str; 3] = ["x", "dy", "dw"];
     const PLAIN: &[c_int] = &[1, 0, 3];
     const TRANSFORMS: [(c_int, Algorithm); 4] = [(2, Fft), (4, Winograd), (5, WinogradNonFused), (6, FftTiled)];
+    const ERASED: fn(Plan<Self>) -> AnyPlan = AnyPlan::from;
 
     fn new(conv: &Conv, [x, dy, dw]: &[TensorDesc; 3]) -> Result<Self> {
         conv.backward_filter(x, dy, dw)

@@ -8,6 +8,7 @@ use kernite::{ErrorKind, log};
 
 use super::algorithms::{Engine, Entry, Problem};
 use super::pass::Pass;
+use crate::ahead;
 use crate::ffi::{Out, at_least, store, variant};
 use crate::handle::Handle;
 use crate::status::{Failure, Result, SUCCESS, Status, failure};
@@ -57,6 +58,13 @@ impl Results {
 /// The algorithms that fit in `limit` bytes of workspace, fastest first, and then the others.
 pub fn measured<P: Pass>(handle: &Handle, problem: &Problem, limit: usize) -> Result<Vec<Entry>> {
     let (mut entries, operation) = (problem.ranking::<P>(handle)?.to_vec(), problem.operation::<P>()?);
+    // Other cores compile the later engines while the first is timed.
+    let mut usable = entries.iter().flat_map(|(_, engine)| engine).filter(|engine| engine.workspace <= limit);
+    let best = usable.next().map_or(Duration::ZERO, |engine| engine.estimate);
+    for engine in usable.filter(|engine| engine.estimate / PLAUSIBLE_RATIO <= best) {
+        let plan = handle.device.plan_with(&operation, &engine.options()).map(P::ERASED);
+        ahead::now(&handle.device, move || Ok(plan?.prepare()?));
+    }
     handle.lane().stream.synchronize()?;
     // The estimate and the time of the first engine that ran, which scale the estimates of those that are not timed.
     let mut yardstick: Option<(Duration, Duration)> = None;

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use kernite::Device;
+use kernite::op::BatchNorm;
+use kernite::{AnyPlan, Device};
 
 use super::engines::{Engine, prepare_best};
 use super::execute::Executable;
@@ -18,6 +19,7 @@ const COMPILATION: Duration = Duration::from_millis(50);
 /// Guessing stops when so many layers in a row have not had to wait.
 const PATIENCE: usize = 16;
 
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 static HAS_SEARCHED: AtomicBool = AtomicBool::new(false);
 static NETWORK: Mutex<Network> = Mutex::new(Network::new());
 static LAYERS_WITHOUT_WAIT: AtomicUsize = AtomicUsize::new(PATIENCE);
@@ -58,8 +60,16 @@ fn follow(layer: &Layer, pass: Pass, device: &Device) {
         ahead::stop_guessing();
         return ahead::sign_of_training();
     }
-    let guesses = lock(&NETWORK).extend(layer);
-    if LAYERS_WITHOUT_WAIT.fetch_add(1, Relaxed) < PATIENCE && !guesses.is_empty() {
+    let (guesses, is_waiting) = (lock(&NETWORK).extend(layer), LAYERS_WITHOUT_WAIT.fetch_add(1, Relaxed) < PATIENCE);
+    // A batch norm follows most layers.
+    if (is_waiting || !HAS_BEGUN.swap(true, Relaxed)) && !layer.is_on_one_pixel() {
+        let (y, own) = (layer.y, device.clone());
+        ahead::now(device, move || {
+            let norm = BatchNorm::new().training(&y)?.with_running_statistics();
+            Ok(AnyPlan::from(own.plan(&norm)?).prepare()?)
+        });
+    }
+    if is_waiting && !guesses.is_empty() {
         ahead::guess(device, guesses.into_iter().map(|guess| job(guess, pass, device.clone())));
     }
 }

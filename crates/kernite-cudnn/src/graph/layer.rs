@@ -39,7 +39,7 @@ impl Layer {
     }
 
     /// As in squeeze-and-excitation.
-    fn is_on_one_pixel(&self) -> bool {
+    pub fn is_on_one_pixel(&self) -> bool {
         self.y.sizes()[2..].iter().all(|&size| size == 1)
     }
 

@@ -130,11 +130,11 @@ def test_deterministic_mode(kind):
     assert all(same(first, results) for results in later) and error(first, model, x) < bound
 
 
-@pytest.mark.parametrize("benchmark", [False, True])
+@pytest.mark.parametrize("searches", [False, True])
 @pytest.mark.parametrize("kind", ["images", "recurrent"])
-def test_f32_is_strict_with_tf32_off(kind, benchmark):
-    model, x, _ = case(kind, batch=4 + benchmark)
-    with torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False), on_kernite():
+def test_f32_is_strict_with_tf32_off(kind, searches):
+    model, x, _ = case(kind, batch=4 + searches)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=searches, allow_tf32=False), on_kernite():
         results = step(model, x)
     assert error(results, model, x) < STRICT
 

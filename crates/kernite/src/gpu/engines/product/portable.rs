@@ -31,7 +31,7 @@ const SHAPES: [Shape; 12] = [
 const COPY_INSTRUCTIONS: [f64; 2] = [10.0, 1.5];
 /// The same in a plain product, and a thread's further instructions in each step.
 const PLAIN_COPY_INSTRUCTIONS: [f64; 2] = [4.0, 1.0];
-const STEP_INSTRUCTIONS: usize = 50;
+const STEP_INSTRUCTIONS: usize = 90;
 /// On a step, and on a block's ends, when a thread's sums leave room for few warps.
 const FEW_WARPS_FACTORS: [f64; 2] = [1.03, 2.5];
 /// On a copy whose threads each read a sector of their own.

@@ -12,28 +12,6 @@ DEVICE void finish_run(const Output& o, Row row, index_t first, index_t end, con
   }
 }
 
-// A lane's 8 neighbours among 32 columns of a 16-bit output.
-DEVICE uint4 packed_run(const real* values) {
-  uint4 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]),
-                 pack_pair(values[6], values[7])};
-  exchange(words.x, words.y, 1), exchange(words.z, words.w, 1), exchange(words.x, words.z, 2),
-      exchange(words.y, words.w, 2);
-  return words;
-}
-
-// 64 such columns. The lanes of two rows trade halves, so that each store covers whole cache lines.
-DEVICE void store_lines(const Output& o, Row row, index_t first, index_t end, const real* sums) {
-  real values[16];
-  finish_run<64>(o, row, first, end, sums, values);
-  uint4 even = packed_run(values), odd = packed_run(values + 8);
-  exchange(even.x, odd.x, 4), exchange(even.y, odd.y, 4), exchange(even.z, odd.z, 4), exchange(even.w, odd.w, 4);
-  index_t starts[2] = {row.out, row.out};
-  exchange(starts[0], starts[1], 4);
-  const index_t column = first + THREAD_ID % 8 * 8;
-  EACH(i, 2)
-    if (starts[i] >= 0 && column < end) *(uint4*)(o.out + (starts[i] + column)) = i ? odd : even;
-}
-
 // 16 or 32 columns of one row for each group of four lanes, which trade values so that each stores a long vector.
 template <int WIDTH> DEVICE void store_run(const Output& o, Row row, index_t first, index_t end, const real* sums) {
   const int quarter = THREAD_ID % 4;
@@ -46,7 +24,10 @@ template <int WIDTH> DEVICE void store_run(const Output& o, Row row, index_t fir
     EACH(i, WIDTH / 4)
       if (column_of(i) < end) STORE(out, column_of(i) * o.column_stride, values[i]);
   } else if constexpr (sizeof(out_t) == 2 && OUT_VECTOR == 8 && WIDTH == 32) {
-    const uint4 words = packed_run(values);
+    uint4 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3]), pack_pair(values[4], values[5]),
+                   pack_pair(values[6], values[7])};
+    exchange(words.x, words.y, 1), exchange(words.z, words.w, 1), exchange(words.x, words.z, 2),
+        exchange(words.y, words.w, 2);
     if (first + 8 * quarter < end) *(uint4*)(out + first + 8 * quarter) = words;
   } else if constexpr (sizeof(out_t) == 2 && OUT_VECTOR == 8) {
     uint2 words = {pack_pair(values[0], values[1]), pack_pair(values[2], values[3])};
@@ -108,10 +89,7 @@ DEVICE void store_fragments(const Output& o, const Row* rows, index_t first, ind
       store_ragged_columns(o, rows, first + start, end, sums + start / 2);
   } else {
     EACH(half, 2) {
-      constexpr int IN_LINES = sizeof(out_t) == 2 && OUT_VECTOR == 8 && !OUT_ALONG_ROWS ? WIDTH / 64 * 64 : 0;
-      UNROLLED_FOR(int start = 0; start < IN_LINES; start += 64)
-        store_lines(o, rows[half], first + start, end, sums + start / 2 + 2 * half);
-      UNROLLED_FOR(int start = IN_LINES; start + 32 <= WIDTH; start += 32)
+      UNROLLED_FOR(int start = 0; start + 32 <= WIDTH; start += 32)
         store_run<32>(o, rows[half], first + start, end, sums + start / 2 + 2 * half);
       if constexpr (WIDTH % 32 != 0)
         store_run<16>(o, rows[half], first + WIDTH - 16, end, sums + WIDTH / 2 - 8 + 2 * half);

@@ -33,10 +33,12 @@ const LAYOUTS: [[usize; 4]; 12] = [
 const STAGES: usize = 3;
 /// For each step, to copy the filter and meet at a barrier.
 const STEP_CYCLES: f64 = 25.0;
+/// For each chunk of the channels after the first, in which the next patch is copied all at once.
+const CHUNK_CYCLES: f64 = 1200.0;
 /// The least that a step takes.
 const LEAST_STEP_CYCLES: f64 = 350.0;
 /// For a block to list its sites and its taps, and to wait for its first patch.
-const START_CYCLES: f64 = 3500.0;
+const START_CYCLES: f64 = 1500.0;
 
 struct Operands {
     dtype: DType,
@@ -151,7 +153,10 @@ impl Operands {
         let cost = BlockCost {
             step,
             step_latency: (warps.latency_factor() * step).max(LEAST_STEP_CYCLES),
-            ends: START_CYCLES + warps.cycles(0, patch_bytes, self.dtype, device) + storing,
+            ends: START_CYCLES
+                + (chunks - 1) as f64 * CHUNK_CYCLES
+                + warps.cycles(0, patch_bytes, self.dtype, device)
+                + storing,
             resident,
         };
         let unsplit = Context { workspace_limit: Some(0), ..context };
