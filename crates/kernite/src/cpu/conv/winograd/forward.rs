@@ -130,7 +130,14 @@ impl Tiling {
         let pieces = self.pieces().iter().product();
         let each = self.tiles.filter_cost(self.channels.size)
             + PACK_TRAFFIC * traffic(&self.tiles, self.filter.len, self.packed_bytes()[0]);
-        if self.packing == Packing::Ahead { cost::elapsed(pieces, pieces as f64 * each) } else { 0.0 }
+        let crossing = self.crossing_cost(self.packed_bytes()[0]);
+        if self.packing == Packing::Ahead { cost::elapsed(pieces, pieces as f64 * each) + crossing } else { 0.0 }
+    }
+
+    /// Of points that all workers write, and then all read.
+    fn crossing_cost(&self, bytes: usize) -> f64 {
+        let (workers, registers) = (threads::count() as f64, self.tiles.registers);
+        CROSSING_VECTOR * (bytes / registers.lane_bytes / registers.lanes) as f64 * (1.0 - 1.0 / workers) / workers
     }
 
     fn cold_cost(&self) -> f64 {
@@ -176,10 +183,7 @@ impl Tiling {
                     let products = cost::elapsed(tasks, tasks as f64 * product(cells.size.div_ceil(*splits)));
                     let collecting = cost::elapsed(slices * bands.count(), bands.count() as f64 * collect);
                     let spreading = cost::elapsed(slices * self.source_parts(cells.size).count(), spread);
-                    let (workers, vectors) =
-                        (threads::count() as f64, self.shared.bytes / registers.lane_bytes / registers.lanes);
-                    let crossing = CROSSING_VECTOR * vectors as f64 * (1.0 - 1.0 / workers) / workers;
-                    rounds * (spreading + products + collecting + crossing)
+                    rounds * (spreading + products + collecting + self.crossing_cost(self.shared.bytes))
                 }
             }
     }

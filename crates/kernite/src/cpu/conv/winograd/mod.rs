@@ -32,6 +32,8 @@ const LEAST_PHASED: usize = 16;
 // Terms of the estimate, in the units of `cost` unless they are counts or factors.
 /// Setting up the product at one point.
 const POINT: f64 = 100.0;
+/// On a layer whose phases each pass over the images again: channels-last ones, and planar ones.
+const PHASED_FACTORS: [f64; 2] = [1.12, 1.3];
 /// The factor on [`traffic`] that a product causes, and partly hides.
 const PRODUCT_TRAFFIC: f64 = 0.6;
 /// The factor on [`traffic`] for storing an image's points.
@@ -60,7 +62,11 @@ pub(super) fn offers(setting: &Setting, problem: &ConvProblem) -> Vec<Offer> {
                     Pass::BackwardData => Stages::each(setting, &forward, pass, plan),
                     _ => Stages::by_source_phases(&forward, pass, plan),
                 };
-                stages.map(|stages| stages.proposal(setting)).ok_or_else(|| "has no transform for this window".into())
+                let mut proposal = stages.ok_or("has no transform for this window")?.proposal(setting);
+                if !folded::applies(&forward) && forward.slides[2..].iter().any(|slide| slide.step > 1) {
+                    proposal.seconds *= PHASED_FACTORS[usize::from(forward.source.channel != 1)];
+                }
+                Ok(proposal)
             });
             offers.push(Offer { engine: packing.name(&algorithm.to_string()), algorithm: Some(algorithm), outcome });
         }
