@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 use std::time::Duration;
 
+use kernite::Algorithm::{ImplicitGemm, Winograd, WinogradNonFused};
 use kernite::{Algorithm, Candidate, Device, Plan, PlanOptions, TensorDesc};
 
 use super::descriptor::Convolution;
@@ -66,7 +67,7 @@ impl Problem {
     pub fn ranking<P: Pass>(&self, handle: &Handle) -> Result<Arc<[Entry]>> {
         handle.cached(self, |handle, problem| {
             let candidates = handle.device.candidates(&problem.operation::<P>()?, &PlanOptions::new());
-            let mut entries = assign::<P>(&handle.device, &candidates);
+            let mut entries = assign::<P>(&handle.device, &candidates, problem.conv.is_strided());
             entries.sort_by_key(|(_, engine)| engine.as_ref().map_or(Duration::MAX, |engine| engine.estimate));
             Ok(entries.into())
         })
@@ -89,20 +90,23 @@ impl Problem {
     /// The plan for algorithm 0 on a device that has no room left for scratch.
     pub fn planned_without_scratch<P: Pass>(&self, handle: &Handle) -> Result<Plan<P>> {
         handle.cached(self, |handle, problem| {
-            let options = PlanOptions::new().algorithm(Algorithm::ImplicitGemm).workspace_limit(0);
+            let options = PlanOptions::new().algorithm(ImplicitGemm).workspace_limit(0);
             Ok(handle.device.plan_with(&problem.operation::<P>()?, &options)?)
         })
     }
 }
 
-fn assign<P: Pass>(device: &Device, candidates: &[Candidate]) -> Vec<Entry> {
-    let plain = P::PLAIN.iter().enumerate().map(|(rank, &number)| (number, Algorithm::ImplicitGemm, rank));
+fn assign<P: Pass>(device: &Device, candidates: &[Candidate], is_strided: bool) -> Vec<Entry> {
+    let plain = P::PLAIN.iter().enumerate().map(|(rank, &number)| (number, ImplicitGemm, rank));
     let transforms = P::TRANSFORMS.into_iter().map(|(number, family)| (number, family, 0));
     let entry = |(number, family, rank)| {
-        let engine = match number {
+        let engine = match (number, family) {
             _ if candidates.is_empty() => Ok(Engine::default()),
-            0 => without_workspace(device, candidates),
-            _ => nth(device, candidates, family, rank),
+            (0, _) => without_workspace(device, candidates),
+            // Programs expect this number to refuse a stride, as cuDNN's does, so its engines go to the other.
+            (_, Winograd) if is_strided => Err(failure!(NOT_SUPPORTED, "the algorithm {family} needs stride 1")),
+            (_, WinogradNonFused) if is_strided => nth(device, candidates, &[family, Winograd], rank),
+            _ => nth(device, candidates, &[family], rank),
         };
         (number, engine)
     };
@@ -111,10 +115,9 @@ fn assign<P: Pass>(device: &Device, candidates: &[Candidate]) -> Vec<Entry> {
 
 /// Programs written for cuDNN run algorithm 0 with no workspace, so what its engine needs is the stream's scratch.
 fn without_workspace(device: &Device, candidates: &[Candidate]) -> Result<Engine> {
-    let plain = candidates.iter().filter(|one| is_of(one, Algorithm::ImplicitGemm)).filter_map(Engine::of);
+    let plain = candidates.iter().filter(|one| family_of(one) == ImplicitGemm).filter_map(Engine::of);
     let limit = device.memory().map_or(usize::MAX, |memory| memory / SCRATCH_MEMORY_SHARE);
-    let engine =
-        frugal(plain.collect(), limit).map_or_else(|| nth(device, candidates, Algorithm::ImplicitGemm, 0), Ok)?;
+    let engine = frugal(plain.collect(), limit).map_or_else(|| nth(device, candidates, &[ImplicitGemm], 0), Ok)?;
     Ok(Engine { workspace: 0, ..engine })
 }
 
@@ -127,16 +130,16 @@ fn frugal(mut ranked: Vec<Engine>, limit: usize) -> Option<Engine> {
     ranked.into_iter().filter(|engine| engine.estimate.as_secs_f64() <= slowest).min_by_key(|engine| engine.workspace)
 }
 
-fn is_of(candidate: &Candidate, family: Algorithm) -> bool {
-    candidate.algorithm().unwrap_or(Algorithm::ImplicitGemm) == family
+fn family_of(candidate: &Candidate) -> Algorithm {
+    candidate.algorithm().unwrap_or(ImplicitGemm)
 }
 
-/// The engine at `rank` in `family`, wrapping round when there are fewer.
-fn nth(device: &Device, candidates: &[Candidate], family: Algorithm, rank: usize) -> Result<Engine> {
-    let members = || candidates.iter().filter(|one| is_of(one, family));
+/// The engine at `rank` among those of `families`, wrapping round when there are fewer. The first names a refusal.
+fn nth(device: &Device, candidates: &[Candidate], families: &[Algorithm], rank: usize) -> Result<Engine> {
+    let (family, members) = (families[0], || candidates.iter().filter(|one| families.contains(&family_of(one))));
     let limit = device.memory().map_or(usize::MAX, |memory| memory / LARGEST_MEMORY_SHARE);
     let (modest, greedy): (Vec<_>, Vec<_>) = members().filter_map(Engine::of).partition(|one| one.workspace <= limit);
-    let mut usable = if modest.is_empty() && family == Algorithm::ImplicitGemm { greedy } else { modest };
+    let mut usable = if modest.is_empty() && family == ImplicitGemm { greedy } else { modest };
     if !usable.is_empty() {
         return Ok(usable.swap_remove(rank % usable.len()));
     }

@@ -33,6 +33,10 @@ impl Default for Convolution {
 }
 
 impl Convolution {
+    pub fn is_strided(&self) -> bool {
+        self.stride.as_ref().iter().any(|&stride| stride > 1)
+    }
+
     pub fn operation(&self) -> Conv {
         let conv = Conv::new().padding(self.padding).stride(self.stride).dilation(self.dilation);
         conv.groups(self.groups as usize).flip_filter(!self.is_correlation).allow_tf32(self.math != FMA_MATH)

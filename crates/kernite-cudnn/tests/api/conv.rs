@@ -96,6 +96,17 @@ macro_rules! pass_tests {
             }
 
             #[test]
+            fn only_the_non_fused_winograd_number_takes_a_stride() {
+                let (handle, conv) = (open("cpu"), convolution(3, 2));
+                let descs = [tensor(&[2, 3, 64, 64]), filter([32, 3, 7, 7]), tensor(&[2, 32, 32, 32])];
+                let [a, b, out] = [$a, $b, $out].map(|index| descs[index]);
+                let ranked = usable(|count, results| call!($rank(handle, a, b, conv, out, 16, count, results)));
+                let is_offered = |algorithm| ranked.iter().any(|result| result.algorithm == algorithm);
+                let winograd = if $out == 2 { 6 } else { 4 };
+                assert_eq!([winograd, winograd + 1].map(is_offered), [false, true]);
+            }
+
+            #[test]
             fn searches_keep_within_the_workspace() {
                 let (handle, layer) = (open("cpu"), Layer::new(2, [1, 16, 16, 8]));
                 let ([a, b, out], conv) = ([$a, $b, $out].map(|index| layer.descs[index]), layer.conv);

@@ -15,9 +15,9 @@ use crate::{Algorithm, Device};
 /// ```
 /// use kernite::{Algorithm, DType, Device, PlanOptions, TensorDesc, op::Conv};
 ///
-/// let (x, w) = (TensorDesc::new(DType::F32, &[1, 8, 16, 16])?, TensorDesc::new(DType::F32, &[8, 8, 3, 3])?);
-/// let strided = Conv::new().stride([2, 2]).forward(&x, &w)?;
-/// let refusal = Device::open("cpu")?.plan_with(&strided, &PlanOptions::new().algorithm(Algorithm::Winograd));
+/// let (x, w) = (TensorDesc::new(DType::F32, &[1, 8, 16, 16])?, TensorDesc::new(DType::F32, &[8, 8, 1, 1])?);
+/// let pointwise = Conv::new().forward(&x, &w)?;
+/// let refusal = Device::open("cpu")?.plan_with(&pointwise, &PlanOptions::new().algorithm(Algorithm::Winograd));
 /// assert_eq!(refusal.unwrap_err().kind(), kernite::ErrorKind::Unsupported);
 /// # Ok::<(), kernite::Error>(())
 /// ```
