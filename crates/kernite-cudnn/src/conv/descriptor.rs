@@ -33,8 +33,9 @@ impl Default for Convolution {
 }
 
 impl Convolution {
+    /// Along the last two axes, which Winograd's method transforms.
     pub fn is_strided(&self) -> bool {
-        self.stride.as_ref().iter().any(|&stride| stride > 1)
+        self.stride.as_ref().iter().rev().take(2).any(|&stride| stride > 1)
     }
 
     pub fn operation(&self) -> Conv {

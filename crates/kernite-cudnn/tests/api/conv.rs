@@ -107,6 +107,18 @@ macro_rules! pass_tests {
             }
 
             #[test]
+            fn the_winograd_number_takes_a_stride_along_the_depth() {
+                let (handle, conv, w) = (open("cpu"), convolution(1, 1), filter([1; 4]));
+                let (ones, stride, window) = ([1; 3], [2, 1, 1], [16, 16, 3, 3, 3]);
+                call!(SetConvolutionNdDescriptor(conv, 3, ones.as_ptr(), stride.as_ptr(), ones.as_ptr(), 1, FLOAT));
+                call!(SetFilterNdDescriptor(w, FLOAT, NCHW, 5, window.as_ptr()));
+                let descs = [tensor(&[1, 16, 8, 12, 12]), w, tensor(&[1, 16, 4, 12, 12])];
+                let [a, b, out] = [$a, $b, $out].map(|index| descs[index]);
+                let ranked = usable(|count, results| call!($rank(handle, a, b, conv, out, 16, count, results)));
+                assert!(ranked.iter().any(|result| result.algorithm == if $out == 2 { 6 } else { 4 }), "{ranked:?}");
+            }
+
+            #[test]
             fn searches_keep_within_the_workspace() {
                 let (handle, layer) = (open("cpu"), Layer::new(2, [1, 16, 16, 8]));
                 let ([a, b, out], conv) = ([$a, $b, $out].map(|index| layer.descs[index]), layer.conv);
