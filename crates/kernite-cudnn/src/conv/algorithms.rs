@@ -97,27 +97,27 @@ impl Problem {
 }
 
 fn assign<P: Pass>(device: &Device, candidates: &[Candidate], is_strided: bool) -> Vec<Entry> {
-    let plain = P::PLAIN.iter().enumerate().map(|(rank, &number)| (number, ImplicitGemm, rank));
-    let transforms = P::TRANSFORMS.into_iter().map(|(number, family)| (number, family, 0));
-    let entry = |(number, family, rank)| {
+    let mut entries: Vec<Entry> = Vec::new();
+    for (number, family) in P::PLAIN.iter().map(|&number| (number, ImplicitGemm)).chain(P::TRANSFORMS) {
+        let taken = Vec::from_iter(entries.iter().filter_map(|(_, engine)| engine.as_ref().ok()?.name.as_deref()));
         let engine = match (number, family) {
             _ if candidates.is_empty() => Ok(Engine::default()),
             (0, _) => without_workspace(device, candidates),
             // Programs expect this number to refuse a stride, as cuDNN's does, so its engines go to the other.
             (_, Winograd) if is_strided => Err(failure!(NOT_SUPPORTED, "the algorithm {family} needs stride 1")),
-            (_, WinogradNonFused) if is_strided => nth(device, candidates, &[family, Winograd], rank),
-            _ => nth(device, candidates, &[family], rank),
+            (_, WinogradNonFused) if is_strided => best(device, candidates, &[family, Winograd], &taken),
+            _ => best(device, candidates, &[family], &taken),
         };
-        (number, engine)
-    };
-    plain.chain(transforms).map(entry).collect()
+        entries.push((number, engine));
+    }
+    entries
 }
 
 /// Programs written for cuDNN run algorithm 0 with no workspace, so what its engine needs is the stream's scratch.
 fn without_workspace(device: &Device, candidates: &[Candidate]) -> Result<Engine> {
     let plain = candidates.iter().filter(|one| family_of(one) == ImplicitGemm).filter_map(Engine::of);
     let limit = device.memory().map_or(usize::MAX, |memory| memory / SCRATCH_MEMORY_SHARE);
-    let engine = frugal(plain.collect(), limit).map_or_else(|| nth(device, candidates, &[ImplicitGemm], 0), Ok)?;
+    let engine = frugal(plain.collect(), limit).map_or_else(|| best(device, candidates, &[ImplicitGemm], &[]), Ok)?;
     Ok(Engine { workspace: 0, ..engine })
 }
 
@@ -134,14 +134,15 @@ fn family_of(candidate: &Candidate) -> Algorithm {
     candidate.algorithm().unwrap_or(ImplicitGemm)
 }
 
-/// The engine at `rank` among those of `families`, wrapping round when there are fewer. The first names a refusal.
-fn nth(device: &Device, candidates: &[Candidate], families: &[Algorithm], rank: usize) -> Result<Engine> {
+/// The best engine of `families` that is not `taken`, or the best if all are. The first family names a refusal.
+fn best(device: &Device, candidates: &[Candidate], families: &[Algorithm], taken: &[&str]) -> Result<Engine> {
     let (family, members) = (families[0], || candidates.iter().filter(|one| families.contains(&family_of(one))));
     let limit = device.memory().map_or(usize::MAX, |memory| memory / LARGEST_MEMORY_SHARE);
     let (modest, greedy): (Vec<_>, Vec<_>) = members().filter_map(Engine::of).partition(|one| one.workspace <= limit);
-    let mut usable = if modest.is_empty() && family == ImplicitGemm { greedy } else { modest };
-    if !usable.is_empty() {
-        return Ok(usable.swap_remove(rank % usable.len()));
+    let usable = if modest.is_empty() && family == ImplicitGemm { greedy } else { modest };
+    let is_taken = |engine: &Engine| engine.name.as_deref().is_some_and(|name| taken.contains(&name));
+    if let Some(engine) = usable.into_iter().min_by_key(is_taken) {
+        return Ok(engine);
     }
     let too_much = format!("needs more than {limit} bytes of workspace");
     let reasons = members().map(|one| format!("; {} {}", one.engine(), one.refusal().unwrap_or(&too_much)));
@@ -151,6 +152,18 @@ fn nth(device: &Device, candidates: &[Candidate], families: &[Algorithm], rank: 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn numbers_share_an_engine_only_when_none_is_left() -> kernite::Result<()> {
+        let (device, desc) = (Device::open("cpu")?, |sizes: [usize; 4]| TensorDesc::new(kernite::DType::F32, &sizes));
+        let conv = kernite::op::Conv::new().forward(&desc([8, 64, 28, 28])?, &desc([64, 64, 3, 3])?)?;
+        let candidates = device.candidates(&conv, &PlanOptions::new());
+        let plain = candidates.iter().filter(|one| family_of(one) == ImplicitGemm).filter_map(Engine::of).count();
+        let entries = assign::<kernite::op::ConvForward>(&device, &candidates, false).into_iter().take(4);
+        let names = std::collections::HashSet::<_>::from_iter(entries.map(|(_, engine)| engine.ok()?.name));
+        assert!(plain > 1 && names.len() >= plain.min(3), "{names:?} of {plain}");
+        Ok(())
+    }
 
     #[test]
     fn algorithm_0_saves_memory_only_where_that_costs_little_time() {

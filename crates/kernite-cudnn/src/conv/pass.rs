@@ -9,8 +9,8 @@ use kernite::{Algorithm, AnyPlan, Launch, Plan, Result, TensorDesc, View, ViewMu
 pub trait Pass: Operation + Sized + 'static {
     /// The two inputs and the output.
     const OPERANDS: [&str; 3];
-    /// The algorithm numbers that stand for the best implicit GEMM engine, the second best, and so on. Number 0
-    /// has a rule of its own.
+    /// The algorithm numbers that stand for implicit GEMM engines, in the order in which each takes the best that is
+    /// left. Number 0 has a rule of its own.
     const PLAIN: &[c_int];
     /// The other algorithm numbers.
     const TRANSFORMS: [(c_int, Algorithm); 4];

@@ -51,6 +51,8 @@ pub trait Sample {
         self.convolution(&padded, &image(DType::BF16, [3, 72, 13, 10], true)?, [40, 72, 3, 3])?;
         self.convolution(&padded.groups(8), &image(DType::F16, [2, 32, 9, 7], true)?, [32, 4, 3, 3])?;
         self.convolution(&tf32, &image(DType::F32, [3, 40, 6, 10], false)?, [24, 40, 1, 1])?;
+        self.convolution(&tf32.clone().padding([1, 1]), &image(DType::F32, [20, 12, 31, 36], false)?, [20, 12, 3, 3])?;
+        self.convolution(&tf32.clone().stride([2, 2]), &image(DType::F32, [2, 3, 21, 19], false)?, [20, 3, 3, 3])?;
         self.convolution(&tf32.stride([2, 2]), &image(DType::F32, [2, 12, 9, 8], true)?, [20, 12, 2, 2])?;
         for dtype in [DType::F64, DType::F32, DType::F16] {
             let matrix = TensorDesc::new(dtype, &[3, 296, 40])?;

@@ -178,6 +178,10 @@ fn long_layers() {
         let layer = layers::long(trial);
         backward_data(trial, &layer)
     });
+    check("conv long backward_filter", 12, |trial| {
+        let layer = layers::long(trial);
+        backward_filter(trial, &layer)
+    });
 }
 
 macro_rules! passes {
@@ -197,6 +201,6 @@ macro_rules! passes {
     )*};
 }
 
-passes!(depthwise: 32, overpadded: 32, patches: 12, pointwise: 24, strided: 32);
+passes!(depthwise: 32, overpadded: 32, patches: 12, pointwise: 24, strided: 32, tf32_planes: 24);
 
 passes!(arbitrary: 120, lopsided: 40, dense: 40, grouped: 40, planes: 40, volumes: 24, wide: 16, tf32: 12);

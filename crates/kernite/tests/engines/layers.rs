@@ -177,6 +177,20 @@ pub fn tf32(trial: &mut Trial) -> Layer {
     Layer { is_tf32: true, ..Layer::new(conv, random.size(1..=5), widths, &image, &[window; 2]) }
 }
 
+/// Layers in TF32 and NCHW, whose filter gradient gathers from rows of 32 pixels, with each axis set by itself.
+pub fn tf32_planes(trial: &mut Trial) -> Layer {
+    (trial.layout, trial.aligned) = (Layout::Contiguous, true);
+    let random = &mut trial.random;
+    let rank = random.pick(&[1, 2, 2, 2, 3]);
+    let [stride, dilation] = [(); 2].map(|()| random_setting(random, rank, 1, 2));
+    let [pad_before, pad_after] = [(); 2].map(|()| random.sizes(rank, 0..=3));
+    let conv =
+        Conv { stride, dilation, pad_before, pad_after, groups: random.pick(&[1, 1, 2]), flip: random.chance(0.3) };
+    let image = [random.sizes(rank - 1, 1..=11), vec![4 * random.size(1..=20)]].concat();
+    let (widths, window) = ([(); 2].map(|()| random.pick(&[3, 8, 20, 72])), random.sizes(rank, 1..=4));
+    Layer { is_tf32: true, ..Layer::new(conv, random.size(1..=3), widths, &image, &window) }
+}
+
 /// 3-D layers whose slices suit Winograd's method, with anything along the depth.
 pub fn volumes(trial: &mut Trial) -> Layer {
     let random = &mut trial.random;
@@ -242,15 +256,17 @@ pub fn wide(trial: &mut Trial) -> Layer {
     Layer::new(conv, random.size(1..=3), widths, &image, &window)
 }
 
-/// Narrow layers with so many pixels that each of a card's persistent blocks takes several laps of its ring of stages.
+/// Narrow layers with so many pixels that each of a card's persistent blocks takes several laps of its ring of stages,
+/// or slides down several strips.
 pub fn long(trial: &mut Trial) -> Layer {
-    (trial.layout, trial.aligned) = (Layout::ChannelsLast, true);
+    (trial.layout, trial.aligned) = (trial.random.pick(&[Layout::ChannelsLast, Layout::Contiguous]), true);
     let random = &mut trial.random;
-    let (window, stride, batch) = random.pick(&[(1, 1, 96), (1, 1, 96), (2, 2, 96), (3, 1, 16), (3, 2, 48)]);
-    let [channels, filters] = [(); 2].map(|()| random.pick(&[8, 8, 16, 24]));
-    let x = [vec![batch, channels], random.sizes(2, 100..=110)].concat();
+    let (window, stride, batch) = random.pick(&[(1, 1, 96), (2, 2, 96), (3, 1, 16), (3, 1, 16), (3, 2, 48)]);
+    let [channels, filters] = [random.pick(&[3, 8, 8, 16, 24]), random.pick(&[8, 8, 16, 24])];
+    let (fewer_rows, width) = (random.pick(&[1, 8]), random.pick(&[101, 104, 108, 110]));
+    let x = vec![batch * fewer_rows, channels, random.size(100..=110) / fewer_rows, width];
     let conv = Conv::uniform(2, stride, (window - 1) / 2);
-    Layer { conv, x, w: vec![filters, channels, window, window], is_tf32: random.chance(0.3) }
+    Layer { conv, x, w: vec![filters, channels, window, window], is_tf32: random.chance(0.4) }
 }
 
 /// Makes the case mostly one that tuned kernels take.

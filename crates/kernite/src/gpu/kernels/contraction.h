@@ -4,7 +4,8 @@
 // in the image, kept as bit fields with a guard bit each, so one test tells whether it lies in the padding.
 
 #define IS_POWER_OF_TWO(n) (((n) & ((n) - 1)) == 0)
-STATIC_ASSERT(IS_POWER_OF_TWO(TILE_M * TILE_N * TILE_K * THREADS), "threads find their vectors by shifts");
+STATIC_ASSERT(IS_POWER_OF_TWO((A_ALONG_DEPTH ? 1 : TILE_M) * TILE_N * TILE_K * THREADS),
+              "threads find their vectors by shifts");
 STATIC_ASSERT(THREADS >= 2 * TILE_K, "a batch of sites lasts two steps at least");
 
 #if WIDE_POSITION
@@ -20,17 +21,6 @@ typedef struct ALIGNED(8) {
 
 #define IS_INSIDE(position) (((~(position) | ((position) - (position_t)limits)) & (position_t)guards) == 0)
 
-// Hides how a pointer was made, so that its offset is not added again for each copy.
-#if IS_CUDA
-#define SETTLE(p) \
-  asm("" : "+l"(p)); \
-  __builtin_assume(__isGlobal(p))
-#define KEEP(number) asm("" : "+r"(number))
-#else
-#define SETTLE(p)
-#define KEEP(number)
-#endif
-
 #define WEIGH(type, weight) \
   ((type)d0 * (type)weight##0 + (type)d1 * (type)weight##1 + (type)d2 * (type)weight##2 + (type)d3 * (type)weight##3)
 
@@ -39,7 +29,6 @@ typedef struct ALIGNED(8) {
   const index_t d3 = take_digit(&d0, size##3), d2 = take_digit(&d0, size##2), d1 = take_digit(&d0, size##1)
 
 // A tile is copied in vectors, with neighbouring threads along its contiguous side. `X` is A or B.
-// Sizes are powers of two.
 #define A_EXTENT TILE_M
 #define B_EXTENT TILE_N
 #define VECTORS(X) (X##_EXTENT * TILE_K / X##_VECTOR)

@@ -173,7 +173,8 @@ impl Shape {
         let mut widths = vec![self.other, problem.width, problem.value_width];
         widths.sort_unstable();
         widths.dedup();
-        let mut launch = with_wgmma(launch.header(include_str!("../../kernels/sm90/hopper.h")), problem.dtype, &widths)
+        let mut launch = with_wgmma(launch, problem.dtype, &widths)
+            .header(include_str!("../../kernels/sm90/hopper.h"))
             .header(include_str!("../../kernels/sm90/attention_feeds.h"))
             .header(include_str!("../../kernels/sm90/attention_products.h"))
             .flag("AWAITS_BY_ITSELF", true)

@@ -17,6 +17,7 @@ mod phase;
 mod point_products;
 mod pointwise;
 mod skipping;
+mod sliding;
 mod small_groups;
 mod staging;
 mod stem;
@@ -48,9 +49,9 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 /// The engines that take every tap of the filter, and transform nothing.
 fn sums_of_products(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut bids = dense(problem, context);
-    bids.extend(pointwise::bids(problem, context));
     bids.extend(skipping::bids(problem, context));
     bids.extend(stem::bids(problem, context, dense));
+    bids.extend(stem::in_place(problem, context));
     bids.extend(small_groups::bids(problem, context));
     bids.extend(swapping::bids(problem, context, dense));
     bids.extend(col2im::bids(problem, context));
@@ -63,20 +64,25 @@ fn sums_of_products(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
 fn dense(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     let mut bids = on_tensor_cores(problem, context);
     bids.extend(lowering::on_multiply_adds(problem, context));
+    bids.extend(pointwise::bids(problem, context));
     bids.extend(staging::result_channels_last(problem, context, dense));
     if uses_tensor_cores(problem, context) && problem.dtype != DType::F64 {
         bids.extend(staging::channels_last(problem, context, on_tensor_cores));
+        let is_tf32_on_hopper = problem.dtype == DType::F32 && context.device.level >= Level::Sm90;
         match problem.pass {
-            _ if problem.dtype != DType::F32 || context.device.level < Level::Sm90 => {}
-            Pass::BackwardFilter => bids.extend(staging::gradient_in_planes(problem, context, hopper::bids)),
-            Pass::BackwardData if problem.geometry.taps() == 1 => {
-                bids.extend(staging::depth_last(problem, context, hopper::bids))
+            Pass::BackwardFilter if is_tf32_on_hopper => {
+                bids.extend(staging::gradient_in_planes(problem, context, hopper::bids));
+                bids.extend(staging::whole_rows(problem, context, hopper::bids));
             }
+            Pass::BackwardFilter => {}
+            _ if problem.geometry.taps() > 1 => bids.extend(staging::depth_last(problem, context, sliding::bids)),
+            Pass::BackwardData if is_tf32_on_hopper => bids.extend(staging::depth_last(problem, context, hopper::bids)),
             _ => {}
         }
     } else {
         let products = if uses_tensor_cores(problem, context) { lowering::on_mma } else { lowering::on_multiply_adds };
         bids.extend(staging::filters_last(problem, context, products));
+        bids.extend(staging::pixels_last(problem, context, products));
     }
     bids
 }
@@ -85,7 +91,10 @@ fn on_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
     if !uses_tensor_cores(problem, context) {
         return Vec::new();
     }
-    [hopper::bids, ampere::bids, lowering::on_mma].into_iter().flat_map(|bids| bids(problem, context)).collect()
+    [hopper::bids, ampere::bids, sliding::bids, lowering::on_mma]
+        .into_iter()
+        .flat_map(|bids| bids(problem, context))
+        .collect()
 }
 
 fn uses_tensor_cores(problem: &ConvProblem, context: Context<'_>) -> bool {

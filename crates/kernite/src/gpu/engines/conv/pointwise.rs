@@ -1,25 +1,55 @@
 //! A 1x1 layer as a plain matrix product.
 
+use super::staging;
 use crate::gpu::engines::product::output::{Output, Strides, flat_stride, prefixed};
 use crate::gpu::engines::product::{self, Operand, Product};
 use crate::gpu::engines::shortlist::wrapped;
 use crate::gpu::engines::{Bid, Context};
-use crate::op::conv::{ConvProblem, Pass, slot};
+use crate::op::conv::{ConvProblem, ConvStrides, Pass, slot};
 
 pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
-    let mut bids = product(problem, context).map_or(Vec::new(), |product| product::plain_only(&product, context));
+    let geometry = &problem.geometry;
+    let mut bids = match problem.pass {
+        _ if geometry.taps() > 1 || geometry.stride != [1; 3] => Vec::new(),
+        _ if geometry.pad != [0; 3] || geometry.input != geometry.output => Vec::new(),
+        Pass::BackwardFilter if !super::uses_tensor_cores(problem, context) => Vec::new(),
+        Pass::BackwardFilter => {
+            let flat = staging::pixels_last(problem, context, filter_gradient);
+            filter_gradient(problem, context).into_iter().chain(flat).collect()
+        }
+        _ => product(problem, context).map_or(Vec::new(), |product| product::plain_only(&product, context)),
+    };
     bids.retain(|bid| bid.outcome.is_ok());
     if bids.is_empty() { bids } else { wrapped("product", bids, |recipe| recipe) }
 }
 
+/// One product over all pixels if they are evenly spaced, and else the sum of one for each image.
+fn filter_gradient(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let summing = |images: usize| {
+        let sizes = prefixed(images, problem.geometry.output);
+        let operand = |slot, size, strides: ConvStrides| {
+            let depth_step = flat_stride(sizes.into_iter().zip(prefixed(strides.outer, strides.spatial)))?;
+            let batch = if images == problem.batch { strides.group } else { strides.outer };
+            Some(Operand { slot, size, step: strides.channel, depth_step, batch })
+        };
+        let product = Product {
+            dtype: problem.dtype,
+            tf32: problem.tf32,
+            depth: sizes.iter().product(),
+            left: operand(slot::Y, problem.filters, problem.y)?,
+            right: operand(slot::X, problem.channels, problem.x)?,
+            output: Output::of(problem, context.aligned).transposed()?,
+        };
+        Some(product::sum_bids(&product, problem.batch / images, context))
+    };
+    summing(problem.batch).or_else(|| summing(1).filter(|_| problem.groups == 1)).unwrap_or_default()
+}
+
 fn product(problem: &ConvProblem, context: Context<'_>) -> Option<Product> {
-    let (ConvProblem { dtype, tf32, w, .. }, geometry) = (*problem, &problem.geometry);
+    let ConvProblem { dtype, tf32, w, .. } = *problem;
     let (slot, source, depth, [step, depth_step]) = match problem.pass {
-        _ if geometry.taps() > 1 || geometry.stride != [1; 3] => return None,
-        _ if geometry.pad != [0; 3] || geometry.input != geometry.output => return None,
         Pass::Forward => (slot::X, problem.x, problem.channels, [w.outer, w.channel]),
-        Pass::BackwardData => (slot::Y, problem.y, problem.filters, [w.channel, w.outer]),
-        Pass::BackwardFilter => return None,
+        _ => (slot::Y, problem.y, problem.filters, [w.channel, w.outer]),
     };
     let output = Output::of(problem, context.aligned);
     let filter = Operand { slot: slot::W, size: output.columns, step, depth_step, batch: w.group };

@@ -1,7 +1,7 @@
 //! Groups too narrow for a tensor core are merged, with a block-diagonal filter.
 
 use super::staging::{FILTER_CHANNELS_LAST, Layout};
-use super::{dense, uses_tensor_cores};
+use super::{dense, sliding, uses_tensor_cores};
 use crate::gpu::engines::copying::{copy, copy_slots, zeros};
 use crate::gpu::engines::shortlist::{declined, wrapped};
 use crate::gpu::engines::{Bid, Context};
@@ -71,9 +71,15 @@ fn merged(problem: &ConvProblem, count: usize, name: &str, context: Context<'_>)
     let place = preparation.packed(bytes);
     preparation.append_to_pack(zeroing, &[Binding::plain(map::slot::OUT, place)]);
     preparation.append_to_pack(copy(dtype, &sizes, &given, &diagonal, context)?, &copy_slots(slot::W, place));
-    Ok(wrapped(name, dense(&wide, context), |product| {
+    let mut bids = wrapped(name, dense(&wide, context), |product| {
         let mut recipe = preparation.clone();
         recipe.append(product, &[Binding::plain(slot::W, place)]);
         recipe
-    }))
+    });
+    if problem.geometry.stride == [1; 3] {
+        // This kernel makes the diagonal itself.
+        let sliding = sliding::with_filter_of(&wide, problem, context);
+        bids.extend(wrapped(&format!("merging{count}"), sliding, |recipe| recipe));
+    }
+    Ok(bids)
 }

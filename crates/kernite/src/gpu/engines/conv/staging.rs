@@ -65,7 +65,7 @@ impl Layout {
     }
 
     /// Whether `axis` is contiguous and every other stride is a multiple of `line`.
-    fn has_lines_along(&self, axis: usize, line: usize) -> bool {
+    pub fn has_lines_along(&self, axis: usize, line: usize) -> bool {
         let fits = |(i, stride): (usize, usize)| {
             self.sizes[i] == 1 || if i == axis { stride == 1 } else { stride > 0 && stride % line == 0 }
         };
@@ -82,6 +82,7 @@ impl Layout {
 pub(super) const IMAGE_CHANNELS_LAST: [usize; 6] = [0, 3, 4, 5, 1, 2];
 pub(super) const FILTER_CHANNELS_LAST: [usize; 6] = [1, 0, 3, 4, 5, 2];
 pub(super) const IMAGE_PLANES: [usize; 6] = [0, 1, 2, 3, 4, 5];
+const IMAGE_ROWS: [usize; 6] = [0, 3, 4, 1, 2, 5];
 const PIXELS_LAST: [usize; 6] = [1, 2, 0, 3, 4, 5];
 const FILTERS_LAST: [usize; 6] = [1, 2, 3, 4, 5, 0];
 const TAPS_FIRST_FILTERS_LAST: [usize; 6] = [1, 3, 4, 5, 2, 0];
@@ -115,11 +116,37 @@ pub(super) fn gradient_in_planes(problem: &ConvProblem, context: Context<'_>, en
     staged("turned", problem, context, engines, source.into_iter().chain([(slot::Y, PIXELS_LAST)]).collect())
 }
 
-/// Gives a TF32 data gradient whose source is read in place a filter that is contiguous along its depth.
+/// Gives a 1x1 layer the images that it reads with all their pixels contiguous, where planes start off 16 bytes.
+pub(super) fn pixels_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let read: &[usize] = match problem.pass {
+        Pass::Forward => &[slot::X],
+        Pass::BackwardData => &[slot::Y],
+        Pass::BackwardFilter => &[slot::X, slot::Y],
+    };
+    let is_ragged = |&slot: &usize| {
+        let ConvStrides { channel, spatial, .. } = Layout::of(problem, slot).strides;
+        channel > spatial[2] && spatial[2] > 0 && !(channel * problem.dtype.size()).is_multiple_of(16)
+    };
+    let pays = problem.geometry.taps() == 1 && read.iter().any(is_ragged) && !context.device.is_processor();
+    staged("flat", problem, context, engines, read.iter().filter(|_| pays).map(|&slot| (slot, PIXELS_LAST)).collect())
+}
+
+/// Gives the TF32 filter gradient images whose rows are contiguous, and start on 16 bytes.
+pub(super) fn whole_rows(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
+    let unfit = [slot::X, slot::Y].into_iter().filter(|&slot| !Layout::of(problem, slot).has_lines_along(5, 4));
+    staged("padded", problem, context, engines, unfit.map(|slot| (slot, IMAGE_ROWS)).collect())
+}
+
+/// Gives a pass that reads planes in place a filter that is contiguous along its depth.
 pub(super) fn depth_last(problem: &ConvProblem, context: Context<'_>, engines: Engines) -> Vec<Bid> {
-    let suits =
-        Layout::of(problem, slot::W).has_lines_along(0, 4) || Layout::of(problem, slot::Y).has_lines_along(2, 4);
-    staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, FILTERS_LAST)] })
+    let (source, depth_axis, order) = match problem.pass {
+        Pass::Forward => (slot::X, 2, FILTER_CHANNELS_LAST),
+        _ => (slot::Y, 0, FILTERS_LAST),
+    };
+    let line = 16 / problem.dtype.size();
+    let suits = Layout::of(problem, slot::W).has_lines_along(depth_axis, line)
+        || Layout::of(problem, source).has_lines_along(2, line);
+    staged("packed", problem, context, engines, if suits { Vec::new() } else { vec![(slot::W, order)] })
 }
 
 /// Has a gradient written channels-last and then copied, where its kernels would scatter their stores: those of a

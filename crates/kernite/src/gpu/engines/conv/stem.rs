@@ -3,7 +3,8 @@
 //! The stride phases of the image and the filter are folded into channels (space-to-depth), which leaves a stride-1
 //! problem with a smaller window and whole vectors in each pixel.
 
-use super::staging::{FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
+use super::sliding;
+use super::staging::{Engines, FILTER_CHANNELS_LAST, IMAGE_CHANNELS_LAST, Layout};
 use crate::gpu::engines::shortlist::wrapped;
 use crate::gpu::engines::{Bid, Context};
 use crate::gpu::launch::{KernelLaunch, Place};
@@ -16,17 +17,14 @@ const MAX_FOLDED_CHANNELS: usize = 48;
 /// The time to fold an image, over that of a plain copy.
 const FOLDING_FACTOR: f64 = 1.2;
 
-pub(super) fn bids(
-    problem: &ConvProblem,
-    context: Context<'_>,
-    inner: fn(&ConvProblem, Context<'_>) -> Vec<Bid>,
-) -> Vec<Bid> {
+/// The problem at stride 1, and the elements of its image and of its filter.
+fn folded(problem: &ConvProblem, context: Context<'_>) -> Option<(ConvProblem, [usize; 2])> {
     let (geometry, line) = (&problem.geometry, 16 / problem.dtype.size());
     let channels = geometry.stride.iter().fold(problem.channels, |channels, &stride| channels.saturating_mul(stride));
     let changes_nothing = channels == problem.channels && channels.is_multiple_of(line);
     let is_plain = problem.groups == 1 && geometry.dilation == [1; 3] && context.aligned;
     if !is_plain || channels > MAX_FOLDED_CHANNELS || changes_nothing || context.device.is_processor() {
-        return Vec::new();
+        return None;
     }
     let window: [usize; 3] = std::array::from_fn(|axis| geometry.window[axis].div_ceil(geometry.stride[axis]));
     let input = std::array::from_fn(|axis| geometry.output[axis] + window[axis] - 1);
@@ -39,7 +37,27 @@ pub(super) fn bids(
     let (image, image_elements) = Layout::of(&folded, slot::X).packed(IMAGE_CHANNELS_LAST, line);
     let (filter, filter_elements) = Layout::of(&folded, slot::W).packed(FILTER_CHANNELS_LAST, line);
     (folded.x, folded.w) = (image.strides, filter.strides);
+    Some((folded, [image_elements, filter_elements]))
+}
 
+/// Folds the filter alone, for the kernel that folds an image as it goes.
+pub(super) fn in_place(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
+    let Some((folded, [_, elements])) = folded(problem, context) else { return Vec::new() };
+    let inner = sliding::with_filter_of(problem, &folded, context);
+    if inner.is_empty() {
+        return inner;
+    }
+    wrapped("folding", inner, |product| {
+        let mut recipe = Recipe::default();
+        let filter = recipe.packed(elements * problem.dtype.size());
+        recipe.pack.push(launch(problem, &folded, slot::W, filter, false), 0.0);
+        recipe.append(product, &[Binding::plain(slot::W, filter)]);
+        recipe
+    })
+}
+
+pub(super) fn bids(problem: &ConvProblem, context: Context<'_>, inner: Engines) -> Vec<Bid> {
+    let Some((folded, [image_elements, filter_elements])) = folded(problem, context) else { return Vec::new() };
     let size = problem.dtype.size();
     wrapped("folded", inner(&folded, context), |product| {
         let mut recipe = Recipe::default();

@@ -38,15 +38,16 @@ fn choices(layer: Layer, batch: usize, dtype: DType, tf32: bool, level: Level) -
 #[test]
 fn each_kind_of_layer_gets_its_kernel() {
     let expected = [
-        (STEM, Level::Sm90, "folded-halo"),
-        (POINTWISE, Level::Sm90, "wgmma"),
-        (WIDE_WINDOW, Level::Sm90, "halo"),
-        (GROUPED, Level::Sm90, "merged"),
-        (STRIDED, Level::Sm80, "mma"),
-        (STRIDED, Level::Cuda, "gemm"),
+        (STEM, Level::Sm90, ["folding-sliding", "folding-sliding", "folded-halo"]),
+        (POINTWISE, Level::Sm90, ["wgmma"; 3]),
+        (WIDE_WINDOW, Level::Sm90, ["halo"; 3]),
+        (GROUPED, Level::Sm90, ["merged"; 3]),
+        (NARROW, Level::Sm80, ["sliding", "sliding", "halo"]),
+        (STRIDED, Level::Sm80, ["mma"; 3]),
+        (STRIDED, Level::Cuda, ["gemm"; 3]),
     ];
-    for (layer, level, kernel) in expected {
-        for (name, _) in choices(layer, 128, DType::F16, false, level) {
+    for (layer, level, kernels) in expected {
+        for ((name, _), kernel) in choices(layer, 128, DType::F16, false, level).into_iter().zip(kernels) {
             assert!(name.contains(kernel), "{layer:?} at {level:?} gets {name}");
         }
     }
@@ -115,6 +116,17 @@ fn tf32_filter_gradients_read_channels_last_in_place() -> crate::Result<()> {
 }
 
 #[test]
+fn tf32_filter_gradients_read_planes_in_place() -> crate::Result<()> {
+    let x = TensorDesc::new(DType::F32, &[128, 64, 56, 56])?;
+    let conv = Conv::new().padding([1; 2]).allow_tf32(true);
+    let operation = conv.backward_filter(&x, &x, &TensorDesc::new(DType::F32, &[64, 64, 3, 3])?)?;
+    let (name, recipe) = Compiler::ranked(&operation, Level::Sm90).remove(0);
+    assert!(name.starts_with("planes"), "{name}");
+    Compiler::new().check(&recipe, Level::Sm90);
+    Ok(())
+}
+
+#[test]
 fn the_chosen_kernels_compile() {
     let mut compiler = Compiler::new();
     let cases = [
@@ -124,6 +136,7 @@ fn the_chosen_kernels_compile() {
         (POINTWISE, DType::F32, true, Level::Sm90),
         (POINTWISE, DType::F64, false, Level::Sm90),
         (POINTWISE, DType::F16, false, Level::Sm80),
+        (NARROW, DType::F16, false, Level::Sm80),
         (WIDE_WINDOW, DType::F64, false, Level::Sm80),
         (POINTWISE, DType::F32, false, Level::Cuda),
         (NARROW, DType::F32, false, Level::Cuda),

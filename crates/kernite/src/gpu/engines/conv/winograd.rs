@@ -19,8 +19,8 @@ const FUSED: &str = include_str!("../../kernels/portable/winograd_fused.cl");
 const MOST_TAPS: usize = 5;
 const WORKSPACE_BUDGET: usize = 1 << 30;
 
-/// The time of a pass, over that of copying its bytes.
-const PASS_FACTOR: f64 = 1.125;
+/// The time of a pass, over that of copying its bytes: usually, and with the largest transform along both axes.
+const PASS_FACTORS: [f64; 2] = [1.125, 1.2];
 /// What touching a sector of the output again costs, as a share of writing it.
 const REPEATED_STORE_SHARE: f64 = 0.75;
 /// The time of the fused kernel's products, with their transforms and barriers, over that of their multiply-adds.
@@ -95,7 +95,8 @@ impl Winograd {
             .divisor("outer_channels", outer)
             .cover(point_size, 128);
         let pixel_bytes = tiles.span[0] * tiles.span[1] * images.dtype.size();
-        (tiles.bind(launch), PASS_FACTOR * (point_size * (self.points() * real.size() + pixel_bytes)) as f64)
+        let factor = PASS_FACTORS[usize::from(self.0 == [MAX_SIZE; 2])];
+        (tiles.bind(launch), factor * (point_size * (self.points() * real.size() + pixel_bytes)) as f64)
     }
 }
 

@@ -180,7 +180,8 @@ impl Contraction {
     /// Adds what `contraction.h` needs. The depth is split into pieces of `split_steps` tiles.
     pub fn bind(&self, launch: KernelLaunch, tile: Tile, copying: [Copying; 2], split_steps: usize) -> KernelLaunch {
         let splits = self.depth().div_ceil(split_steps * tile.k).max(1);
-        let mut launch = launch.header(include_str!("../../kernels/contraction.h"));
+        let mut launch =
+            launch.header(include_str!("../../kernels/settling.h")).header(include_str!("../../kernels/contraction.h"));
         for (name, copying) in ["A", "B"].into_iter().zip(copying) {
             launch = launch
                 .flag(format!("{name}_ALONG_DEPTH"), copying.along_depth)

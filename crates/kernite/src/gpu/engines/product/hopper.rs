@@ -19,6 +19,9 @@ const ROW_BYTES: usize = 128;
 /// On the output's bytes where its rows are contiguous, since a warp then writes only half of each line at a time.
 const TRANSPOSED_STORE_FACTOR: f64 = 1.4;
 
+/// For TMA to copy a line that starts within a sector.
+const UNALIGNED_LINE_CYCLES: f64 = 4.3;
+
 /// In tiles, the height of the bands that blocks go through, so that those in progress form a square. Rows of so few
 /// tiles need none.
 const TALLEST_BAND: usize = 16;
@@ -26,16 +29,22 @@ const NARROW_COLUMN_TILES: usize = 8;
 
 struct Operands<'a> {
     product: &'a Product,
+    terms: usize,
     left: Addressable,
     is_left_transposed: bool,
     right: Right,
 }
 
 pub(super) fn bids(product: &Product, context: Context<'_>) -> Vec<Bid> {
+    sum_bids(product, 1, context)
+}
+
+/// For the sum of so many products into an output of one group. The operands' `batch` steps from term to term.
+pub(in crate::gpu) fn sum_bids(product: &Product, terms: usize, context: Context<'_>) -> Vec<Bid> {
     if context.device.level < Level::Sm90 || product.dtype == DType::F64 {
         return Vec::new();
     }
-    let operands = match Operands::new(product, context) {
+    let operands = match Operands::new(product, terms, context) {
         Ok(operands) => operands,
         Err(reason) => return declined("wgmma", reason),
     };
@@ -55,20 +64,32 @@ pub(super) fn bids(product: &Product, context: Context<'_>) -> Vec<Bid> {
 }
 
 impl<'a> Operands<'a> {
-    fn new(product: &'a Product, context: Context<'_>) -> Result<Self, String> {
+    fn new(product: &'a Product, terms: usize, context: Context<'_>) -> Result<Self, String> {
         let Product { dtype, depth, left, right, output, .. } = product;
         require!(context.aligned, "needs operands aligned to 16 bytes");
-        require!(left.size.max(right.size).max(*depth).max(output.groups) <= NARROW_EXTENT, "counts only to 2^30");
-        let [[deep, rows, lefts], [right_depth, columns, rights]] =
-            [left, right].map(|it| [(*depth, it.depth_step), (it.size, it.step), (product.matrices(it), it.batch)]);
+        require!(
+            left.size.max(right.size).max(terms * depth).max(output.groups) <= NARROW_EXTENT,
+            "counts only to 2^30"
+        );
+        let [[deep, rows, lefts], [right_depth, columns, rights]] = [left, right].map(|it| {
+            [
+                (*depth, it.depth_step),
+                (it.size, it.step),
+                (if it.batch > 0 { terms * output.groups } else { 1 }, it.batch),
+            ]
+        });
         let tensor = |inner, outer| Addressable::new("the left matrix", *dtype, &[inner, outer, lefts]);
         let (left, is_left_transposed) =
             tensor(deep, rows).map(|plain| (plain, false)).or_else(|_| tensor(rows, deep).map(|it| (it, true)))?;
         let right = Right::new("the right matrix", *dtype, [right_depth, columns, (1, 0), rights])?;
-        Ok(Self { product, left, is_left_transposed, right })
+        Ok(Self { product, terms, left, is_left_transposed, right })
     }
 
     fn steps(&self) -> usize {
+        self.terms * self.term_steps()
+    }
+
+    fn term_steps(&self) -> usize {
         (self.product.depth * self.product.dtype.size()).div_ceil(ROW_BYTES)
     }
 
@@ -78,17 +99,26 @@ impl<'a> Operands<'a> {
         [left.size.div_ceil(teams.rows()), right.size.div_ceil(teams.warpgroups.columns), output.groups]
     }
 
+    /// To load a step's lines where they start within sectors.
+    fn unaligned_step_cycles(&self, teams: Teams) -> f64 {
+        let Product { dtype, left, right, .. } = self.product;
+        let tiles = [(left, teams.rows()), (right, teams.warpgroups.columns)].into_iter();
+        let unaligned = tiles.filter(|(it, _)| !(it.step.max(it.depth_step) * dtype.size()).is_multiple_of(32));
+        unaligned.map(|(it, lines)| lines.min(it.size) as f64 * UNALIGNED_LINE_CYCLES).sum()
+    }
+
     /// The depth whole, or split so that few tiles fill the device.
     fn schedule(&self, teams: Teams, context: Context<'_>) -> Schedule {
         let (device, output, tiles) = (context.device, &self.product.output, self.tiles(teams));
         let (count, step) = (tiles.iter().product::<usize>(), teams.step_cycles(ROW_BYTES, tiles[1]));
+        let step = step.max(self.unaligned_step_cycles(teams));
         let written = output.bytes() * if output.access(1).along_rows { TRANSPOSED_STORE_FACTOR } else { 1.0 };
         let Product { left, right, .. } = self.product;
         let right = match self.right.is_transposed {
             true => self.product.bytes_in_runs(right, teams.warpgroups.columns),
             false => self.product.bytes(right),
         };
-        let memory = device.memory_seconds(self.product.bytes(left) + right + written);
+        let memory = device.memory_seconds(self.terms as f64 * (self.product.bytes(left) + right) + written);
         let with = |splits: usize| {
             let split_steps = self.steps().div_ceil(splits);
             let splits = self.steps().div_ceil(split_steps);
@@ -127,6 +157,7 @@ impl<'a> Operands<'a> {
             .index("all_jobs", jobs)
             .index("all_steps", self.steps())
             .index("split_steps", schedule.split_steps)
+            .divisor("term_steps", self.term_steps())
             .divisor("splits", schedule.splits)
             .divisor("band", band)
             .divisor("bands", tiles[0] / band)

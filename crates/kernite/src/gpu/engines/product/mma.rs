@@ -1,7 +1,7 @@
 //! The tiled product on `mma.sync`, for every card from sm_80 on, for f64, and for what TMA cannot address.
 
 use super::contraction::{Contraction, Copying, Tile};
-use super::output::Output;
+use super::output::{Access, Output};
 use super::schedule::{BlockCost, Schedule, overlapped, schedule};
 use crate::DType;
 use crate::gpu::capabilities::Capabilities;
@@ -13,7 +13,9 @@ use crate::gpu::recipe::Recipe;
 /// A block's rows and columns, and each warp's.
 type Shape = ([usize; 2], [usize; 2]);
 
-const SHAPES: [Shape; 11] = [
+const SHAPES: [Shape; 13] = [
+    ([192, 128], [48, 64]),
+    ([96, 128], [48, 64]),
     ([256, 128], [64, 64]),
     ([128, 128], [64, 64]),
     ([256, 64], [64, 64]),
@@ -38,8 +40,8 @@ const SPACED_COPY_FACTOR: f64 = 2.5;
 const SCATTERED_COPY_CYCLES: f64 = 24.0;
 /// What each TF32 operand that is not contiguous along the depth adds to a step, as a share of it.
 const TURNING_SHARE: f64 = 0.25;
-/// On a step, when no other block on the unit fills its stalls.
-const LONE_BLOCK_FACTOR: f64 = 1.3;
+/// On a step, when no other block on the unit fills its stalls: with one warp for each scheduler, and with two.
+const LONE_BLOCK_FACTORS: [f64; 2] = [1.3, 1.1];
 /// The least cycles that a step takes, and what it waits beyond its work if its copies block.
 const LEAST_STEP_CYCLES: f64 = 350.0;
 const BLOCKING_COPY_CYCLES: f64 = 1500.0;
@@ -82,15 +84,20 @@ pub(in crate::gpu) fn with_fragments(launch: KernelLaunch, output: &Output) -> K
         16 => access.vector,
         _ => access.vector.min(2),
     };
+    with_vectors(launch, output, access)
+}
+
+/// The same for a kernel whose lanes hold the vectors of `access` with no trade.
+pub(in crate::gpu) fn with_vectors(launch: KernelLaunch, output: &Output, access: Access) -> KernelLaunch {
     output
         .bind(launch, access)
         .rarely_blends("out")
         .header(include_str!("../../kernels/sm80/fragments.h"))
-        .when(output.epilogue.is_some(), |launch| {
-            let launch = launch.header(include_str!("../../kernels/sm80/fused_vectors.h"));
-            launch.header(include_str!("../../kernels/sm80/fused_fragments.h"))
+        .header(include_str!("../../kernels/sm80/vectors.h"))
+        .header(match output.epilogue {
+            Some(_) => include_str!("../../kernels/sm80/fused_fragments.h"),
+            None => include_str!("../../kernels/sm80/bare_fragments.h"),
         })
-        .when(output.epilogue.is_none(), |launch| launch.header(include_str!("../../kernels/sm80/bare_fragments.h")))
         .flag("OUT_IS_BF16", output.dtype == DType::BF16)
 }
 
@@ -131,6 +138,9 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     let (warps, sum_registers) = (m * n / (warp[0] * warp[1]), warp[0] * warp[1] / 32 * size.max(4) / 4);
     let threads = 32 * warps;
     let copying = part.copying(16 / size);
+    if !m.is_power_of_two() && !copying[0].along_depth {
+        return None;
+    }
     let (fragment_registers, other_registers) = ((warp[0] + warp[1]) / 2, if size == 8 { 48 } else { 32 });
     let registers = match sum_registers {
         ..=64 => (sum_registers + fragment_registers + other_registers).max(96).next_multiple_of(32),
@@ -176,7 +186,7 @@ fn tiling(part: &Contraction, ([m, n], warp): Shape, context: Context<'_>) -> Op
     let turned = copying.iter().filter(|c| size == 4 && !c.along_depth).count();
     let step = step * (1.0 + TURNING_SHARE * turned as f64);
     // The f64 instructions are so long that two warps for each scheduler keep it busy.
-    let stalls = if size == 8 && warps >= 8 { 1.0 } else { LONE_BLOCK_FACTOR };
+    let stalls = if size == 8 && warps >= 8 { 1.0 } else { LONE_BLOCK_FACTORS[usize::from(warps >= 8)] };
     let cost = BlockCost {
         step,
         step_latency: if is_blocking { BLOCKING_COPY_CYCLES + step } else { (stalls * step).max(LEAST_STEP_CYCLES) },

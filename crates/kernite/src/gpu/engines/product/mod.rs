@@ -18,6 +18,7 @@ pub(super) mod tma;
 pub(super) mod wgmma;
 
 use self::contraction::Contraction;
+pub(super) use self::hopper::sum_bids;
 use self::output::Output;
 use super::shortlist::wrapped;
 use super::{Bid, Context, best_of};

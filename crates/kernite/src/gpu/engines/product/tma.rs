@@ -39,6 +39,11 @@ impl Addressable {
         let shape = BoxShape::Tile(tile.iter().copied().chain(std::iter::repeat(1)).take(self.0.sizes.len()).collect());
         TensorMap { shape, swizzle: tile[0] * self.0.dtype.size(), ..self.0.clone() }
     }
+
+    /// The same boxes with their elements in plain order, for threads to read.
+    pub fn unswizzled(&self, tile: &[usize]) -> TensorMap {
+        TensorMap { swizzle: 16, ..self.tiled(tile) }
+    }
 }
 
 /// The right operand of a product: the host's side of `right_operand.h`.

@@ -40,7 +40,7 @@ const LONE_FILL_CYCLES: [f64; 2] = [120.0, 2.0];
 /// want, and of data that all want.
 const CACHE_BYTES_PER_CYCLE: [f64; 3] = [31.0, 42.0, 110.0];
 /// The most that a unit takes in each cycle.
-const PORT_BYTES_PER_CYCLE: f64 = 56.0;
+const PORT_BYTES_PER_CYCLE: f64 = 72.0;
 
 /// Where the tensor cores find the left operand of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,9 +93,9 @@ impl Warpgroups {
             (3, 65..) => 160,
             _ => 0,
         };
-        let launch = with_fragments(KernelLaunch::new(name, text, DType::F32), output)
-            .header(include_str!("../../kernels/sm90/hopper.h"));
+        let launch = with_fragments(KernelLaunch::new(name, text, DType::F32), output);
         with_wgmma(launch, self.dtype, &[self.columns])
+            .header(include_str!("../../kernels/sm90/hopper.h"))
             .when(self.left == Left::Registers, |launch| launch.header(include_str!("../../kernels/sm90/planar.h")))
             .flag("AWAITS_BY_ITSELF", true)
             .define("CONSUMERS", self.consumers)

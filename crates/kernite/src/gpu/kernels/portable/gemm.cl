@@ -74,12 +74,12 @@ KERNEL {
   int quad_n = warp % (THREADS_N / LANES_N) * LANES_N + lane % LANES_N;
 
   int a_place = PLACE(A, 0), b_place = PLACE(B, 0);
-  KEEP(a_place);
-  KEEP(b_place);
+  SETTLE_NUMBER(a_place);
+  SETTLE_NUMBER(b_place);
   // A thread that fetches more than this has no registers to spare.
 #if TILE_K * (TILE_M + TILE_N) <= 16 * THREADS
-  KEEP(quad_m);
-  KEEP(quad_n);
+  SETTLE_NUMBER(quad_m);
+  SETTLE_NUMBER(quad_n);
 #endif
 
   real sums[OWN_M][OWN_N] = {{0}};

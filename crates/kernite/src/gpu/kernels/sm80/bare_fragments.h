@@ -6,9 +6,10 @@ DEVICE void finish_run(const Output& o, Row row, index_t first, index_t end, con
   if (row.out < 0) end = 0;
   EACH(i, WIDTH / 4) values[i] = o.alpha * sums[i / 2 * 4 + i % 2];
   if (o.beta != 0) {
+    const out_t* old = o.out + row.out;
+    const index_t stride = !OUT_ALONG_ROWS && OUT_VECTOR > 1 ? 1 : o.column_stride;
     EACH(i, WIDTH / 4)
-      if (column_at(first, i) < end)
-        values[i] += o.beta * DECODE(out, o.out[row.out + column_at(first, i) * o.column_stride]);
+      if (column_at(first, i) < end) values[i] += o.beta * DECODE(out, old[column_at(first, i) * stride]);
   }
 }
 
@@ -38,7 +39,7 @@ template <int WIDTH> DEVICE void store_run(const Output& o, Row row, index_t fir
     UNROLLED_FOR(int i = 0; i < WIDTH / 4; i += 4) {
       exchange(values[i], values[i + 2], 1), exchange(values[i + 1], values[i + 3], 1);
       const index_t column = first + 4 * i + quarter % 2 * 8 + quarter / 2 * 4;
-      if (column < end) STORE_VECTOR(out, column, 4, values + i);
+      store_if<4>(column < end, out + column, values + i);
     }
   } else {
     UNROLLED_FOR(int i = 0; i < WIDTH / 4; i += 2)
@@ -58,7 +59,7 @@ DEVICE void store_columns(const Output& o, const Row* rows, index_t first, index
     real run[4] = {values[0][i], values[0][i + 1], values[1][i], values[1][i + 1]};
     exchange(run[0], run[1], 4), exchange(run[2], run[3], 4), exchange(run[0], run[2], 8), exchange(run[1], run[3], 8);
     const index_t column = column_at(first, i) + lane / 4 % 2;
-    if (start >= 0 && column < end) STORE_VECTOR(out, column * o.column_stride, 4, run);
+    store_if<4>(start >= 0 && column < end, out + column * o.column_stride, run);
   }
 }
 
@@ -73,7 +74,7 @@ DEVICE void store_ragged_columns(const Output& o, const Row* rows, index_t first
     exchange(values[0][i], values[1][i], 1);
     EACH(part, 2) {
       const index_t column = column_at(first, i) + 2 * (part - half);
-      if (start >= 0 && column < end) STORE(out, column * o.column_stride, values[part][i]);
+      store_if<1>(start >= 0 && column < end, out + column * o.column_stride, values[part] + i);
     }
   }
 }

@@ -17,6 +17,15 @@ DEVICE void unbias_tf32(u32* words) {
   EACH(i, 4) words[i] = bits_of_float(float_from_bits(words[i]) * 1.000345f);
 }
 
+DEVICE u32 rounded_to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(float_from_bits(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(float_from_bits(bits)));
+#endif
+  return bits;
+}
+
 // Starts filling 16 bytes of shared memory with `bytes` of global memory, and then zeros.
 DEVICE void start_copy(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));

@@ -21,7 +21,9 @@ struct BulkStore {
       const u32 buffer = buffers + turn++ % BULK_BUFFERS * BULK_BYTES;
       if (lane == 0) asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(BULK_BUFFERS - 1) : "memory");
       __syncwarp();
-      EACH(j, MIN(BULK_COLUMNS, TILE_N - first) / 16) {
+      // With a constant count this loop is unrolled before the outer one, which nearly halves the time to compile.
+      EACH(j, BULK_COLUMNS / 16) {
+        if (first + 16 * j >= TILE_N) continue;
         real values[8];
         EACH(i, 8) values[i] = alpha * sums[first / 2 + 8 * j + i];
         if constexpr (sizeof(out_t) == 2) {

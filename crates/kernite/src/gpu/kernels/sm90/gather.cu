@@ -76,7 +76,7 @@ KERNEL {
         }
       }
     };
-    if (is_feeder()) spatial_rank == 0 ? feed(0) : spatial_rank == 2 ? feed(2) : feed(3);
+    if (is_feeder()) spatial_rank == 0 ? feed(0) : spatial_rank == 2 || !HAS_DEPTH ? feed(2) : feed(3);
   } else {
     become_consumer();
 #ifdef BULK_ROW

@@ -15,9 +15,6 @@ DEVICE void await_phase(u32 barrier, u32 parity) {
 
 DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
-// Lets wgmma and TMA see what this thread has stored in shared memory.
-DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // One thread's place in a ring of SIZE buffers or fewer, each with a "full" and an "empty" barrier.

@@ -1,5 +1,6 @@
 // The product of two matrices, each stored either way round. Blocks are persistent. A job is one split of one tile's
-// depth; a team's warpgroups each take ROWS x 64 of its rows.
+// depth; a team's warpgroups each take ROWS x 64 of its rows. The depth may run through several pairs of matrices,
+// the terms of a sum.
 
 constexpr int TEAM_SIZE = CONSUMERS / TEAMS, TILE_M = TEAM_SIZE * ROWS * 64;
 constexpr int LEFT_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = LEFT_BYTES + RIGHT_BYTES;
@@ -34,9 +35,11 @@ KERNEL {
         const Job job = job_numbered(number);
         ROLLED_FOR(int step = 0; step < job.steps; ++step, ring.advance()) {
           const u32 buffer = buffers + ring.stage * STAGE_BYTES;
-          const int depth = (job.split * split_steps + step) * CHUNK, matrix = job.group * left_matrices;
+          index_t term = job.split * split_steps + step;
+          const int depth = take_digit(&term, term_steps) * CHUNK, matrix = (job.group + term) * left_matrices;
           ring.claim(STAGE_BYTES);
-          load_right(buffer + LEFT_BYTES, right, ring.full(), job.column, depth, 0, job.group * right_matrices);
+          load_right(buffer + LEFT_BYTES, right, ring.full(), job.column, depth, 0,
+                     (job.group + term) * right_matrices);
           if (!LEFT_IS_TRANSPOSED) load_tile(buffer, left, ring.full(), depth, job.row, matrix);
           else
             EACH(panel, LEFT_PANELS)

@@ -66,12 +66,8 @@ KERNEL {
         const Row row = row_numbered(&output, pixel < image_pixels ? image * image_pixels + pixel : rows);
         real quads[TILE_N];
         EACH(i, TILE_N) quads[i] = sums[i % 4 / 2 * (ROWS - 1)][i / 8 * 4 + i / 4 % 2 + i % 2 * 2];
-#if HAS_EPILOGUE
         auto place_of = [&](int i) { return Place{row, column_at(job.column, i)}; };
         begin_vectors<TILE_N / 4>(output, place_of, columns)(quads);
-#else
-        EACH(i, TILE_N / 4) store_sums(&output, row, column_at(job.column, i), quads + 4 * i);
-#endif
       } else {
         EACH(row, ROWS) {
           index_t image = job.panel + first_panel + 2 * row + own_row() / 32;

@@ -51,6 +51,9 @@ template <int ROW> DEVICE u64 operand(u32 address, u32 across = 8 * ROW, u32 alo
 // The same operand, `bytes` further on.
 DEVICE u64 moved(u64 descriptor, int bytes) { return descriptor & ~0ull << 32 | (u32)descriptor + (bytes >> 4); }
 
+// Lets wgmma and TMA see what this thread has stored in shared memory.
+DEVICE void show_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void await_products() {

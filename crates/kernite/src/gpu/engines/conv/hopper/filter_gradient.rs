@@ -18,7 +18,7 @@ const WARPGROUP_LAYOUTS: [[usize; 3]; 8] =
     [[2, 1, 1], [2, 1, 2], [3, 1, 1], [1, 2, 1], [1, 3, 1], [1, 2, 2], [1, 3, 2], [1, 1, 1]];
 
 /// The least that a step takes: a barrier's round trip, and a warp's issuing of the panels.
-const LEAST_STEP_CYCLES: f64 = 200.0;
+const LEAST_STEP_CYCLES: f64 = 520.0;
 /// The share of loading that multiplying does not hide.
 const EXPOSED_SHARE: f64 = 0.02;
 

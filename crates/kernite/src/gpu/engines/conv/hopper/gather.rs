@@ -82,21 +82,16 @@ impl Operands {
     /// The ring's stages, and whether a block's filter can stay in them. It can if all of its tiles have the same
     /// columns, and each lap of the ring takes whole tiles, which is worth up to a third of the stages.
     fn ring(&self, tiling: Tiling, device: &Capabilities) -> (usize, bool) {
-        let most =
-            stages(tiling.stage_bytes(), BulkStore::bytes(self.bulk(tiling, device).as_ref()), device).min(MOST_STAGES);
+        let most = stages(tiling.stage_bytes(), BulkStore::bytes(self.bulk(tiling).as_ref()), device).min(MOST_STAGES);
         let whole = most - most % self.steps(tiling).max(1);
         let has_own_columns = self.output.groups == 1 && device.units.is_multiple_of(self.tiles(tiling)[1]);
         let has_all_phases = self.own_phases(tiling, device) == self.phases.len();
         if has_own_columns && has_all_phases && 3 * whole >= 2 * most { (whole, true) } else { (most, false) }
     }
 
-    /// A layer that waits for memory has more use for the stages that these buffers would take.
-    fn bulk(&self, tiling: Tiling, device: &Capabilities) -> Option<BulkStore> {
-        let depth = self.gather.depth * self.gather.window.iter().product::<usize>();
-        let lanes = device.units * device.tensor_lanes * 2 / self.output.dtype.size();
-        let multiplying = self.output.len() as f64 * depth as f64 / (lanes as f64 * device.clock);
-        let pays = self.phases.len() == 1 && multiplying > self.memory_seconds(device);
-        BulkStore::new(&self.output, 1, tiling.teams.warpgroups).filter(|_| pays)
+    /// It is as quick as storing from registers even where memory is the limit, and compiles in half the time.
+    fn bulk(&self, tiling: Tiling) -> Option<BulkStore> {
+        BulkStore::new(&self.output, 1, tiling.teams.warpgroups).filter(|_| self.phases.len() == 1)
     }
 
     fn memory_seconds(&self, device: &Capabilities) -> f64 {
@@ -145,7 +140,7 @@ impl Operands {
         };
 
         let text = include_str!("../../../kernels/sm90/gather.cu");
-        let bulk = self.bulk(tiling, device);
+        let bulk = self.bulk(tiling);
         let mut launch =
             BulkStore::bind(bulk.as_ref(), warpgroups.launch("wgmma_gather", text, &self.output), &self.output);
         launch =
@@ -167,6 +162,7 @@ impl Operands {
         };
         let launch = launch
             .define("TEAMS", teams.count)
+            .flag("HAS_DEPTH", self.windows.rank == 3 || self.output.row_sizes[1] > 1)
             .flag("SPREADS_PHASES", own_phases < self.phases.len())
             .define("MOST_STAGES", MOST_STAGES)
             .define("PHASES", self.phases.len())

@@ -62,6 +62,19 @@ impl Image {
         )
     }
 
+    /// As the width, the channels of all groups, the height, the depth and the batch.
+    pub fn rows(&self) -> Result<Addressable, String> {
+        let ConvStrides { outer, group, channel, spatial } = self.strides;
+        let channel = flat_stride([(self.groups, group), (self.channels, channel)].into_iter())
+            .ok_or("needs evenly spaced channels")?;
+        let [d, h, w] = std::array::from_fn(|axis| (self.sizes[axis], spatial[axis]));
+        Addressable::new(
+            "an image",
+            self.dtype,
+            &[w, (self.groups * self.channels, channel), h, d, (self.batch, outer)],
+        )
+    }
+
     /// As the pixels of the whole batch, channels and groups.
     pub fn flat_planes(&self) -> Result<Addressable, String> {
         Addressable::new(

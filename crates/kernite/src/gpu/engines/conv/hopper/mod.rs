@@ -7,6 +7,7 @@ mod halo_filter_gradient;
 mod maps;
 mod planar_filter_gradient;
 mod planar_pointwise;
+mod planes_filter_gradient;
 
 use crate::DType;
 use crate::gpu::capabilities::Level;
@@ -31,7 +32,13 @@ pub(super) fn bids(problem: &ConvProblem, context: Context<'_>) -> Vec<Bid> {
         _ if counts.iter().any(|&count| count > NARROW_EXTENT) => {
             return declined("wgmma", "counts only to 2^30".into());
         }
-        Pass::BackwardFilter if problem.dtype == DType::F32 => return planar_filter_gradient::bids(problem, context),
+        Pass::BackwardFilter if problem.dtype == DType::F32 && geometry.taps() == 1 => {
+            return planar_filter_gradient::bids(problem, context);
+        }
+        Pass::BackwardFilter if problem.dtype == DType::F32 => {
+            let engines = [planar_filter_gradient::bids, planes_filter_gradient::bids];
+            return engines.into_iter().flat_map(|bids| bids(problem, context)).collect();
+        }
         Pass::BackwardFilter => filter_gradient::bids(problem, context),
         _ => gather::bids(problem, context),
     };

@@ -1,9 +1,29 @@
-// Storing all of a thread's vectors through an epilogue, with the loads of its inputs well ahead of their use.
+// Storing all of a thread's vectors through any epilogue, with the loads of its inputs well ahead of their use.
 
 struct Place {
   Row row;
   index_t column;
 };
+
+// Stores COUNT neighbours with no branch, which would keep the next store's work from starting.
+template <int COUNT> DEVICE void store_if(bool exists, out_t* to, const real* values) {
+#define STORE_IF(form, ...) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form "; }" ::"l"(to), "r"((u32)exists), \
+               __VA_ARGS__)
+  constexpr int WORDS = COUNT * sizeof(out_t) / 4;
+  if constexpr (sizeof(out_t) == 8) {
+    out_t* out = to;
+    if (exists) STORE_VECTOR(out, 0, COUNT, values);
+  } else if constexpr (WORDS == 0) {
+    STORE_IF("b16 [%0], %2", "h"((u16)ENCODE(out, values[0])));
+  } else {
+    u32 words[WORDS];
+    EACH(i, WORDS) words[i] = WORDS == COUNT ? bits_of_float(values[i]) : pack_pair(values[2 * i], values[2 * i + 1]);
+    if constexpr (WORDS == 1) STORE_IF("b32 [%0], %2", "r"(words[0]));
+    else if constexpr (WORDS == 2) STORE_IF("v2.b32 [%0], {%2, %3}", "r"(words[0]), "r"(words[1]));
+    else STORE_IF("v4.b32 [%0], {%2, %3, %4, %5}", "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
+}
 
 // The registers that one vector's inputs take, of those that differ from row to row.
 #define REGISTERS_OF(p) \
@@ -81,13 +101,7 @@ template <int COUNT, class Places> DEVICE auto begin_vectors(const Output& o, Pl
         fetch_of_kind<true>(&o, place_of(next).row, column_of(next), &fetched.of[next]);
       real* vector = values + k * OUT_VECTOR;
       EACH(i, OUT_VECTOR) vector[i] = evaluate(&o.constants, &fetched.of[k], i, vector[i]);
-      if constexpr (OUT_VECTOR == 8) {
-        const uint4 words = {pack_pair(vector[0], vector[1]), pack_pair(vector[2], vector[3]),
-                             pack_pair(vector[4], vector[5]), pack_pair(vector[6], vector[7])};
-        if (exists(k)) *(uint4*)(out + at(k)) = words;
-      } else if (exists(k)) {
-        STORE_VECTOR(out, at(k), OUT_VECTOR, vector);
-      }
+      store_if<OUT_VECTOR>(exists(k), out + at(k), vector);
     }
   };
 }
