@@ -63,6 +63,11 @@ impl Multiplier {
         if self.has_tiles { "bf16-amx" } else { "bf16-dot" }
     }
 
+    /// How often the steps are taken for so many rows, since only some rows' sums are in registers at a time.
+    pub fn strips(self, rows: usize) -> usize {
+        rows.div_ceil(if self.has_tiles { SIDE } else { DOT_ROWS })
+    }
+
     /// Of all the blocks of so many rows and columns.
     pub fn cost(self, [rows, columns]: [usize; 2], steps: usize) -> f64 {
         let count = |height: usize, width: usize| rows.div_ceil(height) as f64 * columns.div_ceil(width) as f64;
@@ -82,7 +87,7 @@ impl Multiplier {
 }
 
 impl Claim {
-    /// Sets the sums, or adds to them. Each of the `fetchers` takes a step with each of the product's.
+    /// Sets the sums, or adds to them. Each of the `fetchers` takes a step with each step of each strip.
     ///
     /// # Safety
     /// All that `square` names is valid and initialised, and its sums are this thread's alone.
@@ -183,10 +188,8 @@ unsafe fn on_vectors(square: &Square<'_>, (images, panels): (&mut Fetcher<'_>, &
                         sums[2 * row + 1] = _mm512_dpbf16_ps(sums[2 * row + 1], own, far);
                     }
                 }
-                if first == 0 {
-                    images.step();
-                    panels.step();
-                }
+                images.step();
+                panels.step();
             }
             for (i, &sum) in sums.iter().enumerate() {
                 _mm512_storeu_ps(place(i), sum);

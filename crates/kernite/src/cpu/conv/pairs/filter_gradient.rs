@@ -290,7 +290,8 @@ impl FilterGradient {
         }
 
         let ahead = source.ahead(call, next, channels).and(gradient.ahead(call, next, filters));
-        let mut images = ahead.over(panels * chunks * self.entries.len() * steps, 32);
+        let strips = self.multiplier.strips(filters.channels.len());
+        let mut images = ahead.over(strips * chunks * self.entries.len() * steps, 32);
         let (pitch, values) =
             (self.tiling.pitch(), if source.folded.is_some() { chunks * SIDE } else { channels.channels.len() });
         // SAFETY: a task calls no other.

@@ -285,7 +285,7 @@ impl Gather {
             let (block, [channels, _]) = self.task(task + 1);
             images = images.and(grid.ahead(call, &block, &channels));
         }
-        let panel_steps = positions.div_ceil(SIDE) * self.steps.len();
+        let panel_steps = self.multiplier.strips(positions) * self.steps.len();
         let mut images = images.over(panel_steps * filters.len().div_ceil(SIDE), 32);
         let targets = self.targets.as_ref().filter(|_| correlation.blend(call) == (1.0, 0.0));
         let is_far = block.start == [0; 4] || !self.tiling.keeps_panels();
