@@ -13,15 +13,19 @@ const ALL_DEVICES: [&str; 7] = ["cpu", "cpu@avx2", "cpu@portable", "opencl", "cu
 /// A property stops after this many, since more would only repeat them.
 const MOST_FAILURES: usize = 16;
 
-/// The devices that `KERNITE_TEST_DEVICES` names, or else all that open.
+/// The devices that `KERNITE_TEST_DEVICES` names, or else all that open but PoCL, which compiles for many minutes.
 pub fn devices() -> &'static [Device] {
     static DEVICES: LazyLock<Result<Vec<Device>, String>> = LazyLock::new(|| match setting::<String>("DEVICES") {
         Some(list) => {
             list.split(',').map(|name| Device::open(name).map_err(|error| format!("{name}: {error}"))).collect()
         }
-        None => Ok(ALL_DEVICES.iter().filter_map(|name| Device::open(name).ok()).collect()),
+        None => Ok(ALL_DEVICES.iter().filter_map(|name| Device::open(name).ok()).filter(|it| !is_pocl(it)).collect()),
     });
     DEVICES.as_ref().unwrap_or_else(|error| panic!("KERNITE_TEST_DEVICES names {error}"))
+}
+
+fn is_pocl(device: &Device) -> bool {
+    device.capabilities().iter().any(|capability| capability.contains("PoCL"))
 }
 
 /// Of `cases`, those that a device gets by default. On a GPU nearly every case compiles kernels.
